@@ -1,0 +1,1 @@
+"""From layouts to launches, by pure functions that import neither torch nor CuPy."""

@@ -1,0 +1,57 @@
+// From a flat index to a place in two strided arrays. Extents and strides are run-time values, so
+// a new batch size compiles nothing. cuperm/_planning/arguments.py fills these structs.
+//
+// Int is i32 where every count and offset fits, which halves a thread's instructions, else i64.
+#pragma once
+#include "words.cuh"
+
+// Division of non-negative numbers by a multiplication and a shift.
+template <class Int>
+struct Divisor {
+  Int value, magic, shift;
+
+  __device__ __forceinline__ Int quotient(Int dividend) const {
+    if constexpr (sizeof(Int) == 4) return (__umulhi(dividend, magic) + dividend) >> shift;
+    else return (__umul64hi(dividend, magic) + dividend) >> (u32)shift;
+  }
+
+  __device__ __forceinline__ Int remainder(Int dividend) const { return dividend - quotient(dividend) * value; }
+};
+
+template <class Int>
+struct Axis {
+  Divisor<Int> extent;
+  Int x_stride, y_stride;  // in bytes
+};
+
+template <class Int, int RANK>
+struct Place {
+  Int x, y;  // byte offsets
+  Int coordinate[RANK];
+};
+
+// axes[0] varies fastest.
+template <class Int, int RANK>
+__device__ __forceinline__ Place<Int, RANK> locate(Int index, const Axis<Int> (&axes)[RANK]) {
+  Place<Int, RANK> place{};
+#pragma unroll
+  for (int a = 0; a < RANK; ++a) {
+    const Int rest = a + 1 < RANK ? axes[a].extent.quotient(index) : 0;
+    place.coordinate[a] = index - rest * axes[a].extent.value;
+    place.x += place.coordinate[a] * axes[a].x_stride;
+    place.y += place.coordinate[a] * axes[a].y_stride;
+    index = rest;
+  }
+  return place;
+}
+
+// The bytes from an array's lowest to its highest, as offsets from its first element. A wide load
+// may cover bytes that it does not need, but none outside these.
+template <class Int>
+struct Span {
+  Int begin, end;
+
+  __device__ __forceinline__ bool holds(Int offset, int bytes) const {
+    return offset >= begin && offset + bytes <= end;
+  }
+};

@@ -1,0 +1,214 @@
+// Rows staged in shared memory: a block loads a tile of whole rows, then gathers from it.
+//
+// Chosen when a row is contiguous in both arrays and fits in shared memory. Global memory sees
+// only coalesced 16-byte loads and wide stores; the scattered accesses stay on the chip. A block
+// reads its rows before it writes them, so x and y may be the same array.
+//
+// A tile is a stack of bands. A band is the fewest rows that fill a whole number of packs, so all
+// bands share one pattern: threadIdx.x picks a pack of the band and works out its sources once,
+// while the tile is still in flight, and then applies them to every band that threadIdx.y picks.
+//
+// With too few tiles to fill the GPU, gridDim.y blocks load the same tile and each writes a part.
+#include "axes.cuh"
+#include "orders.cuh"
+#include "ptx.cuh"
+
+// What does not depend on the batch size.
+struct Tile {
+  i32 width, height;  // of the block
+  i32 rows, row_words;
+  i32 pitch;  // of a row in shared memory; equal to its stride in x modulo 16
+  i32 band_rows;
+  i32 x_is_dense;            // a tile is one run of x; otherwise each row is one
+  i32 x_is_ragged;           // runs do not all start and end on a multiple of 16 bytes
+  Divisor<i32> run_slots;    // aligned 16-byte slots that may cover a run
+  Divisor<i32> length;       // of the permutation
+  Divisor<i32> slice_words;  // that one index selects
+};
+
+template <int RANK>
+struct RowsShape {
+  Axis<i64> tiles[RANK];  // a tile's rows are neighbours along tiles[0]
+  i64 rows;               // along tiles[0]; the last tile may be short
+  i64 x_row_stride, y_row_stride;
+  Span<i64> x_span;
+  Tile tile;
+};
+
+// Starts loading the aligned slots that cover a tile. Every byte keeps its address modulo 16.
+template <class Word, int RANK>
+__device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged, int thread,
+                                          const Tile& tile, const RowsShape<RANK>& shape) {
+  const int threads = tile.width * tile.height, row_bytes = tile.row_words * sizeof(Word);
+  const auto load_slot = [&](i64 run, int slot, int run_bytes, char* to) {
+    const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
+    if (within >= run_bytes) return;
+    if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
+      return copy_async(to + within, x + run + within);
+    }
+#pragma unroll 1
+    for (int k = within; k < within + 16; k += sizeof(Word)) {
+      if (shape.x_span.holds(run + k, sizeof(Word))) *(Word*)(to + k) = *(const Word*)(x + run + k);
+    }
+  };
+  if (tile.x_is_dense) {
+#pragma unroll 1
+    for (int slot = thread; slot < tile.run_slots.value; slot += threads) {
+      load_slot(origin, slot, rows * row_bytes, staged);
+    }
+  } else {
+#pragma unroll 1
+    for (int i = thread; i < rows * tile.run_slots.value; i += threads) {
+      const int row = tile.run_slots.quotient(i), slot = i - row * tile.run_slots.value;
+      load_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+    }
+  }
+}
+
+// A look-up finds the bytes in the tile that PACK words of the output, from `word` on, come from.
+// `fetch` only starts loading indices and `resolve` uses them, so that the wait can be hidden.
+
+// For rows that are whole packs: one wide load has a pack's indices.
+template <class Word, class Index, int PACK>
+struct AlignedLookup {
+  Pack<Index, PACK> indices;
+
+  __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
+    indices = indices.load(table + min(word, tile.row_words - PACK));
+  }
+
+  __device__ __forceinline__ void resolve(int, int (&sources)[PACK], const Tile&) const {
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) sources[k] = indices.word[k] * sizeof(Word);
+  }
+};
+
+// For other rows of at least a pack, where a pack starts anywhere and may end in the next row.
+template <class Word, class Index, int PACK>
+struct RaggedLookup {
+  UnalignedPack<Index, PACK> covering;
+
+  __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
+    covering = covering.load(table + tile.length.remainder(word));
+  }
+
+  __device__ __forceinline__ void resolve(int word, int (&sources)[PACK], const Tile& tile) const {
+    const int row = tile.length.quotient(word), left = tile.length.value - tile.length.remainder(word);
+    const auto indices = covering.shifted();
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) {
+      const int row_start = tile.rows > 1 ? (row + (k >= left)) * tile.pitch : 0;
+      sources[k] = row_start + indices.word[k] * sizeof(Word);
+    }
+  }
+};
+
+// For indices that each select SLICE words (or more, if SLICE is PACK), and for the shortest rows.
+template <class Word, class Index, int PACK, int SLICE>
+struct SliceLookup {
+  static constexpr int SLICES = (PACK + 2 * SLICE - 2) / SLICE;  // that a pack may touch
+  int indices[SLICES];
+
+  __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
+    const int slice = tile.slice_words.quotient(word);
+#pragma unroll
+    for (int s = 0; s < SLICES; ++s) indices[s] = __ldg(table + tile.length.remainder(slice + s));
+  }
+
+  __device__ __forceinline__ void resolve(int word, int (&sources)[PACK], const Tile& tile) const {
+    const int slice = tile.slice_words.quotient(word), skipped = tile.slice_words.remainder(word);
+    int starts[SLICES + 1] = {};
+#pragma unroll
+    for (int s = 0; s < SLICES; ++s) {
+      const int column = (indices[s] - s) * tile.slice_words.value + skipped;
+      starts[s] = tile.length.quotient(slice + s) * tile.pitch + column * (int)sizeof(Word);
+    }
+    // Word k lies in slice k / SLICE or the one after it, counted from the pack's first.
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) {
+      const bool in_next = SLICE > 1 && skipped + k % SLICE >= tile.slice_words.value;
+      sources[k] = pick(in_next, starts[k / SLICE + 1], starts[k / SLICE]) + k * sizeof(Word);
+    }
+  }
+};
+
+template <class Word, class Index, int PACK, int SLICE, bool RAGGED>
+__device__ __forceinline__ auto make_lookup() {
+  if constexpr (SLICE > 0) return SliceLookup<Word, Index, PACK, SLICE>{};
+  else if constexpr (RAGGED) return RaggedLookup<Word, Index, PACK>{};
+  else return AlignedLookup<Word, Index, PACK>{};
+}
+
+// PACK:    words in a store.
+// COLUMNS: packs of a band whose sources a thread holds at once.
+// SLICE:   words that an index selects, capped at PACK; or 0 if that is one and a row fills a pack,
+//          when one wide load fetches all of a pack's indices.
+// RAGGED:  rows of y do not all start on a pack. A tile is then one run of y, and the words before
+//          its first aligned pack and after its last are stored singly.
+// TILE:    the Tile's fields, when the permutation is compiled in. Most arithmetic then folds away.
+template <class Word, class Order, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED, i32... TILE>
+__global__ void __launch_bounds__(1024)
+rows(const char* x, char* y, const void* indices, const RowsShape<RANK> shape) {
+  using Index = typename Order::Index;
+  const Tile tile = sizeof...(TILE) ? Tile{TILE...} : shape.tile;
+  __builtin_assume(threadIdx.x < tile.width);
+  const auto* table = Order::table(indices);
+  const auto place = locate<i64>(blockIdx.x, shape.tiles);
+  const int rows = tile.rows == 1 ? 1 : min((i64)tile.rows, shape.rows - place.coordinate[0] * tile.rows);
+  const int first_band = tile.height == 1 ? 0 : threadIdx.y;
+  const int thread = first_band * tile.width + threadIdx.x;
+  char* staged = shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
+  Word* out = (Word*)(y + place.y);
+  const int words = rows * tile.row_words, band_words = tile.band_rows * tile.row_words;
+  const int head = RAGGED ? min((int)(-(u64)out / sizeof(Word) % PACK), words) : 0;
+
+  // In one pass, the block writes COLUMNS steps of each band.
+  const int step = tile.width * PACK, pass = COLUMNS * step;
+  int first = (band_words > pass ? blockIdx.y * pass : 0) + threadIdx.x * PACK;
+  decltype(make_lookup<Word, Index, PACK, SLICE, RAGGED>()) lookups[COLUMNS];
+  const auto fetch = [&](int word) {
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c) lookups[c].fetch(head + word + c * step, table, tile);
+  };
+
+  fetch(first);
+  load_tile<Word>(x, place.x, rows, staged, thread, tile, shape);
+  wait_for_copies();
+  __syncthreads();
+
+#pragma unroll 1
+  while (first < band_words) {
+    int sources[COLUMNS][PACK];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c) lookups[c].resolve(head + first + c * step, sources[c], tile);
+    const int next = band_words > pass ? first + gridDim.y * pass : band_words;
+    if (next < band_words) fetch(next);
+#pragma unroll 1
+    for (int band = first_band; band * tile.band_rows < rows; band += tile.height) {
+      const char* from = staged + band * tile.band_rows * tile.pitch;
+      Word* to = (Word*)((char*)out + band * tile.band_rows * shape.y_row_stride) + head;
+#pragma unroll
+      for (int c = 0; c < COLUMNS; ++c) {
+        const int word = first + c * step;
+        if (word >= band_words || (RAGGED && head + band * band_words + word + PACK > words)) break;
+        Pack<Word, PACK> pack;
+#pragma unroll
+        for (int k = 0; k < PACK; ++k) pack.word[k] = *(const Word*)(from + sources[c][k]);
+        pack.store(to + word);
+      }
+    }
+    first = next;
+  }
+
+  if constexpr (RAGGED) {
+    const int ends = head + (words - head) % PACK;
+    if (thread < ends && blockIdx.y == 0) {
+      const int word = thread < head ? thread : words - (ends - thread);
+      SliceLookup<Word, Index, 1, 1> lookup;
+      int source[1];
+      lookup.fetch(word, table, tile);
+      lookup.resolve(word, source, tile);
+      out[word] = *(const Word*)(staged + source[0]);
+    }
+  }
+}

@@ -1,0 +1,72 @@
+// Whole slices move: each thread writes aligned 16-byte slots of the output, with no staging.
+//
+// Chosen when what an index selects is a long run of bytes in both arrays, as in x[perm] on a
+// matrix. Neighbouring threads take neighbouring slots, so loads and stores both coalesce.
+//
+// Word is the widest that divides every address. Below 16 bytes, a slice's source and destination
+// are out of step: a thread loads the two aligned slots that cover its bytes and shifts them
+// together, and the slots at a slice's two ends are stored word by word.
+#include "axes.cuh"
+#include "orders.cuh"
+
+template <class Int, int RANK>
+struct SlicesShape {
+  Int slots;
+  Int x_step;            // the permuted axis's stride in x; its entry in `axes` has none
+  Axis<Int> axes[RANK];  // axes[0] counts the slots of a slice
+  Int slice_bytes;
+  Span<Int> x_span;
+};
+
+// The 16 bytes at any offset, as far as they lie within the span.
+template <class Word, class Int>
+__device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> span) {
+  constexpr int WORD = sizeof(Word);
+  using Slot = Pack<Word, 16 / WORD>;
+  if constexpr (WORD == 16) {
+    return Slot::load(x + offset);
+  } else {
+    if (span.holds(offset - 16, 48)) return UnalignedPack<Word, 16 / WORD>::load(x + offset).shifted();
+    Slot slot;
+#pragma unroll
+    for (int k = 0; k < 16; k += WORD) {
+      slot.word[k / WORD] = span.holds(offset + k, WORD) ? *(const Word*)(x + offset + k) : 0;
+    }
+    return slot;
+  }
+}
+
+template <class Word, class Order, class Int, int RANK, int AXIS, int ITEMS>
+__global__ void slices(const char* __restrict__ x, char* __restrict__ y, const void* indices,
+                       const SlicesShape<Int, RANK> shape) {
+  constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
+  const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
+  Int from[ITEMS], to[ITEMS], within[ITEMS];
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) {
+    // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
+    const auto place = locate(min(first + item * threads, shape.slots - 1), shape.axes);
+    const Int index = __ldg(Order::table(indices) + place.coordinate[AXIS]);
+    const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
+    from[item] = place.x + index * shape.x_step - skew;
+    to[item] = place.y - skew;
+    within[item] = 16 * place.coordinate[0] - skew;
+  }
+  Pack<Word, PACK> slots[ITEMS];
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) slots[item] = load_slot<Word>(x, from[item], shape.x_span);
+
+  const Span<Int> slice{0, shape.slice_bytes};
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) {
+    if (first + item * threads >= shape.slots) return;
+    if (PACK == 1 || slice.holds(within[item], 16)) {
+      slots[item].store(y + to[item]);
+    } else {
+#pragma unroll
+      for (int k = 0; k < PACK; ++k) {
+        if (slice.holds(within[item] + k * WORD, WORD)) ((Word*)(y + to[item]))[k] = slots[item].word[k];
+      }
+    }
+  }
+}

@@ -1,0 +1,88 @@
+// Raw words, and loads and stores of several at once. Kernels never see a dtype.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using u128 = uint4;
+using i32 = int;
+using i64 = long long;
+
+template <int BYTES> struct WordOf { using Type = u128; };
+template <> struct WordOf<1> { using Type = u8; };
+template <> struct WordOf<2> { using Type = u16; };
+template <> struct WordOf<4> { using Type = u32; };
+template <> struct WordOf<8> { using Type = u64; };
+
+// `?:` on two elements of an array may select an address, which moves the array out of registers.
+__device__ __forceinline__ u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
+
+// COUNT words that move to and from memory in the widest accesses their size allows.
+template <class Word, int COUNT>
+struct Pack {
+  static constexpr int BYTES = COUNT * sizeof(Word);
+  using Access = typename WordOf<BYTES>::Type;
+  static constexpr int ACCESSES = BYTES / sizeof(Access);
+
+  union {
+    Word word[COUNT];
+    Access access[ACCESSES];
+    u32 reg[(BYTES + 3) / 4];
+  };
+
+  // For memory that no thread of this launch writes.
+  static __device__ __forceinline__ Pack load(const void* from) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < ACCESSES; ++i) pack.access[i] = __ldg((const Access*)from + i);
+    return pack;
+  }
+
+  __device__ __forceinline__ void store(void* to) const {
+    static_assert(ACCESSES == 1);
+    *(Access*)to = access[0];
+  }
+};
+
+// A pack at any address, as the aligned accesses that cover it and the one after them. Shifting it
+// into place is a step of its own, so that other work can fill the wait for the loads.
+template <class Word, int COUNT>
+struct UnalignedPack {
+  using Aligned = Pack<Word, COUNT>;
+  static constexpr int ACCESS = sizeof(typename Aligned::Access), SPARE = ACCESS / 4;
+  static constexpr int REGISTERS = Aligned::BYTES / 4 + SPARE;
+
+  Pack<u32, SPARE> parts[REGISTERS / SPARE];
+  u32 skew;
+
+  static __device__ __forceinline__ UnalignedPack load(const void* from) {
+    UnalignedPack pack;
+    pack.skew = (u64)from % ACCESS;
+#pragma unroll
+    for (int i = 0; i < REGISTERS / SPARE; ++i) {
+      pack.parts[i] = Pack<u32, SPARE>::load((const char*)from - pack.skew + i * ACCESS);
+    }
+    return pack;
+  }
+
+  __device__ __forceinline__ Aligned shifted() const {
+    u32 r[REGISTERS];
+#pragma unroll
+    for (int i = 0; i < REGISTERS; ++i) r[i] = parts[i / SPARE].word[i % SPARE];
+    // A barrel shifter: registers cannot be indexed at run time.
+#pragma unroll
+    for (int step = SPARE / 2; step > 0; --step) {
+#pragma unroll
+      for (int i = 0; i < REGISTERS; ++i) {
+        if (i + step < REGISTERS) r[i] = pick(skew & 4 * step, r[i + step], r[i]);
+      }
+    }
+    Aligned pack;
+#pragma unroll
+    for (int i = 0; i < Aligned::BYTES / 4; ++i) {
+      pack.reg[i] = sizeof(Word) < 4 ? __funnelshift_r(r[i], r[i + 1], 8 * skew) : r[i];
+    }
+    return pack;
+  }
+};
