@@ -1,0 +1,40 @@
+"""One adapter module for each array library. A library is imported only by its own adapter."""
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from cuperm._order import Order
+
+
+class Adapter(Protocol):
+    def permute(self, order: Order, x: Any, axis: int, out: Any) -> Any: ...
+    def explain(self, order: Order, x: Any, axis: int) -> str: ...
+    def is_capturing(self, x: Any) -> bool: ...
+
+
+_adapters: dict[type, Adapter] = {}
+
+
+def adapter_for(x: object) -> Adapter:
+    return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
+
+
+def _find_adapter(x: object) -> Adapter:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(x, torch.Tensor):
+        from cuperm._torch import routing
+
+        return routing
+    if cupy is not None and isinstance(x, cupy.ndarray):
+        from cuperm._arrays import cupy_arrays
+
+        return cupy_arrays
+    if isinstance(x, np.ndarray):
+        from cuperm._arrays import numpy_arrays
+
+        return numpy_arrays
+    raise TypeError(
+        f"x is of type {type(x).__name__}; it must be a torch tensor, or a CuPy or NumPy array"
+    )

@@ -1,0 +1,36 @@
+"""NumPy arrays, which NumPy itself reorders."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm import _rules
+from cuperm._order import Order
+from cuperm._planning.layout import Layout
+
+
+def permute(order: Order, x: NDArray[Any], axis: int, out: NDArray[Any] | None) -> NDArray[Any]:
+    _check(order, x, axis)
+    if out is None:
+        return x.take(order.indices, axis)
+    _rules.check_out(x, out, np.ndarray)
+    _rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; it must be writable")
+    out[...] = x.take(order.indices, axis)
+    return out
+
+
+def explain(order: Order, x: NDArray[Any], axis: int) -> str:
+    _check(order, x, axis)
+    return "no kernel: x is a NumPy array, so numpy.take reorders it"
+
+
+def is_capturing(x: NDArray[Any]) -> bool:
+    return False
+
+
+def _check(order: Order, x: NDArray[Any], axis: int) -> None:
+    _rules.check_numpy_dtype(x.dtype)
+    _rules.checked_axis(x.shape, axis, order.length)

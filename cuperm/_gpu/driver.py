@@ -1,0 +1,147 @@
+"""Compiling and launching through CuPy. Every use of CuPy's low-level bindings is here."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, nvrtc, runtime
+from numpy.typing import NDArray
+
+from cuperm._gpu import source
+from cuperm._planning.plan import Gpu, Plan
+
+PER_THREAD_STREAM: int = runtime.streamPerThread
+
+_current_context = driver.ctxGetCurrent
+_launch_kernel = driver.launchKernel
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Makes `device` current. Unlike cupy.cuda.Device, it starts no context on the previous one."""
+    previous = _current_context()
+    runtime.setDevice(device)
+    try:
+        yield
+    finally:
+        if previous or device:
+            driver.ctxSetCurrent(previous)
+
+
+@cache
+def gpu(device: int) -> Gpu:
+    def attribute(which: int) -> int:
+        return int(runtime.deviceGetAttribute(which, device))
+
+    return Gpu(
+        multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
+        shared_bytes=attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+    )
+
+
+@cache  # unbounded: a CUDA graph may hold any kernel that has ever run
+def load_kernel(family: str, expression: str, declaration: str, device: int) -> tuple[Any, int]:
+    """A compiled kernel, and the context it lives in."""
+    with on_device(device):
+        module = cupy.RawModule(
+            code=source.family_source(family) + declaration,
+            options=source.OPTIONS,
+            name_expressions=[expression],
+        )
+        kernel = module.get_function(expression)
+        kernel.max_dynamic_shared_size_bytes = gpu(device).shared_bytes
+        return kernel.kernel, _current_context()
+
+
+class _ArgumentSlots(threading.local):
+    """Room for a launch's arguments. Each thread has its own, as launching releases the GIL."""
+
+    def __init__(self) -> None:
+        values = ctypes.create_string_buffer(4096)  # CUDA's limit
+        first = ctypes.addressof(values)
+        self._pointers = (ctypes.c_void_p * 4)(first, first + 8, first + 16, first + 24)
+        self.both = memoryview(values), ctypes.addressof(self._pointers)
+
+
+_slots = _ArgumentSlots()
+
+
+class Launch:
+    """A plan and its compiled kernel.
+
+    Calling a RawKernel converts each argument through NumPy, which alone would make a call slower
+    than torch.index_select. This writes the arguments' bytes and calls the driver.
+    """
+
+    def __init__(self, plan: Plan, order: source.OrderType, device: int, table: int = 0) -> None:
+        expression = source.name_expression(plan, order)
+        kernel, self._context = load_kernel(plan.family, expression, order.declaration, device)
+        self._geometry = (kernel.ptr, *plan.grid, *plan.block, plan.shared_bytes)
+        self._fixed_arguments = struct.pack("P", table) + plan.shape
+        self._write = struct.Struct(f"PP{len(self._fixed_arguments)}s").pack_into
+
+    def run(self, x: int, y: int, stream: int) -> None:
+        values, pointers = _slots.both
+        self._write(values, 0, x, y, self._fixed_arguments)
+        kernel, across, down, width, height, shared_bytes = self._geometry
+        previous = _current_context()
+        # They differ on a thread's first CUDA call, and for an array on another GPU.
+        if previous != self._context:
+            driver.ctxSetCurrent(self._context)
+        try:
+            _launch_kernel(
+                kernel, across, down, 1, width, height, 1, shared_bytes, stream, pointers, 0
+            )
+        finally:
+            if previous != self._context:
+                driver.ctxSetCurrent(previous)
+
+
+def is_capturing(stream: int) -> bool:
+    # The default stream cannot be captured, and asking about it fails during another's capture.
+    return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
+
+
+def upload(values: NDArray[np.unsignedinteger], address: int, stream: int, *, wait: bool) -> None:
+    """Copies to the current device. CUDA has read `values` by the time this returns."""
+    runtime.memcpyAsync(
+        address, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice, stream
+    )
+    if wait:
+        runtime.streamSynchronize(stream)
+
+
+class Marker:
+    """A point in a stream's work."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        with on_device(device):
+            self._event = cupy.cuda.Event(disable_timing=True)
+
+    def place(self, stream: int) -> None:
+        with on_device(self._device):
+            runtime.eventRecord(self._event.ptr, stream)
+
+    def is_passed(self) -> bool:
+        return bool(self._event.done)
+
+
+def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:
+    """Compiles without loading, which works where there is no GPU. The log, if it fails."""
+    program = nvrtc.createProgram(code, "cuperm.cu", (), ())
+    try:
+        for expression in expressions:
+            nvrtc.addNameExpression(program, expression)
+        nvrtc.compileProgram(program, [*source.OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+    except nvrtc.NVRTCError:
+        return str(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    return None

@@ -1,0 +1,27 @@
+"""What the launcher needs from an array library."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from cuperm._planning.layout import Layout
+
+
+class Library(Protocol):
+    # Whether memory that is allocated and freed during a graph capture stays the graph's.
+    reserves_captured_memory: bool
+
+    def signature(self, x: Any) -> Hashable:
+        """Equal for two arrays only if their shapes, strides, dtypes and devices are."""
+
+    def layout(self, x: Any, address: int) -> Layout: ...
+
+    def device(self, x: Any) -> int: ...
+
+    def stream(self, device: int, /) -> int:
+        """The handle of the library's current stream."""
+
+    def empty_like(self, x: Any, is_contiguous: bool) -> tuple[Any, int]:
+        """A new C-contiguous array, and its address."""
+
+    def allocate(self, nbytes: int, device: int) -> tuple[Any, int]:
+        """Memory on `device`, which is current: its owner, and its address."""

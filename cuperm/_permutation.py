@@ -1,0 +1,165 @@
+"""The Permutation class."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._arrays import adapter_for
+from cuperm._indices import checked_indices, checked_integer, checked_length
+from cuperm._order import Order
+
+Array = TypeVar("Array")
+
+
+class Permutation:
+    """A fixed reordering of one axis: ``p(x)[..., j] == x[..., p.indices[j]]``.
+
+    `indices` is a list, tuple, range, or one-dimensional NumPy, torch or CuPy array of integers.
+    They are checked and copied here, and compiled into a kernel on first use. With
+    ``specialize=False`` they stay a run-time table, so a new permutation compiles nothing.
+
+    >>> import numpy as np
+    >>> p = Permutation([2, 0, 1])
+    >>> p(np.array([10, 20, 30]))
+    array([30, 10, 20])
+    >>> p.inverse(_)
+    array([10, 20, 30])
+    """
+
+    __module__ = "cuperm"  # pickles name the public path
+
+    def __init__(self, indices: Any, *, specialize: bool = True) -> None:
+        if not isinstance(specialize, bool | np.bool_):
+            raise TypeError(f"specialize is {specialize!r:.60}; it must be True or False")
+        if isinstance(indices, Permutation):
+            indices = indices.indices
+        self._adopt(Order(checked_indices(indices), bool(specialize)))
+
+    def _adopt(self, order: Order) -> "Permutation":
+        self._order = order
+        self._inverse: Permutation | None = None
+        return self
+
+    @classmethod
+    def _of(cls, order: Order) -> "Permutation":
+        return cls.__new__(cls)._adopt(order)
+
+    def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+        """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
+        if type(axis) is not int:
+            axis = checked_integer(axis, "axis")
+        result: Array = adapter_for(x).permute(self._order, x, axis, out)
+        return result
+
+    def explain(self, x: Any, axis: int = -1) -> str:
+        """Says which kernel ``self(x, axis)`` runs and why. Compiles and runs nothing."""
+        return adapter_for(x).explain(self._order, x, checked_integer(axis, "axis"))
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """The indices, from 0 to n - 1, as a read-only int64 array."""
+        return self._order.indices.view()
+
+    @property
+    def inverse(self) -> "Permutation":
+        """The permutation that undoes this one."""
+        if self._inverse is None:
+            self._inverse = self._of(self._order.inverse())
+        return self._inverse
+
+    def then(self, other: "Permutation") -> "Permutation":
+        """One permutation equal to ``other(self(x))``, specialized if both are.
+
+        >>> Permutation([2, 0, 1]).then(Permutation.reverse(3))
+        Permutation([1, 0, 2])
+        """
+        if not isinstance(other, Permutation):
+            raise TypeError(f"other is of type {type(other).__name__}; it must be a Permutation")
+        if len(other) != len(self):
+            raise ValueError(f"other has {len(other)} indices; it must have {len(self)}, like this")
+        specialize = self._order.specialize and other._order.specialize
+        return self._of(Order(self.indices[other.indices], specialize))
+
+    @classmethod
+    def random(cls, n: int, seed: int | None = None) -> "Permutation":
+        """`torch.randperm` on the CPU, from a generator with this seed or from the global one."""
+        import torch
+
+        generator = None
+        if seed is not None:
+            if not -(2**63) <= (seed := checked_integer(seed, "seed")) < 2**64:
+                raise ValueError(f"seed is {seed}; it must fit in 64 bits")
+            generator = torch.Generator().manual_seed(seed)
+        drawn = torch.randperm(checked_length(n), generator=generator, device="cpu")
+        return cls._of(Order(drawn.numpy(), True))
+
+    @classmethod
+    def reverse(cls, n: int) -> "Permutation":
+        """As `numpy.flip`."""
+        return cls._of(Order(np.arange(checked_length(n))[::-1], True))
+
+    @classmethod
+    def roll(cls, n: int, shift: int) -> "Permutation":
+        """As `numpy.roll`.
+
+        >>> Permutation.roll(4, 1)
+        Permutation([3, 0, 1, 2])
+        """
+        n, shift = checked_length(n), checked_integer(shift, "shift")
+        return cls._of(Order(np.roll(np.arange(n), shift % max(n, 1)), True))
+
+    @classmethod
+    def bit_reversal(cls, n: int) -> "Permutation":
+        """The order of a radix-2 FFT's input. `n` is a power of two.
+
+        >>> Permutation.bit_reversal(8)
+        Permutation([0, 4, 2, 6, 1, 5, 3, 7])
+        """
+        if (n := checked_length(n)) & (n - 1):
+            raise ValueError(f"n is {n}; a bit reversal needs a power of two")
+        indices = np.zeros(min(n, 1), dtype=np.int64)
+        while len(indices) < n:
+            indices = np.concatenate([2 * indices, 2 * indices + 1])
+        return cls._of(Order(indices, True))
+
+    @classmethod
+    def interleave(cls, n: int, groups: int = 2) -> "Permutation":
+        """Takes one from each of `groups` equal parts in turn, as a channel shuffle does.
+
+        >>> Permutation.interleave(6)
+        Permutation([0, 3, 1, 4, 2, 5])
+        """
+        n, groups = checked_length(n), checked_integer(groups, "groups")
+        if groups < 1 or n % groups:
+            raise ValueError(f"groups is {groups}; it must be positive and divide n, which is {n}")
+        return cls._of(Order(np.arange(n).reshape(groups, n // groups).T.ravel(), True))
+
+    def __len__(self) -> int:
+        return self._order.length
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Permutation):
+            return NotImplemented
+        return self._order.raw == other._order.raw
+
+    def __hash__(self) -> int:
+        return hash(self._order.raw)
+
+    def __repr__(self) -> str:
+        option = "" if self._order.specialize else ", specialize=False"
+        if len(self) <= 40:
+            return f"Permutation({self.indices.tolist()}{option})"
+        start = ", ".join(map(str, self.indices[:8]))
+        return f"Permutation([{start}, ... {len(self):,} indices]{option})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Stored data: see "Pickles" in docs/api.md before changing this.
+        return {
+            "indices": self.indices.astype("<u4").tobytes(),
+            "specialize": self._order.specialize,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))
+        self._adopt(Order(indices, state["specialize"]))

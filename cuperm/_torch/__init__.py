@@ -1,0 +1,1 @@
+"""What torch alone needs, on top of cuperm._arrays.torch_tensors."""
