@@ -1,0 +1,228 @@
+"""The command line: parses, calls and prints. The work is in cuperm/_commands."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+import cuperm
+from cuperm._commands import report
+from cuperm._commands.machine import Machine, UnusableError, find_machine, versions, why_no_compiler
+
+Item = TypeVar("Item")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+device_option = click.option(
+    "--device", type=click.Choice(["cuda", "cpu"]), help="[default: the GPU, if there is one]"
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(cuperm.__version__, prog_name="cuperm")
+def main() -> None:
+    """Reorder GPU arrays at the speed of a copy.
+
+    Exit status: 0 if all is well, 1 for a wrong result, 2 for bad usage or an unusable machine.
+
+    Example: cuperm run --shape 65536,4096 --dtype bfloat16
+    """
+
+
+def parse_shape(_context: object, _option: object, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    cells = [cell.strip() for cell in text.strip("()[], ").split(",")]
+    if not all(cell.isdecimal() and len(cell) < 19 for cell in cells):
+        raise click.BadParameter(f"{text!r} is not a list of extents like 10,36")
+    return tuple(map(int, cells))
+
+
+@main.command()
+@click.option("--shape", callback=parse_shape, metavar="A,B,...", help="[default: 10,36]")
+@click.option("--dtype", default="float32", help="Such as uint8, bfloat16 or complex64.")
+@click.option("--axis", default=-1, help="The axis to permute.")
+@click.option(
+    "--seed", default=10, type=click.IntRange(0, 2**63 - 1), help="For permutation and input."
+)
+@click.option(
+    "--perm", default="random", help="random, reverse, interleave, bit-reversal, or like 2,0,1."
+)
+@click.option("--one-based", is_flag=True, help="The list counts from 1.")
+@click.option("--backend", type=click.Choice(["torch", "cupy"]), default="torch")
+@device_option
+@click.option("--explain", is_flag=True, help="Say which kernel runs, and why.")
+@json_option
+def run(
+    shape: tuple[int, ...] | None,
+    dtype: str,
+    axis: int,
+    seed: int,
+    perm: str,
+    one_based: bool,
+    backend: str,
+    device: str | None,
+    explain: bool,
+    as_json: bool,
+) -> None:
+    """Permute a random array, check it and time it.
+
+    The result is compared bit for bit with the array library's own.
+
+    Example: cuperm run --shape 64,4096,768 --axis 1 --dtype bfloat16 --explain
+    """
+    from cuperm._commands import run as command
+
+    with refusals(as_json, ValueError):
+        element = command.parse_dtype(dtype, backend)
+        shape, permutation = command.parse_problem(shape, axis, perm, seed, one_based)
+        machine = find_machine(device)
+        case = command.run(machine, backend, shape, element, axis, permutation, seed)
+    lines = report.run_lines(case, explain)
+    finish(machine, [case], lines, as_json, kernel_ran=bool(case["name_expression"]))
+
+
+@main.command()
+@click.option("--full", is_flag=True, help="Add random cases, and arrays of over 4 GB.")
+@device_option
+@json_option
+def check(full: bool, device: str | None, as_json: bool) -> None:
+    """Check every kernel against NumPy.
+
+    Without a GPU, checks the CPU path and compiles the kernels.
+
+    Example: cuperm check --full
+    """
+    from cuperm._commands import check as command
+
+    with refusals(as_json):
+        machine, found = find_machine(device), versions()
+        listed = command.cases_for(machine, full)
+        cases = [command.check_case(case, machine) for case in progress(listed, str)]
+        if full and machine.gpu:
+            cases += [command.check_huge(*huge) for huge in progress(command.HUGE_CASES, str)]
+        lines = [", ".join(map(" ".join, found.items())), *report.check_lines(cases)]
+        compiled = None
+        if not machine.gpu and (missing := why_no_compiler()):
+            lines.append(f"No kernel was compiled: {missing}.")
+        elif not machine.gpu:
+            compiled = command.compile_for_hopper()
+            lines.append(f"{compiled} kernels compile for sm_90.")
+    finish(machine, cases, lines, as_json, versions=found, compiled_without_running=compiled)
+
+
+@main.command()
+@click.option("--group", "groups", multiple=True, metavar="NAMES", help="[default: all]")
+@click.option(
+    "--peers",
+    default="all",
+    is_flag=False,
+    flag_value="all",
+    metavar="NAMES",
+    help="Of torch, torch.compile, cupy and jax; or all, or none.",
+)
+@click.option(
+    "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw to a PNG, SVG or PDF."
+)
+@json_option
+def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool) -> None:
+    """Time the workloads beside a copy and the peers.
+
+    Each result is checked first. A share of 1.00 is the speed of a plain copy.
+
+    Example: cuperm bench --group rows,calls --peers torch --plot rows.png
+    """
+    from cuperm._commands import bench as command
+    from cuperm._commands.peers import PEERS, is_installed
+
+    with refusals(as_json):
+        wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
+        rivals = list(filter(is_installed, wanted))
+        jobs = command.jobs(rivals)
+        groups = tuple(chosen("--group", ",".join(groups) or "all", [job[0] for job in jobs]))
+        if plot:
+            check_plot_path(plot)
+        machine = find_machine("cuda")
+        if missing := [peer for peer in wanted if peer not in rivals]:
+            click.echo(f"Not installed, so skipped: {', '.join(missing)}", err=True)
+        jobs = [job for job in jobs if job[0] in groups]
+        cases = [case for *_, job in progress(jobs, lambda job: job[1]) for case in job()]
+        if plot:
+            from cuperm._commands.plot import plot as draw
+
+            draw(cases, str(machine.gpu), plot)
+    lines = report.bench_lines(cases)
+    finish(machine, cases, lines, as_json, versions=versions(), skipped_peers=missing)
+
+
+def chosen(option: str, text: str, known: Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys(known))
+    given = names if text == "all" else [name.strip() for name in text.split(",")]
+    for name in given:
+        if name not in names:
+            raise UnusableError(f"{option} has {name!r}; it takes {', '.join(names)}")
+    return given
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise UnusableError(
+            f"--plot is {path}; it must be a .png, .svg or .pdf in an existing folder"
+        )
+    if not find_spec("matplotlib"):
+        raise UnusableError("--plot needs matplotlib; install it, or cuperm's plot extra")
+
+
+def progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:
+    with click.progressbar(
+        items,
+        file=sys.stderr,
+        hidden=not sys.stderr.isatty(),
+        width=20,
+        item_show_func=lambda item: None if item is None else label(item)[:40],
+    ) as bar:
+        yield from bar
+
+
+@contextmanager
+def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[None]:
+    """Turns what the user or the machine must mend into one sentence and exit status 2."""
+    try:
+        yield
+    except (UnusableError, also) as error:
+        refuse(str(error), as_json)
+    except (MemoryError, RuntimeError) as error:
+        # torch has a type of its own only for the GPU's memory.
+        signs = ("out of memory", "allocate memory", "overflow")
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
+            raise
+        refuse("the arrays do not fit in free memory; use a smaller shape, or free some", as_json)
+
+
+def refuse(message: str, as_json: bool) -> NoReturn:
+    if as_json:
+        failure = {"ok": False, "device": None, "kernel_ran": False, "error": message}
+        click.echo(json.dumps(failure | {"cases": []}))
+    click.echo(f"Error: {message}.", err=True)
+    sys.exit(2)
+
+
+def finish(
+    machine: Machine, cases: list[dict[str, Any]], lines: Iterable[str], as_json: bool, **more: Any
+) -> NoReturn:
+    ok = all(case["ok"] for case in cases)
+    if as_json:
+        summary = {"ok": ok, "kernel_ran": bool(machine.gpu)} | vars(machine) | more
+        click.echo(json.dumps(summary | {"cases": cases}))
+    else:
+        click.echo(machine.gpu or f"No kernel ran: {machine.why_no_kernel}. This is the CPU path.")
+        click.echo("\n".join(lines))
+    sys.exit(0 if ok else 1)
+
+
+if __name__ == "__main__":
+    main()

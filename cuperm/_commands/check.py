@@ -1,0 +1,107 @@
+"""`cuperm check`: the cases against NumPy, on the GPU or on the CPU path."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+import cuperm
+from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
+from cuperm._commands.cases import Case, quick_cases, random_cases
+from cuperm._commands.machine import Machine, UnusableError
+from cuperm._gpu import source
+from cuperm._order import Order
+from cuperm._planning.choose import route
+from cuperm._planning.plan import H100, Gpu
+
+# Each has an offset or a count that does not fit in 32 bits, or a long grid.
+HUGE_CASES = [
+    ((65537, 65536), 0),
+    ((65537, 65536), 1),
+    ((65537, 65535), 0),
+    ((65537, 65535), 1),
+    ((2, 2**28), 0),
+    ((16385, 2**18), 1),
+]
+
+
+def check_case(case: Case, machine: Machine) -> dict[str, Any]:
+    """Runs a case in each library that can express it."""
+    x, y, _ = case.arrays()
+    arenas = case.arenas()
+    permutation = cuperm.Permutation(case.indices(), specialize=case.specialize)
+    for backend in (TorchBackend(machine.device), NumpyLikeBackend(machine.device)):
+        expressible = backend.has_negative_strides or min(x.layout.strides + y.layout.strides) >= 0
+        if expressible and (mismatch := _mismatch(case, permutation, backend, *arenas)):
+            return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
+    return {"name": str(case), "ok": True}
+
+
+def _mismatch(
+    case: Case, permutation: cuperm.Permutation, backend: Backend, before: Any, wanted: Any
+) -> str | None:
+    arena = backend.from_host(before)
+    x, y, _ = case.arrays()
+    permutation(backend.place(arena, x), case.axis, out=backend.place(arena, y))
+    if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
+        return mismatch
+    # The same kernel once more, into fresh memory
+    got = wanted.copy()
+    fresh = backend.bytes_of(permutation(backend.place(arena, x), case.axis))
+    got[y.offset : y.offset + len(fresh)] = fresh
+    return case.mismatch(got, wanted)
+
+
+def check_huge(shape: tuple[int, int], axis: int) -> dict[str, Any]:
+    """Checks a matrix of bytes on the GPU, a band at a time, against torch's index_select."""
+    name = f"{shape} of 1 B, axis {axis}"
+    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 3 * shape[0] * shape[1]:
+        return {"name": name, "ok": True, "skipped": "too little free GPU memory"}
+    generator = torch.Generator("cuda").manual_seed(0)
+    x = torch.randint(256, shape, dtype=torch.uint8, device="cuda", generator=generator)
+    indices = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
+    y = cuperm.Permutation(indices)(x, axis, out=torch.zeros_like(x))
+    on_gpu = torch.tensor(indices, device="cuda")
+    for band, (part, got) in enumerate(
+        zip(x.chunk(16, 1 - axis), y.chunk(16, 1 - axis), strict=True)
+    ):
+        wanted = part.index_select(axis, on_gpu)
+        if not torch.equal(got, wanted):
+            at = divmod(int((got != wanted).flatten().byte().argmax()), got.shape[1])
+            mismatch = f"torch: {list(at)} of band {band} is {int(got[at])}, not {int(wanted[at])}"
+            return {"name": name, "ok": False, "mismatch": mismatch}
+    return {"name": name, "ok": True}
+
+
+def cases_for(machine: Machine, full: bool) -> list[Case]:
+    cases = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
+    if full:
+        drawn = random_cases(300, seed=0, max_bytes=4_000_000 if machine.gpu else 100_000)
+        cases += (replace(case, specialize=at % 10 == 0) for at, case in enumerate(drawn))
+    return cases
+
+
+def compile_for_hopper() -> int:
+    return compile_kernels(quick_cases(), H100, 90)
+
+
+def compile_kernels(cases: Iterable[Case], gpu: Gpu, architecture: int) -> int:
+    """Compiles what the cases would run on such a GPU, and counts the kernels. Needs no GPU."""
+    from cuperm._gpu import driver
+
+    families: dict[str, dict[str, str]] = defaultdict(dict)
+    for case in cases:
+        x, y, _ = case.arrays()
+        if x.layout.nbytes:
+            order = Order(case.indices(), case.specialize).kernel_type
+            axis = case.axis % len(case.shape)
+            plan = route(x.layout, y.layout, axis, gpu, y.offset - x.offset).permute
+            families[plan.family][source.name_expression(plan, order)] = order.declaration
+    for family, kernels in families.items():
+        code = source.family_source(family) + "".join(set(kernels.values()))
+        if errors := driver.compile_errors(code, list(kernels), architecture):
+            raise UnusableError(f"NVRTC cannot compile {family}.cu for sm_{architecture}: {errors}")
+    return sum(map(len, families.values()))

@@ -1,0 +1,111 @@
+"""What a call costs the host, and what a first call costs in compiling."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cuperm
+from cuperm import Permutation
+from cuperm._commands.backends import random_tensor
+from cuperm._commands.run import REFERENCE_SHAPE
+from cuperm._commands.timing import Work, wall_times
+
+
+def host_times() -> list[dict[str, Any]]:
+    import cupy
+
+    x = random_tensor(REFERENCE_SHAPE, torch.float32, "cuda", seed=10)
+    p = Permutation.random(REFERENCE_SHAPE[1], seed=10)
+    on_cpu = torch.tensor(p.indices)
+    on_gpu = on_cpu.cuda()
+    array, taken = cupy.from_dlpack(x), cupy.from_dlpack(on_gpu)
+    torch_rivals: dict[str, Work] = {
+        "index_select": lambda: x.index_select(1, on_gpu),
+        "x[:, perm.to(x.device)]": lambda: x[:, on_cpu.to(x.device)],
+    }
+    return [
+        host_case("torch", lambda: p(x), torch_rivals),
+        host_case("cupy", lambda: p(array), {"cupy.take": lambda: cupy.take(array, taken, 1)}),
+    ]
+
+
+def host_case(name: str, ours: Callable[[], Any], rivals: dict[str, Work]) -> dict[str, Any]:
+    is_right = all(bool((ours() == rival()).all()) for rival in rivals.values())
+    times = wall_times({"cuperm": ours} | rivals, torch.cuda.synchronize, rounds=21)
+    return {
+        "group": "calls",
+        "name": name,
+        "ok": is_right,
+        "microseconds": times.pop("cuperm"),
+        "peer_microseconds": times,
+    }
+
+
+def startup() -> list[dict[str, Any]]:
+    """Measures in a new process, with an empty kernel cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        root = str(Path(cuperm.__file__).parent.parent)
+        environment = os.environ | {
+            "CUPY_CACHE_DIR": cache,
+            "CUDA_CACHE_DISABLE": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
+        }
+        command = [sys.executable, "-m", __name__, cache]
+        ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    cases: list[dict[str, Any]] = json.loads(ran.stdout)
+    return cases
+
+
+def _first_calls(cache: Path) -> list[dict[str, Any]]:
+    cases = []
+
+    def record(name: str, calls: list[tuple[torch.Tensor, Any]]) -> None:
+        kernels = len(list(cache.glob("*.cubin")))
+        seconds, is_right = 0.0, True
+        for x, perm in calls:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            y = cuperm.permute(x, perm)
+            torch.cuda.synchronize()
+            seconds += time.perf_counter() - start
+            indices = perm.indices if isinstance(perm, Permutation) else perm
+            is_right &= torch.equal(y, x[:, torch.tensor(indices)])
+        kernels = len(list(cache.glob("*.cubin"))) - kernels
+        cases.append(
+            {
+                "group": "startup",
+                "name": name,
+                "ok": is_right,
+                "seconds": seconds,
+                "kernels": kernels,
+            }
+        )
+
+    x = random_tensor((600, 65536), torch.float16, "cuda", seed=0)
+    start = time.perf_counter()
+    import cupy  # noqa: F401
+
+    seconds = time.perf_counter() - start
+    cases.append(
+        {"group": "startup", "name": "import cupy", "ok": True, "seconds": seconds, "kernels": 0}
+    )
+    record("first in the process", [(x[:10, :36], Permutation.random(36))])
+    for n in (1024, 4096, 50257, 65536):
+        record(f"new permutation of {n}", [(x[:, :n], Permutation.random(n))])
+    p = Permutation.random(4096)
+    record("600 batch sizes", [(x.view(-1, 4096)[:rows], p) for rows in range(1, 601)])
+    one_offs = [Permutation.random(n).indices for n in range(1000, 1300)]
+    record("300 one-offs", [(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
+    return cases
+
+
+if __name__ == "__main__":
+    json.dump(_first_calls(Path(sys.argv[1])), sys.stdout)

@@ -1,0 +1,70 @@
+"""The commands' results as lines of text."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from statistics import geometric_mean
+from typing import Any
+
+Case = dict[str, Any]
+
+
+def run_lines(case: Case, explain: bool) -> Iterator[str]:
+    shape = tuple(case["shape"])
+    yield f"input            {shape} {case['dtype']}, axis {case['axis']}, {case['backend']}"
+    if case["name_expression"]:
+        yield f"name expression  {case['name_expression']}"
+        yield f"compile time     {case['compile_seconds']:.3f} s (CuPy caches kernels on disk)"
+    verdict = "bit for bit equal to" if case["ok"] else f"WRONG: {case['mismatch']}, as from"
+    yield f"result           {verdict} {case['reference']}"
+    yield f"cuperm           {case['microseconds']:,.1f} us a call"
+    yield f"{case['reference']:16} {case['reference_microseconds']:,.1f} us a call"
+    yield f"speed-up         {case['speedup']:.2f}x"
+    if "share" in case:
+        yield (
+            f"bandwidth        {case['gigabytes_per_second']:,.1f} GB/s read and written, "
+            f"{case['share']:.2f} of a plain copy's speed"
+        )
+    else:
+        yield "At this size the time is all call overhead. For bandwidth, try --shape 16384,4096."
+    if explain:
+        yield f"\n{case['explanation']}"
+
+
+def check_lines(cases: list[Case]) -> Iterator[str]:
+    for case in cases:
+        if not case["ok"]:
+            yield f"WRONG    {case['name']}: {case['mismatch']}"
+        elif "skipped" in case:
+            yield f"skipped  {case['name']}: {case['skipped']}"
+    ran = [case for case in cases if "skipped" not in case]
+    yield f"{sum(case['ok'] for case in ran)} of {len(ran)} cases are right, bit for bit."
+
+
+def bench_lines(cases: list[Case]) -> Iterator[str]:
+    for group, members in groupby(cases, lambda case: case["group"]):
+        listed = list(members)
+        heading = f"{'time, us':>10} {'GB/s':>6} {'share':>6} {'extra B':>12}  best peer"
+        yield f"\n{group:26} {heading if 'share' in listed[0] else ''}".rstrip()
+        for case in listed:
+            yield f"  {case['name']:24} {_figures(case)}{'' if case['ok'] else '  WRONG RESULT'}"
+        if "share" in listed[0]:
+            worst = min(listed, key=lambda case: case["share"])
+            mean = geometric_mean(case["share"] for case in listed)
+            yield f"  geometric mean {mean:.3f}; worst {worst['share']:.3f} ({worst['name']})"
+
+
+def _figures(case: Case) -> str:
+    if "kernels" in case:
+        return f"{case['seconds']:8.3f} s, kernels compiled: {case['kernels']}"
+    if "peer_microseconds" in case:
+        ours = case["microseconds"]
+        return f"{ours:10,.1f} us; " + "; ".join(
+            f"{ours / theirs:.2f} of {peer} ({theirs:,.1f} us)"
+            for peer, theirs in case["peer_microseconds"].items()
+        )
+    peers = case["peers"]
+    best = f"{max(peers.values()):.3f} {max(peers, key=peers.get)}" if peers else "-"
+    return (
+        f"{case['microseconds']:10,.1f} {case['gigabytes_per_second']:6,.0f} {case['share']:6.3f} "
+        f"{case['extra_bytes']:12,}  {best}"
+    )

@@ -1,0 +1,57 @@
+"""Three clocks: the GPU's, the GPU's under a CUDA graph, and the host's. All give microseconds."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median
+
+import torch
+
+Work = Callable[[], object]
+
+DEVICE_REPEATS = 30
+
+
+def device_time(work: Work) -> float:
+    """The median between CUDA events, on a stream that earlier calls keep busy."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(DEVICE_REPEATS + 1)]
+    for _ in range(3):
+        work()
+    for event in events:
+        work()
+        event.record()
+    events[-1].synchronize()
+    return 1e3 * median(float(a.elapsed_time(b)) for a, b in pairwise(events))
+
+
+def replay_time(calls: Sequence[Work]) -> float:
+    """The time of one call, when all are replayed from a graph with no host in between."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return device_time(graph.replay) / len(calls)
+
+
+def wall_times(rivals: dict[str, Work], wait: Work, rounds: int = 9) -> dict[str, float]:
+    """The host's time for a whole call, the GPU's work included if that takes longer.
+
+    Rivals take turns, so a drift in the host's speed touches them all alike.
+    """
+
+    def batch(work: Work, calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        wait()
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    sizes = {}
+    for name, work in rivals.items():
+        work()
+        sizes[name] = max(1, min(500, int(10_000 / batch(work, 2))))
+    turns = [{n: batch(work, sizes[n]) for n, work in rivals.items()} for _ in range(rounds)]
+    return {name: median(turn[name] for turn in turns) for name in rivals}
