@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def bits(tensor):
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return dense.copy_(tensor.detach()).reshape(-1).view(torch.uint8).cpu()
+
+
+def assert_same_bits(got, wanted):
+    assert (got.shape, got.dtype, got.device) == (wanted.shape, wanted.dtype, wanted.device)
+    assert torch.equal(bits(got), bits(wanted))
+
+
+def numbered(*shape, device="cpu", dtype=torch.float32):
+    """A tensor in which each element holds its own position."""
+    return torch.arange(torch.Size(shape).numel(), device=device).reshape(shape).to(dtype)
+
+
+def taken(x, p, axis=-1):
+    return x.index_select(axis, torch.tensor(p.indices, device=x.device))
+
+
+def run_python(code):
+    """Runs code in a new process, and returns what it printed."""
+    ran = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    return ran.stdout.strip()

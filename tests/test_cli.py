@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import cli
+import cuperm
+from cuperm._commands import check, machine
+from cuperm._commands.plot import plot
+from tests.helpers import DEVICES, ROOT
+
+
+def invoke(line):
+    return CliRunner().invoke(cli.main, line, catch_exceptions=False)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "_why_no_gpu", lambda: "no NVIDIA driver is installed")
+
+
+@pytest.mark.parametrize("entry", [["cli.py"], ["-m", "cuperm"]])
+def test_entry_points(entry):
+    ran = subprocess.run([sys.executable, *entry, "--version"], cwd=ROOT, capture_output=True)
+    assert cuperm.__version__ in ran.stdout.decode()
+
+
+@pytest.mark.parametrize("command", ["", *cli.main.commands])
+def test_help_has_an_example(command):
+    assert "Example: cuperm" in invoke(f"{command} --help").stdout
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ("", [10, 36]),
+        ("--backend cupy --dtype complex64", [10, 36]),
+        ("--perm 2,0,1 --dtype float8_e5m2", [10, 3]),
+        ("--perm 3,1,2 --one-based --axis 0 --dtype bool", [3, 36]),
+        ("--perm bit-reversal --shape 3,16,5 --axis 1 --dtype uint16", [3, 16, 5]),
+        ("--perm interleave --shape 600,1000 --dtype bfloat16", [600, 1000]),
+    ],
+)
+def test_run(device, options, shape):
+    result = invoke(f"run --json --device {device} {options}")
+    summary = json.loads(result.stdout)
+    (case,) = summary["cases"]
+    assert (result.exit_code, summary["ok"], case["shape"]) == (0, True, shape)
+    assert (summary["device"], summary["kernel_ran"]) == (device, device == "cuda")
+    assert ("share" in case) == (shape == [600, 1000])
+    assert bool(case["name_expression"]) == (device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --shape 10,x", "10,36"),
+        ("run --shape 10,-3", "10,36"),
+        ("run --shape 999999999999,36 --device cpu", "free memory"),
+        ("run --shape 2,9999999999", "2,147,483,647"),
+        ("run --axis 2", "axis 2"),
+        ("run --dtype float", "float32"),
+        ("run --dtype bfloat16 --backend cupy", "with cupy"),
+        ("run --perm 0,0,1", "2 is missing"),
+        ("run --perm 1,2,3", "--one-based"),
+        ("run --perm 0,1,2 --one-based", "1 to 3"),
+        ("run --perm shuffle", "bit-reversal"),
+        ("run --perm bit-reversal", "power of two"),
+        ("run --perm 1,0 --shape 3,3", "2 indices"),
+        ("run --device cuda", "no NVIDIA driver"),
+        ("check --device cuda", "no NVIDIA driver"),
+        ("bench", "no NVIDIA driver"),
+        ("bench --group nope", "rows, slices"),
+        ("bench --peers nope", "torch.compile"),
+        ("bench --plot nowhere/plot.png", "existing folder"),
+    ],
+)
+def test_refusals_exit_2_with_the_cause(no_gpu, line, message):
+    result = invoke(line)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_refusal_is_json_too(no_gpu):
+    summary = json.loads(invoke("bench --json").stdout)
+    assert (summary["ok"], summary["kernel_ran"], summary["cases"]) == (False, False, [])
+
+
+def test_without_a_gpu_it_says_that_no_kernel_ran(no_gpu):
+    for command in ("run --explain", "check"):
+        result = invoke(command)
+        assert result.exit_code == 0
+        assert "No kernel ran: no NVIDIA driver is installed" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over(monkeypatch, command):
+    monkeypatch.setattr(machine, "_why_no_gpu", lambda: None)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    result = invoke(command)
+    assert result.exit_code == 2
+    assert "CPU-only" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_a_wrong_result_exits_1_and_is_shown(monkeypatch, command):
+    right = cuperm.Permutation.__call__
+    monkeypatch.setattr(
+        cuperm.Permutation, "__call__", lambda p, *a, **k: right(p.inverse, *a, **k)
+    )
+    monkeypatch.setattr(check, "compile_for_hopper", lambda: 0)
+    result = invoke(f"{command} --device cpu")
+    assert result.exit_code == 1
+    assert "y[0, " in result.stdout
+    assert ", not 0x" in result.stdout
+
+
+@pytest.mark.gpu
+def test_check_on_the_gpu():
+    summary = json.loads(invoke("check --json").stdout)
+    assert [case for case in summary["cases"] if not case["ok"]] == []
+    assert summary["kernel_ran"]
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu():
+    result = invoke("bench --group views --peers none")
+    assert result.exit_code == 0
+    assert "in-place" in result.stdout
+
+
+def test_the_plot_names_the_gpu_and_the_rivals(tmp_path):
+    case = {"group": "rows", "name": "wide", "share": 0.9, "peers": {"jax": 0.4}}
+    plot([case, {"group": "calls"}], "Some GPU", tmp_path / "plot.svg")
+    text = (tmp_path / "plot.svg").read_text()
+    assert all(label in text for label in ("Some GPU", "jax", "rows: wide"))

@@ -1,0 +1,39 @@
+"""NVRTC takes every family for every architecture. No GPU is needed."""
+
+import re
+
+import numpy as np
+import pytest
+
+from cuperm._commands.cases import quick_cases
+from cuperm._commands.check import compile_kernels
+from cuperm._commands.machine import why_no_compiler
+from cuperm._gpu import source
+from tests.gpus import T4
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
+def test_kernels_compile(architecture):
+    if missing := why_no_compiler():
+        pytest.skip(missing)
+    cases = [case for case in quick_cases() if case.itemsize == 2]
+    assert compile_kernels(cases, T4, architecture) >= 10
+
+
+def test_headers_are_pasted_in_once():
+    for file in source.KERNELS.glob("*.cu"):
+        text = source.family_source(file.stem)
+        assert "#include" not in text
+        assert text.count("struct Pack {") == 1
+
+
+def test_python_and_cuda_pad_tables_alike():
+    padding = re.search(r"TABLE_PADDING = (\d+);", source.family_source("rows"))[1]
+    assert int(padding) == source.TABLE_PADDING
+
+
+@pytest.mark.parametrize(
+    ("n", "start"), [(3, "Literal<2, 1, 0>"), (1024, "Literal<1023, "), (1025, "Named<order_")]
+)
+def test_the_permutation_is_in_the_name_expression(n, start):
+    assert source.compiled_in(np.arange(n)[::-1]).name.startswith(start)

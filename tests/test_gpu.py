@@ -1,0 +1,238 @@
+"""What only a GPU shows: streams, graphs, threads, memory and huge arrays."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from cuperm import Permutation, permute
+from cuperm._commands import check
+from cuperm._commands.cases import Case, quick_cases
+from cuperm._commands.machine import Machine
+from tests.gpus import T4
+from tests.helpers import assert_same_bits, numbered, run_python, taken
+
+pytestmark = pytest.mark.gpu
+both_kinds = pytest.mark.parametrize("specialize", [True, False])
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+def shuffled(n, specialize, seed=0):
+    return Permutation(np.random.default_rng(seed).permutation(n), specialize=specialize)
+
+
+def keep_busy():
+    """Holds up the current stream for some tens of milliseconds."""
+    torch.cuda._sleep(100_000_000)
+
+
+def churn():
+    """Overwrites whatever small blocks the current stream has just got back."""
+    gc.collect()
+    return [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in [512, 2560] * 200]
+
+
+def test_plans_for_a_smaller_gpu(monkeypatch):
+    from cuperm._gpu import driver
+
+    monkeypatch.setattr(driver, "gpu", lambda device: T4)
+    edges = [Case((50, n), 4, x="offset", out=out) for n in (16_380, 16_385) for out in ("x", None)]
+    for case in [*list(quick_cases())[::5], *edges]:
+        result = check.check_case(case, Machine("cuda", "T4"))
+        assert result["ok"], result
+
+
+@pytest.mark.parametrize("n", [255, 256, 257, 65535, 65536, 65537])
+@both_kinds
+def test_lengths_at_the_edges_of_index_types(n, specialize):
+    p, x = shuffled(n, specialize), torch.randn(200, n, device="cuda").half()
+    assert_same_bits(p(x), taken(x, p))
+    assert_same_bits(p(x[:2]), taken(x[:2], p))
+
+
+def test_a_row_stride_past_32_bits():
+    x = torch.empty(2**32 + 16, dtype=torch.uint8, device="cuda").as_strided((3, 16), (2**31, 1))
+    dense = numbered(3, 16, device="cuda", dtype=torch.uint8)
+    for axis in (0, 1):
+        p = Permutation.roll(x.shape[axis], 1)
+        assert_same_bits(p(x.copy_(dense), axis), dense.roll(1, axis))
+        assert_same_bits(p(x, axis, out=x), dense.roll(1, axis))
+
+
+@both_kinds
+def test_work_goes_on_the_current_stream(specialize):
+    p, x = shuffled(1000, specialize), torch.zeros(300, 1000, device="cuda")
+    p(x)
+    filling = numbered(300, 1000, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        keep_busy()
+        y = p(x.copy_(filling))
+        assert not stream.query(), "a repeated call must not synchronise"
+    stream.synchronize()
+    assert_same_bits(y, taken(filling, p))
+
+
+def test_cupy_work_goes_on_cupys_stream(cupy):
+    p, x = shuffled(1000, True), torch.zeros(300, 1000, device="cuda")
+    array, filling = cupy.from_dlpack(x), numbered(300, 1000, device="cuda")
+    p(array)
+    torch.cuda.synchronize()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        keep_busy()
+        x.copy_(filling)
+    with stream:
+        assert np.array_equal(p(array).get(), taken(filling, p).cpu().numpy())
+
+
+@both_kinds
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_graph_outlives_its_permutation(specialize, axis):
+    p, x = shuffled(1000, specialize), torch.zeros(1000, 1000, device="cuda")
+    p(x, axis)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = p(x, axis)
+        p(x, axis, out=x)
+    wanted = taken(x.copy_(numbered(1000, 1000)), p, axis)
+    del p
+    garbage = churn()
+    graph.replay()
+    assert_same_bits(y, wanted)
+    assert_same_bits(x, wanted)
+    assert not any(each.any() for each in garbage)
+
+
+def test_a_cupy_graph_keeps_its_temporary(cupy):
+    p, values = shuffled(1000, False), np.arange(64_000, dtype="f4").reshape(1000, 64)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.array(values)
+        p(x, 0, out=x)
+        x.set(values)
+        stream.begin_capture()
+        p(x, 0, out=x)
+        graph = stream.end_capture()
+        bystander = cupy.zeros_like(x)
+        graph.launch()
+        assert np.array_equal(x.get(), values[p.indices])
+        assert not bystander.get().any()
+
+
+def test_first_use_inside_a_capture():
+    x, on_gpu = numbered(4, 50, device="cuda"), torch.arange(50, device="cuda")
+    p = shuffled(50, True, seed=5)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = p(x)
+        for refused in (lambda: shuffled(50, False)(x), lambda: permute(x, on_gpu)):
+            with pytest.raises(RuntimeError, match="once before the capture"):
+                refused()
+    graph.replay()
+    assert_same_bits(y, taken(x, p))
+
+
+def test_a_table_outlives_its_permutation_on_another_stream():
+    p, x = shuffled(1000, False), numbered(300, 1000, device="cuda")
+    wanted = p(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.empty_like(x)  # so that the call does not wait in cudaMalloc
+        keep_busy()
+        keep_busy()
+        y = p(x)
+    del p
+    permute(x, range(1000))
+    churn()
+    stream.synchronize()
+    assert_same_bits(y, wanted)
+
+
+def test_many_threads_and_streams_share_permutations():
+    permutations = [shuffled(512, specialize, seed=7) for specialize in (True, False)]
+
+    def work(rows):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = numbered(rows, 512, device="cuda")
+            results = [p(x) for _ in range(200) for p in permutations]
+            wanted = taken(x, permutations[0])
+            return all(torch.equal(y, wanted) for y in results)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, [1, 2, 3, 5, 700, 701, 702, 703]))
+
+
+def test_a_call_is_a_threads_first_use_of_cuda():
+    p, x = shuffled(64, True), numbered(4, 64, device="cuda")
+    out = p(x).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(p, x, out=out).result()
+    assert_same_bits(out, taken(x, p))
+
+
+def test_a_backward_pass_is_the_first_in_its_process():
+    code = """
+        import torch, cuperm
+        x = torch.zeros(3, device="cuda", requires_grad=True)
+        cuperm.Permutation([2, 0, 1])(x).backward(torch.tensor([1.0, 2, 3], device="cuda"))
+        print(x.grad.tolist())
+    """
+    assert run_python(code) == "[2.0, 3.0, 1.0]"
+
+
+def test_an_array_on_a_gpu_that_is_not_current(cupy):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = numbered(300, 1000, device="cuda:1")
+    with cupy.cuda.Device(1):
+        array = cupy.from_dlpack(x)
+    for p in (shuffled(1000, True), shuffled(1000, False)):
+        assert_same_bits(p(x), taken(x, p))
+        assert_same_bits(torch.from_dlpack(p(array)), taken(x, p))
+    assert torch.cuda.current_device() == cupy.cuda.runtime.getDevice() == 0
+
+
+def test_a_table_is_freed_with_its_permutation():
+    x = numbered(2, 100_000, device="cuda")
+    p = shuffled(100_000, True)
+    p.inverse(p(x))
+    held = torch.cuda.memory_allocated()
+    del p
+    assert held - torch.cuda.memory_allocated() >= 2 * 4 * 100_000
+
+
+def test_cupy_arrays_that_are_not_aligned_to_their_items(cupy):
+    p, values = shuffled(300, True), np.arange(2 * 900 * 300 + 1, dtype="f8")
+    x = cupy.array(values)[1:].view("c16").reshape(900, 300)
+    wanted = values[1:].view("c16").reshape(900, 300)[:, p.indices]
+    assert np.array_equal(p(x).get(), wanted)
+    assert Permutation(cupy.array(p.indices, dtype="u2")) == p
+
+
+def test_libraries_do_not_mix(cupy):
+    with pytest.raises(TypeError, match=r"cupy\.ndarray"):
+        Permutation([1, 0])(cupy.zeros(2), out=torch.zeros(2, device="cuda"))
+
+
+@pytest.mark.parametrize(
+    ("n", "specialize", "shown"),
+    [
+        (3, True, "Literal<2, 1, 0>"),
+        (1024, True, "Literal<1023, 1022,"),
+        (1025, True, "Named<order_"),
+        (65537, True, "RunTime<u32>"),
+        (3, False, "RunTime<u16>"),
+    ],
+)
+def test_explain_shows_where_the_indices_stand(n, specialize, shown):
+    p = Permutation(range(n)[::-1], specialize=specialize)
+    text = p.explain(torch.empty(2, n, device="cuda"))
+    assert shown in text
+    assert "grid" in text
+    assert len(text) < 500

@@ -1,0 +1,140 @@
+"""The pure layer: simplification, overlap, division and the choice of kernel."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cuperm._commands.cases import Case
+from cuperm._gpu import source
+from cuperm._planning.arguments import divisor
+from cuperm._planning.choose import route
+from cuperm._planning.layout import Layout, overlap, overlaps_itself
+from cuperm._planning.problem import simplify
+from tests.gpus import H100, T4
+
+VIEWS = ["dense", "offset", "columns", "padded", "swap01", "reversed", "stepped", "mirrored"]
+
+
+@st.composite
+def layouts(draw, shape, itemsize):
+    strides = tuple(draw(st.integers(-12, 12)) * itemsize for _ in shape)
+    return Layout(shape, strides, itemsize, 0)
+
+
+@st.composite
+def layout_pairs(draw):
+    shape = tuple(draw(st.lists(st.integers(1, 4), min_size=1, max_size=4)))
+    itemsize = draw(st.sampled_from([1, 2, 4]))
+    return draw(layouts(shape, itemsize)), draw(layouts(shape, itemsize))
+
+
+def byte_offsets(layout):
+    places = np.indices((*layout.shape, layout.itemsize))
+    return np.tensordot((*layout.strides, 1), places, 1)
+
+
+def plans(case, gpu=H100):
+    x, y, _ = case.arrays()
+    return route(x.layout, y.layout, case.axis % len(case.shape), gpu, y.offset - x.offset)
+
+
+@settings(max_examples=300)
+@given(layout_pairs(), st.integers(-60, 60))
+def test_overlap_is_exact(pair, distance):
+    x, y = (byte_offsets(layout).ravel() for layout in pair)
+    assert overlap(*pair, distance) == bool(set(x) & set(y + distance))
+    assert overlaps_itself(pair[0]) == (len(set(x)) < len(x))
+    assert pair[0].span == (x.min(), x.max() + 1)
+
+
+@settings(max_examples=300)
+@given(layout_pairs(), st.booleans(), st.integers(0, 3))
+def test_simplifying_moves_the_same_bytes(pair, is_dense, axis):
+    x, y = (layout.fresh() for layout in pair) if is_dense else pair
+    axis %= len(x.shape)
+    problem = simplify(x, y, axis)
+    axes = [problem.permuted, *problem.batch]
+    simplified = [
+        (
+            place[0],
+            byte + sum(i * a.x_stride for i, a in zip(place, axes, strict=True)),
+            byte + sum(i * a.y_stride for i, a in zip(place, axes, strict=True)),
+        )
+        for place in product(*(range(a.extent) for a in axes))
+        for byte in range(problem.slice_bytes)
+    ]
+    index = np.indices((*x.shape, x.itemsize))[axis]
+    original = zip(index.ravel(), byte_offsets(x).ravel(), byte_offsets(y).ravel(), strict=True)
+    assert sorted(simplified) == sorted(original)
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+@given(data=st.data())
+def test_magic_division_is_exact(bits, data):
+    numbers = st.integers(1, 2 ** (bits - 1) - 1)
+    value, magic, shift = divisor(data.draw(numbers), bits)
+    top = 2 ** (bits - 1) - 1
+    assert -top - 1 <= magic <= top
+    magic %= 2**bits
+    for n in (data.draw(numbers), value - 1, value, top, top // value * value - 1):
+        assert ((n * magic >> bits) + n) % 2**bits >> shift == n // value
+
+
+@settings(max_examples=500)
+@given(
+    st.builds(
+        Case,
+        shape=st.lists(st.integers(1, 300) | st.integers(1, 2**18), min_size=1, max_size=3)
+        .map(tuple)
+        .filter(lambda shape: np.prod(shape) < 2**36),
+        itemsize=st.sampled_from([1, 2, 4, 8, 16]),
+        axis=st.integers(0, 2),
+        x=st.sampled_from(VIEWS),
+        out=st.sampled_from(["x", *VIEWS]),
+    ),
+    st.sampled_from([H100, T4]),
+)
+def test_every_plan_is_within_cudas_limits(case, gpu):
+    found = plans(case, gpu)
+    for plan in filter(None, (found.permute, found.copy_back)):
+        assert 1 <= plan.grid[0] < 2**31
+        assert 1 <= plan.grid[1] < 2**16
+        assert 32 <= plan.block[0] * plan.block[1] <= 1024
+        assert plan.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("case", "family"),
+    [
+        (Case((10, 36), 4), "gather"),
+        (Case((1, 4096), 2), "gather"),
+        (Case((4096, 4096), 2), "rows"),
+        (Case((4096, 50257), 4), "rows"),
+        (Case((4096, 4096), 2, x="columns"), "rows"),
+        (Case((8192, 464, 49), 2, axis=1), "rows"),
+        (Case((4096, 7168), 2, axis=0), "slices"),
+        (Case((4096, 5121), 2, axis=0), "slices"),
+    ],
+    ids=str,
+)
+def test_the_family_chosen(case, family):
+    assert plans(case).permute.family == family
+
+
+def test_a_temporary_only_where_memory_is_truly_shared():
+    assert plans(Case((1, 4096), 2, out="x")).copy_back is None
+    assert plans(Case((9, 30, 512), 2, axis=1, x="offset", out="x")).copy_back is None
+    assert plans(Case((9, 4096), 2, out="shifted")).copy_back
+    assert plans(Case((9, 2**17), 2, out="x")).copy_back
+    half = Layout((100, 8), (64, 4), 4, 0)
+    assert route(half, half, 1, H100, 32).copy_back is None
+
+
+@pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
+def test_batch_sizes_share_a_few_kernels(n, itemsize):
+    batches = [*range(1, 601), *(3**k for k in range(6, 13))]
+    found = (plans(Case((batch, n), itemsize)).permute for batch in batches)
+    assert len({source.name_expression(plan, source.run_time(n)) for plan in found}) <= 5

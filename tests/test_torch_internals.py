@@ -1,0 +1,55 @@
+"""The private parts of torch that cuperm leans on still do what it expects."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cuperm._arrays.torch_tensors import dlpack_address
+from cuperm._torch import internals
+from tests.helpers import DEVICES
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
+def test_dlpack_hands_over_the_tensor_itself(device, dtype):
+    x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
+    assert dlpack_address(x) == x.data_ptr()
+
+
+@pytest.mark.gpu
+def test_the_raw_stream_is_the_current_one():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert (
+            internals.current_stream(0) == internals.public_current_stream(0) == stream.cuda_stream
+        )
+
+
+def in_a_dual_level(function, x):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda function, x: torch.jit.trace(function, x, check_trace=False),
+        lambda function, x: make_fx(function)(x),
+        lambda function, x: make_fx(function, pre_dispatch=True)(x),
+        lambda function, x: torch.vmap(function)(x),
+        lambda function, x: torch.func.functionalize(function)(x),
+        lambda function, x: function(x.as_subclass(type("Odd", (torch.Tensor,), {}))),
+        in_a_dual_level,
+    ],
+)
+def test_a_watched_tensor_is_not_plain(watch):
+    seen = []
+
+    def function(x):
+        seen.append(internals.is_plain(x))
+        return x + 1
+
+    function(torch.ones(2))
+    watch(function, torch.ones(2))
+    assert seen == [True, False]
