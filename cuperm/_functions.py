@@ -3,8 +3,7 @@
 from typing import Any
 
 from cuperm._arrays import adapter_for
-from cuperm._indices import checked_indices, checked_integer
-from cuperm._order import Order
+from cuperm._indices import checked_integer
 from cuperm._permutation import Array, Permutation
 
 
@@ -25,15 +24,7 @@ def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None =
     if axis is None:
         _refuse_axis_order(x, perm)
         axis = -1
-    axis = checked_integer(axis, "axis")
-    # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
-    if adapter.is_capturing(x):
-        raise RuntimeError(
-            "plain indices cannot be captured in a CUDA graph; make a cuperm.Permutation of them "
-            "and call it once before the capture"
-        )
-    order = Order(checked_indices(perm, "perm"), specialize=False, one_off=True)
-    result: Array = adapter.permute(order, x, axis, out)
+    result: Array = adapter.permute_once(perm, x, checked_integer(axis, "axis"), out)
     return result
 
 

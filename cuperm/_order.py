@@ -1,13 +1,16 @@
 """A permutation's indices, and everything that has been prepared from them."""
 
+import base64
+import hashlib
 import weakref
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._gpu import source
+from cuperm._indices import checked_indices
 
 if TYPE_CHECKING:
     from cuperm._gpu.calls import Call
@@ -27,8 +30,19 @@ class Order:
         self.one_off = one_off
         self.calls: dict[Any, Call] = {}
         self.tables: dict[int, DeviceTable] = {}
-        self._inverse: Order | None = None
-        self._inverse_of: weakref.ref[Order] | None = None
+        # Two ways for a traced program to name this order; see `named`.
+        self.key = ""
+        self.text = ""
+
+    @classmethod
+    def for_one_call(cls, perm: object, *, is_capturing: bool) -> "Order":
+        # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
+        if is_capturing:
+            raise RuntimeError(
+                "plain indices cannot be captured in a CUDA graph; make a cuperm.Permutation of "
+                "them and call it once before the capture"
+            )
+        return cls(checked_indices(perm, "perm"), specialize=False, one_off=True)
 
     @cached_property
     def kernel_type(self) -> source.OrderType:
@@ -36,13 +50,48 @@ class Order:
             return source.compiled_in(self.indices)
         return source.run_time(self.length)
 
+    @cached_property
     def inverse(self) -> "Order":
-        # The way back is weak, so that device tables are freed without waiting for the collector.
-        if self._inverse_of and (original := self._inverse_of()):
-            return original
-        if self._inverse is None:
-            inverted = np.empty_like(self.indices)
-            inverted[self.indices] = np.arange(self.length)
-            self._inverse = Order(inverted, self.specialize, one_off=self.one_off)
-            self._inverse._inverse_of = weakref.ref(self)
-        return self._inverse
+        """It holds no way back, so that tables are freed without waiting for the collector."""
+        inverted = np.empty_like(self.indices)
+        inverted[self.indices] = np.arange(self.length)
+        return Order(inverted, self.specialize, one_off=self.one_off)
+
+    def spell_out(self) -> str:
+        """Stored data: see "Exported programs" in docs/torch.md before changing this."""
+        if not self.text:
+            width = source.index_type(self.length).itemsize
+            encoded = base64.b64encode(self.indices.astype(f"<u{width}").tobytes()).decode()
+            self.text = f"v1:{'constant' if self.specialize else 'table'}:u{width}:{encoded}"
+        return self.text
+
+
+_by_key: "weakref.WeakValueDictionary[str, Order]" = weakref.WeakValueDictionary()
+
+
+def shared_order(indices: NDArray[np.int64], specialize: bool) -> Order:
+    """The one live Order with these indices, so that equal permutations share their tables."""
+    order = Order(indices, specialize)
+    order.key = f"key:{int(specialize)}{hashlib.sha256(order.raw).hexdigest()[:32]}"
+    return _by_key.setdefault(order.key, order)
+
+
+def named(name: str) -> Order:
+    """The order with this `key`, which must be alive, or this `text`, which stands for itself."""
+    if not name.startswith("key:"):
+        return _parsed(name)
+    try:
+        return _by_key[name]
+    except KeyError:
+        raise ValueError(
+            "this graph names a Permutation of another process; save models with torch.export"
+        ) from None
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> Order:
+    match text.split(":"):
+        case ["v1", "constant" | "table" as kind, "u2" | "u4" as dtype, encoded]:
+            indices = np.frombuffer(base64.b64decode(encoded, validate=True), f"<{dtype}")
+            return shared_order(checked_indices(indices, "order"), kind == "constant")
+    raise ValueError(f"order is {text!r:.40}, which this version of cuperm cannot read")

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._arrays import adapter_for
+from cuperm._arrays import adapter_for, is_compiling
 from cuperm._indices import checked_indices, checked_integer, checked_length
-from cuperm._order import Order
+from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
 
@@ -29,44 +29,59 @@ class Permutation:
 
     __module__ = "cuperm"  # pickles name the public path
 
+    # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
+    _order = Order(np.empty(0, np.int64), specialize=True)
+    _inverted = False
+
     def __init__(self, indices: Any, *, specialize: bool = True) -> None:
         if not isinstance(specialize, bool | np.bool_):
             raise TypeError(f"specialize is {specialize!r:.60}; it must be True or False")
         if isinstance(indices, Permutation):
             indices = indices.indices
-        self._adopt(Order(checked_indices(indices), bool(specialize)))
+        self._adopt(shared_order(checked_indices(indices), bool(specialize)), False)
 
-    def _adopt(self, order: Order) -> "Permutation":
+    def _adopt(self, order: Order, inverted: bool) -> "Permutation":
+        # An inverse is the same order and a flag, so that torch.compile can trace making one.
         self._order = order
+        self._inverted = inverted
         self._inverse: Permutation | None = None
         return self
 
     @classmethod
-    def _of(cls, order: Order) -> "Permutation":
-        return cls.__new__(cls)._adopt(order)
+    def _of(cls, indices: NDArray[np.int64], specialize: bool = True) -> "Permutation":
+        return object.__new__(cls)._adopt(shared_order(indices, specialize), False)
+
+    @property
+    def _applied(self) -> Order:
+        return self._order.inverse if self._inverted else self._order
 
     def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        result: Array = adapter_for(x).permute(self._order, x, axis, out)
+        result: Array = adapter_for(x).permute(self._order, self._inverted, x, axis, out)
         return result
 
     def explain(self, x: Any, axis: int = -1) -> str:
         """Says which kernel ``self(x, axis)`` runs and why. Compiles and runs nothing."""
-        return adapter_for(x).explain(self._order, x, checked_integer(axis, "axis"))
+        return adapter_for(x).explain(self._applied, x, checked_integer(axis, "axis"))
 
     @property
     def indices(self) -> NDArray[np.int64]:
         """The indices, from 0 to n - 1, as a read-only int64 array."""
-        return self._order.indices.view()
+        return self._applied.indices.view()
 
     @property
     def inverse(self) -> "Permutation":
         """The permutation that undoes this one."""
+        if is_compiling():  # where a write to `self` would cause a second compilation
+            return self._flipped()
         if self._inverse is None:
-            self._inverse = self._of(self._order.inverse())
+            self._inverse = self._flipped()
         return self._inverse
+
+    def _flipped(self) -> "Permutation":
+        return object.__new__(type(self))._adopt(self._order, not self._inverted)
 
     def then(self, other: "Permutation") -> "Permutation":
         """One permutation equal to ``other(self(x))``, specialized if both are.
@@ -79,7 +94,7 @@ class Permutation:
         if len(other) != len(self):
             raise ValueError(f"other has {len(other)} indices; it must have {len(self)}, like this")
         specialize = self._order.specialize and other._order.specialize
-        return self._of(Order(self.indices[other.indices], specialize))
+        return self._of(self.indices[other.indices], specialize)
 
     @classmethod
     def random(cls, n: int, seed: int | None = None) -> "Permutation":
@@ -92,12 +107,12 @@ class Permutation:
                 raise ValueError(f"seed is {seed}; it must fit in 64 bits")
             generator = torch.Generator().manual_seed(seed)
         drawn = torch.randperm(checked_length(n), generator=generator, device="cpu")
-        return cls._of(Order(drawn.numpy(), True))
+        return cls._of(drawn.numpy())
 
     @classmethod
     def reverse(cls, n: int) -> "Permutation":
         """As `numpy.flip`."""
-        return cls._of(Order(np.arange(checked_length(n))[::-1], True))
+        return cls._of(np.arange(checked_length(n))[::-1])
 
     @classmethod
     def roll(cls, n: int, shift: int) -> "Permutation":
@@ -107,7 +122,7 @@ class Permutation:
         Permutation([3, 0, 1, 2])
         """
         n, shift = checked_length(n), checked_integer(shift, "shift")
-        return cls._of(Order(np.roll(np.arange(n), shift % max(n, 1)), True))
+        return cls._of(np.roll(np.arange(n), shift % max(n, 1)))
 
     @classmethod
     def bit_reversal(cls, n: int) -> "Permutation":
@@ -121,7 +136,7 @@ class Permutation:
         indices = np.zeros(min(n, 1), dtype=np.int64)
         while len(indices) < n:
             indices = np.concatenate([2 * indices, 2 * indices + 1])
-        return cls._of(Order(indices, True))
+        return cls._of(indices)
 
     @classmethod
     def interleave(cls, n: int, groups: int = 2) -> "Permutation":
@@ -133,7 +148,7 @@ class Permutation:
         n, groups = checked_length(n), checked_integer(groups, "groups")
         if groups < 1 or n % groups:
             raise ValueError(f"groups is {groups}; it must be positive and divide n, which is {n}")
-        return cls._of(Order(np.arange(n).reshape(groups, n // groups).T.ravel(), True))
+        return cls._of(np.arange(n).reshape(groups, n // groups).T.ravel())
 
     def __len__(self) -> int:
         return self._order.length
@@ -141,10 +156,10 @@ class Permutation:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Permutation):
             return NotImplemented
-        return self._order.raw == other._order.raw
+        return self._applied.raw == other._applied.raw
 
     def __hash__(self) -> int:
-        return hash(self._order.raw)
+        return hash(self._applied.raw)
 
     def __repr__(self) -> str:
         option = "" if self._order.specialize else ", specialize=False"
@@ -162,4 +177,4 @@ class Permutation:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))
-        self._adopt(Order(indices, state["specialize"]))
+        self._adopt(shared_order(indices, state["specialize"]), False)

@@ -10,16 +10,21 @@ from cuperm._planning.layout import Layout, overlaps_itself
 ITEM_SIZES = (1, 2, 4, 8, 16)
 
 
+def axis_within(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise np.exceptions.AxisError(axis, rank)
+    return axis % rank
+
+
 def checked_axis(shape: Sequence[int], axis: int, length: int) -> int:
     """`axis` counted from the front, if a permutation of this length fits it."""
-    if not -len(shape) <= axis < len(shape):
-        raise np.exceptions.AxisError(axis, len(shape))
+    from_front = axis_within(len(shape), axis)
     if shape[axis] != length:
         raise ValueError(
             f"x has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
             f"the permutation has {length} indices"
         )
-    return axis % len(shape)
+    return from_front
 
 
 def check_numpy_dtype(dtype: np.dtype[Any]) -> None:

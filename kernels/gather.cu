@@ -25,10 +25,14 @@ __global__ void gather(const char* __restrict__ x, char* __restrict__ y, const v
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last pack: with no branch, all loads are in flight at once.
     const auto place = locate(min(first + item * threads, shape.packs - 1), shape.axes);
-    const auto sources = Indices::load(Order::table(indices) + place.coordinate[AXIS] * PACK);
+    const auto* entries = Order::table(indices) + place.coordinate[AXIS] * PACK;
+    Indices sources;
+    if constexpr (Order::IS_TABLE) sources = Indices::load(entries);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) {
-      packs[item].word[k] = __ldg((const Word*)(x + (place.x + (Int)sources.word[k] * shape.x_step)));
+      if constexpr (!Order::IS_TABLE) sources.word[k] = __ldg(entries + k);
+      const Int index = Order::in_bounds(sources.word[k], shape.axes[AXIS].extent.value * PACK);
+      packs[item].word[k] = __ldg((const Word*)(x + (place.x + index * shape.x_step)));
     }
     to[item] = place.y;
   }

@@ -46,7 +46,8 @@ __global__ void slices(const char* __restrict__ x, char* __restrict__ y, const v
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
     const auto place = locate(min(first + item * threads, shape.slots - 1), shape.axes);
-    const Int index = __ldg(Order::table(indices) + place.coordinate[AXIS]);
+    const auto entry = __ldg(Order::table(indices) + place.coordinate[AXIS]);
+    const Int index = Order::in_bounds(entry, shape.axes[AXIS].extent.value);
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
     from[item] = place.x + index * shape.x_step - skew;
     to[item] = place.y - skew;

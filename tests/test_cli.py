@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import cli
 import cuperm
-from cuperm._commands import check, machine
+from cuperm._commands import check, machine, model
 from cuperm._commands.plot import plot
 from tests.helpers import DEVICES, ROOT
 
@@ -131,6 +131,13 @@ def test_bench_on_the_gpu():
     result = invoke("bench --group views --peers none")
     assert result.exit_code == 0
     assert "in-place" in result.stdout
+
+
+def test_the_training_steps_agree(monkeypatch):
+    monkeypatch.setattr(model, "device_time", lambda step: 1.0)
+    (case,) = model.training_step([], (2, 3, 16), "cpu")
+    assert case["ok"]
+    assert case["losses"]["cuperm"] == case["losses"]["torch indexing"] > 0
 
 
 def test_the_plot_names_the_gpu_and_the_rivals(tmp_path):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-import cuperm
+import cuperm.nn
 from tests.helpers import ROOT
 
 EXAMPLES = [
@@ -22,9 +22,10 @@ def test_example(code):
 
 
 def test_docstrings():
-    public = [getattr(cuperm, name) for name in cuperm.__all__]
+    public = [*(getattr(cuperm, name) for name in cuperm.__all__), cuperm.nn.Permute]
+    names = vars(cuperm) | vars(cuperm.nn)
     runner = doctest.DocTestRunner()
     for member in public:
-        for test in doctest.DocTestFinder().find(member, module=False, globs=vars(cuperm)):
+        for test in doctest.DocTestFinder().find(member, module=False, globs=names):
             runner.run(test)
     assert (runner.failures, runner.tries > 5) == (0, True)

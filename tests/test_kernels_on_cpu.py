@@ -3,10 +3,11 @@
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from cuperm._commands.cases import Case, quick_cases, random_cases
-from tests.cpu_cuda import Simulator, steps_of
+from tests.cpu_cuda import Simulator
 from tests.gpus import T4, TINY
 
 pytestmark = pytest.mark.skipif(
@@ -23,13 +24,13 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def simulator(tmp_path_factory):
-    steps = [step for case, gpu in CASES for step in steps_of(case, gpu)]
-    return Simulator(tmp_path_factory.mktemp("kernels"), steps)
+    launches = [launch for case, gpu in CASES for launch in case.launches(gpu)]
+    return Simulator(tmp_path_factory.mktemp("kernels"), launches)
 
 
 @pytest.mark.parametrize(("case", "gpu"), CASES, ids=[str(case) for case, _ in CASES])
 def test_kernel_matches_numpy(simulator, case, gpu):
-    assert simulator.fault(case, steps_of(case, gpu)) is None
+    assert simulator.fault(case, gpu) is None
 
 
 @pytest.mark.parametrize(
@@ -47,5 +48,13 @@ def test_a_planted_fault_is_caught(tmp_path, case, right, wrong):
         assert right in text
         return text.replace(right, wrong)
 
-    steps = steps_of(case, TINY)
-    assert Simulator(tmp_path, steps, plant).fault(case, steps)
+    assert Simulator(tmp_path, case.launches(TINY), plant).fault(case, TINY)
+
+
+@pytest.mark.parametrize("case", [case for case, _ in CASES if case.module], ids=str)
+def test_a_corrupt_buffer_stays_in_bounds(simulator, case):
+    corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], case.shape[case.axis])
+    x, y, size = case.arrays()
+    arena = np.zeros(size, np.uint8)
+    x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
+    assert (y.within(simulator.run(case, TINY, arena, corrupt)) == mark).all()

@@ -106,11 +106,11 @@ def test_inverse_and_then(indices, random):
 def test_an_inverse_makes_no_reference_cycle():
     gc.disable()
     try:
-        p = Permutation([2, 0, 1])
-        inverse, order = p.inverse, weakref.ref(p._order)
+        p = Permutation.roll(11, 3)
+        p.inverse.inverse(p.inverse(np.arange(11)))
+        orders = [weakref.ref(order) for order in (p._order, p._order.inverse)]
         del p
-        assert order() is None
-        assert inverse.inverse.indices.tolist() == [2, 0, 1]
+        assert [order() for order in orders] == [None, None]
     finally:
         gc.enable()
 

@@ -9,15 +9,23 @@ from cuperm._order import Order
 
 
 class Adapter(Protocol):
-    def permute(self, order: Order, x: Any, axis: int, out: Any) -> Any: ...
+    def permute(self, order: Order, inverse: bool, x: Any, axis: int, out: Any) -> Any: ...
+    def permute_once(self, indices: Any, x: Any, axis: int, out: Any) -> Any: ...
     def explain(self, order: Order, x: Any, axis: int) -> str: ...
-    def is_capturing(self, x: Any) -> bool: ...
 
 
 _adapters: dict[type, Adapter] = {}
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
 def adapter_for(x: object) -> Adapter:
+    if is_compiling():  # it would guard on the cache, and compile again when that fills
+        return _find_adapter(x)
     return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
 
 

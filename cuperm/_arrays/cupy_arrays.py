@@ -37,7 +37,7 @@ class _Cupy(Library):
                 y = cupy.ndarray(x.shape, x.dtype)
         return y, y.data.ptr
 
-    def allocate(self, nbytes: int, device: int) -> tuple[Any, int]:
+    def allocate(self, nbytes: int, device: int, *, lasting: bool = False) -> tuple[Any, int]:
         memory = cupy.cuda.alloc(nbytes)
         return memory, memory.ptr
 
@@ -45,7 +45,8 @@ class _Cupy(Library):
 _CUPY = _Cupy()
 
 
-def permute(order: Order, x: Any, axis: int, out: Any) -> Any:
+def permute(order: Order, inverse: bool, x: Any, axis: int, out: Any) -> Any:
+    order = order.inverse if inverse else order
     if out is None:
         return calls.permute(_CUPY, order, x, x.data.ptr, axis)
     _rules.check_out(x, out, cupy.ndarray)
@@ -53,9 +54,10 @@ def permute(order: Order, x: Any, axis: int, out: Any) -> Any:
     return out
 
 
+def permute_once(indices: Any, x: Any, axis: int, out: Any) -> Any:
+    is_capturing = driver.is_capturing(_CUPY.stream(x.data.device_id))
+    return permute(Order.for_one_call(indices, is_capturing=is_capturing), False, x, axis, out)
+
+
 def explain(order: Order, x: Any, axis: int) -> str:
     return calls.explain(_CUPY, order, x, x.data.ptr, axis)
-
-
-def is_capturing(x: Any) -> bool:
-    return driver.is_capturing(_CUPY.stream(x.data.device_id))

@@ -10,7 +10,8 @@ from cuperm._order import Order
 from cuperm._planning.layout import Layout
 
 
-def permute(order: Order, x: NDArray[Any], axis: int, out: NDArray[Any] | None) -> NDArray[Any]:
+def permute(order: Order, inverse: bool, x: NDArray[Any], axis: int, out: Any) -> Any:
+    order = order.inverse if inverse else order
     _check(order, x, axis)
     if out is None:
         return x.take(order.indices, axis)
@@ -22,13 +23,13 @@ def permute(order: Order, x: NDArray[Any], axis: int, out: NDArray[Any] | None) 
     return out
 
 
+def permute_once(indices: Any, x: NDArray[Any], axis: int, out: Any) -> Any:
+    return permute(Order.for_one_call(indices, is_capturing=False), False, x, axis, out)
+
+
 def explain(order: Order, x: NDArray[Any], axis: int) -> str:
     _check(order, x, axis)
     return "no kernel: x is a NumPy array, so numpy.take reorders it"
-
-
-def is_capturing(x: NDArray[Any]) -> bool:
-    return False
 
 
 def _check(order: Order, x: NDArray[Any], axis: int) -> None:

@@ -13,7 +13,6 @@ from cuperm._commands.cases import Placed
 class TorchBackend:
     name = "torch"
     reference_name = "torch indexing"
-    has_negative_strides = False
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -44,8 +43,6 @@ class TorchBackend:
 
 class NumpyLikeBackend:
     """CuPy on a GPU, NumPy on the CPU."""
-
-    has_negative_strides = True
 
     def __init__(self, device: str) -> None:
         self._xp: Any = np

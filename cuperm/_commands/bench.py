@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from cuperm._arrays.torch_tensors import raw
-from cuperm._commands import overheads, peers
+from cuperm._commands import model, overheads, peers
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._commands.workloads import Workload, load_workloads
+from cuperm.nn import Permute
 
 Job = Callable[[], list[dict[str, Any]]]
 
@@ -23,6 +24,7 @@ def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
     """Every measurement, as its group, its name, and a function that returns its cases."""
     return [
         *((w.group, w.name, partial(measure, w, peer_names)) for w in load_workloads()),
+        ("model", "training step", partial(model.training_step, peer_names)),
         ("calls", "host time", overheads.host_times),
         ("startup", "first calls", overheads.startup),
     ]
@@ -38,7 +40,11 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         count = max(2, min(ROTATED_INPUTS, ROTATED_BYTES // x.nbytes))
         inputs += [workload.input(seed) for seed in range(1, count)]
 
+    layer = Permute(indices, axis) if workload.group == "module" else None
+
     def ours(x: Tensor) -> Tensor:
+        if layer:
+            return layer.forward(x)
         return permutation(x, axis, out=x if workload.view == "inplace" else None)
 
     def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:

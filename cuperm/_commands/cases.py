@@ -9,14 +9,17 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._commands.views import view
+from cuperm._gpu import buffers, source
+from cuperm._order import Order
+from cuperm._planning.choose import route
 from cuperm._planning.layout import SLOT, Layout
-from cuperm._planning.plan import round_up
+from cuperm._planning.plan import Gpu, Plan, round_up
 
 GUARD_BYTES = 64
 
@@ -49,14 +52,32 @@ class Case:
     x: str = "dense"  # a view's name
     out: str | None = None  # a view's name, "x" for in place, or "shifted" by one element over x
     specialize: bool = False
+    module: Literal["forward", "inverse", None] = None  # a method of Permute to call instead
 
     def __str__(self) -> str:
         out = f", out {self.out}" if self.out else ""
         order = "compiled in" if self.specialize else "a table"
+        order = f"Permute.{self.module}" if self.module else order
         return f"{self.shape} of {self.itemsize} B, axis {self.axis}, x {self.x}{out}, {order}"
 
     def indices(self) -> NDArray[np.int64]:
         return self._random().permutation(self.shape[self.axis])
+
+    def buffer(self) -> NDArray[np.int64]:
+        """What a Permute must hold for `module` to apply `indices`."""
+        return np.argsort(self.indices()) if self.module == "inverse" else self.indices()
+
+    def launches(self, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
+        """What the call would run on such a GPU."""
+        x, y, _ = self.arrays()
+        axis = self.axis % len(self.shape)
+        if not x.layout.nbytes:
+            return []
+        if self.module:
+            return buffers.steps(x.layout, axis, self.module == "inverse", gpu)
+        plans = route(x.layout, y.layout, axis, gpu, y.offset - x.offset)
+        first = plans.permute, Order(self.indices(), self.specialize).kernel_type
+        return [first, (plans.copy_back, source.IDENTITY)] if plans.copy_back else [first]
 
     def arrays(self) -> tuple[Placed, Placed, int]:
         """x, the output, and the arena's size."""
@@ -136,6 +157,11 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     for name in ("transposed", "upside_down", "shifted"):
         yield many((64,), 4, out=name)
     yield Case((37, 512), 4, axis=0, out="x")
+    for method in ("forward", "inverse"):
+        yield many((1001,), 2, module=method)
+        yield Case((37, 515), 2, axis=0, module=method)
+        yield Case((2, 256), 2, module=method)
+        yield Case((1, 65537), 2, module=method)
     for shape in ((0, 8), (6, 0, 6), (4, 0), (5, 1)):
         yield Case(shape, 4)
 

@@ -1,8 +1,9 @@
 """`cuperm check`: the cases against NumPy, on the GPU or on the CPU path."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,8 @@ from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
 from cuperm._commands.cases import Case, quick_cases, random_cases
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._gpu import source
-from cuperm._order import Order
-from cuperm._planning.choose import route
 from cuperm._planning.plan import H100, Gpu
+from cuperm.nn import Permute
 
 # Each has an offset or a count that does not fit in 32 bits, or a long grid.
 HUGE_CASES = [
@@ -32,25 +32,36 @@ def check_case(case: Case, machine: Machine) -> dict[str, Any]:
     """Runs a case in each library that can express it."""
     x, y, _ = case.arrays()
     arenas = case.arenas()
-    permutation = cuperm.Permutation(case.indices(), specialize=case.specialize)
-    for backend in (TorchBackend(machine.device), NumpyLikeBackend(machine.device)):
-        expressible = backend.has_negative_strides or min(x.layout.strides + y.layout.strides) >= 0
-        if expressible and (mismatch := _mismatch(case, permutation, backend, *arenas)):
+    backends: list[Backend] = []
+    if min(x.layout.strides + y.layout.strides) >= 0:  # torch has no others
+        backends.append(TorchBackend(machine.device))
+    if not case.module:
+        backends.append(NumpyLikeBackend(machine.device))
+    for backend in backends:
+        if mismatch := _mismatch(case, _call_of(case, machine), backend, *arenas):
             return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
     return {"name": str(case), "ok": True}
 
 
+def _call_of(case: Case, machine: Machine) -> Callable[..., Any]:
+    if case.module:
+        layer = Permute(case.buffer(), case.axis).to(machine.device)
+        return layer.inverse if case.module == "inverse" else layer
+    return partial(cuperm.Permutation(case.indices(), specialize=case.specialize), axis=case.axis)
+
+
 def _mismatch(
-    case: Case, permutation: cuperm.Permutation, backend: Backend, before: Any, wanted: Any
+    case: Case, call: Callable[..., Any], backend: Backend, before: Any, wanted: Any
 ) -> str | None:
     arena = backend.from_host(before)
     x, y, _ = case.arrays()
-    permutation(backend.place(arena, x), case.axis, out=backend.place(arena, y))
-    if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
-        return mismatch
-    # The same kernel once more, into fresh memory
+    if not case.module:
+        call(backend.place(arena, x), out=backend.place(arena, y))
+        if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
+            return mismatch
+    # Into fresh memory
     got = wanted.copy()
-    fresh = backend.bytes_of(permutation(backend.place(arena, x), case.axis))
+    fresh = backend.bytes_of(call(backend.place(arena, x)))
     got[y.offset : y.offset + len(fresh)] = fresh
     return case.mismatch(got, wanted)
 
@@ -94,11 +105,7 @@ def compile_kernels(cases: Iterable[Case], gpu: Gpu, architecture: int) -> int:
 
     families: dict[str, dict[str, str]] = defaultdict(dict)
     for case in cases:
-        x, y, _ = case.arrays()
-        if x.layout.nbytes:
-            order = Order(case.indices(), case.specialize).kernel_type
-            axis = case.axis % len(case.shape)
-            plan = route(x.layout, y.layout, axis, gpu, y.offset - x.offset).permute
+        for plan, order in case.launches(gpu):
             families[plan.family][source.name_expression(plan, order)] = order.declaration
     for family, kernels in families.items():
         code = source.family_source(family) + "".join(set(kernels.values()))

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.run import REFERENCE_SHAPE
 from cuperm._commands.timing import Work, wall_times
+from cuperm.nn import Permute
 
 
 def host_times() -> list[dict[str, Any]]:
@@ -34,7 +35,22 @@ def host_times() -> list[dict[str, Any]]:
     return [
         host_case("torch", lambda: p(x), torch_rivals),
         host_case("cupy", lambda: p(array), {"cupy.take": lambda: cupy.take(array, taken, 1)}),
+        *_training_host_times(),
     ]
+
+
+def _training_host_times() -> Iterator[dict[str, Any]]:
+    x = random_tensor((512, 64), torch.float32, "cuda", seed=0).requires_grad_()
+    gradient, p = torch.randn_like(x), Permutation.random(64, seed=0)
+    layer = Permute(p).cuda()
+    indices = layer.get_buffer("indices")
+
+    def both_passes(forward: Callable[[torch.Tensor], torch.Tensor]) -> Work:
+        return lambda: torch.autograd.grad(forward(x), x, gradient)[0]
+
+    rivals = {"x[:, perm]": both_passes(lambda x: x[:, indices])}
+    yield host_case("forward and backward", both_passes(p), rivals)
+    yield host_case("Permute, both passes", both_passes(layer), rivals)
 
 
 def host_case(name: str, ours: Callable[[], Any], rivals: dict[str, Work]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ where a GPU array is already in hand.
 import textwrap
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cuperm import _rules
 from cuperm._gpu import source
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from cuperm._gpu.driver import Launch
 
 MAX_CACHED_CALLS = 1024  # for each permutation
+
+Cached = TypeVar("Cached")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ def permute(library: Library, order: Order, x: Any, address: int, axis: int) -> 
     call = order.calls.get(key)
     if call is None:
         layout = library.layout(x, address)
-        call = _remember(order, key, _prepare(library, order, x, layout, layout.fresh(), axis))
+        call = remember(order.calls, key, _prepare(library, order, x, layout, layout.fresh(), axis))
     y, y_address = library.empty_like(x, call.x_is_contiguous)
     if call.launch:
         call.launch.run(address, y_address, library.stream(call.device))
@@ -56,7 +58,7 @@ def permute_into(
         x_layout, out_layout = library.layout(x, address), library.layout(out, out_address)
         _rules.check_out_layout(out_layout)
         call = _prepare(library, order, x, x_layout, out_layout, axis, distance)
-        _remember(order, (key, distance) if distance in call.near else key, call)
+        remember(order.calls, (key, distance) if distance in call.near else key, call)
     if not call.launch:
         return
     stream = library.stream(call.device)
@@ -105,9 +107,8 @@ def _prepare(
 
     axis = _rules.checked_axis(x_layout.shape, axis, order.length)
     device = library.device(x)
-    is_contiguous = x_layout.strides == x_layout.fresh().strides
     if not x_layout.nbytes:
-        return Call(device, is_contiguous)
+        return Call(device, x_layout.is_contiguous)
     (x_begin, x_end), (y_begin, y_end) = x_layout.span, y_layout.span
     near = range(x_begin - y_end + 1, x_end - y_begin)
     if distance is not None and distance not in near:
@@ -118,11 +119,11 @@ def _prepare(
     else:
         launch = tables.TableLaunch(plans.permute, order, library, device)
     copy_back = driver.Launch(plans.copy_back, source.IDENTITY, device) if plans.copy_back else None
-    return Call(device, is_contiguous, launch, copy_back, near)
+    return Call(device, x_layout.is_contiguous, launch, copy_back, near)
 
 
-def _remember(order: Order, key: Hashable, call: Call) -> Call:
-    if len(order.calls) >= MAX_CACHED_CALLS:
-        order.calls.clear()
-    order.calls[key] = call
+def remember(cache: dict[Hashable, Cached], key: Hashable, call: Cached) -> Cached:
+    if len(cache) >= MAX_CACHED_CALLS:
+        cache.clear()
+    cache[key] = call
     return call

@@ -79,16 +79,16 @@ class Launch:
     than torch.index_select. This writes the arguments' bytes and calls the driver.
     """
 
-    def __init__(self, plan: Plan, order: source.OrderType, device: int, table: int = 0) -> None:
+    def __init__(self, plan: Plan, order: source.OrderType, device: int) -> None:
         expression = source.name_expression(plan, order)
         kernel, self._context = load_kernel(plan.family, expression, order.declaration, device)
         self._geometry = (kernel.ptr, *plan.grid, *plan.block, plan.shared_bytes)
-        self._fixed_arguments = struct.pack("P", table) + plan.shape
-        self._write = struct.Struct(f"PP{len(self._fixed_arguments)}s").pack_into
+        self._shape = plan.shape
+        self._write = struct.Struct(f"PPP{len(plan.shape)}s").pack_into
 
-    def run(self, x: int, y: int, stream: int) -> None:
+    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
         values, pointers = _slots.both
-        self._write(values, 0, x, y, self._fixed_arguments)
+        self._write(values, 0, x, y, table, self._shape)
         kernel, across, down, width, height, shared_bytes = self._geometry
         previous = _current_context()
         # They differ on a thread's first CUDA call, and for an array on another GPU.

@@ -23,5 +23,5 @@ class Library(Protocol):
     def empty_like(self, x: Any, is_contiguous: bool) -> tuple[Any, int]:
         """A new C-contiguous array, and its address."""
 
-    def allocate(self, nbytes: int, device: int) -> tuple[Any, int]:
-        """Memory on `device`, which is current: its owner, and its address."""
+    def allocate(self, nbytes: int, device: int, *, lasting: bool = False) -> tuple[Any, int]:
+        """Memory on the current stream, which if `lasting` outlives the call: owner and address."""

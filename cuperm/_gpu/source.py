@@ -31,6 +31,7 @@ class OrderType:
 
 
 IDENTITY = OrderType("Literal<0>")
+BUFFER = OrderType("Buffer", is_constant=False)
 
 
 def index_type(length: int) -> np.dtype[np.unsignedinteger]:

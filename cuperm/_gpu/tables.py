@@ -37,8 +37,9 @@ class DeviceTable:
                 )
             _free_retired()
             values = source.table_of(order.indices)
-            self._memory, self.address = library.allocate(values.nbytes, device)
-            driver.upload(values, self.address, stream, wait=not order.one_off)
+            lasting = not order.one_off
+            self._memory, self.address = library.allocate(values.nbytes, device, lasting=lasting)
+            driver.upload(values, self.address, stream, wait=lasting)
 
     def note_use(self, stream: int) -> None:
         if driver.is_capturing(stream):
@@ -64,10 +65,10 @@ class TableLaunch(driver.Launch):
         self._table = order.tables.get(device) or order.tables.setdefault(
             device, DeviceTable(order, library, device)
         )
-        super().__init__(plan, order.kernel_type, device, self._table.address)
+        super().__init__(plan, order.kernel_type, device)
 
-    def run(self, x: int, y: int, stream: int) -> None:
-        super().run(x, y, stream)
+    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
+        super().run(x, y, stream, self._table.address)
         self._table.note_use(stream)
 
 

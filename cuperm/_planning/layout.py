@@ -32,6 +32,10 @@ class Layout:
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strides == self.fresh().strides
+
     def fresh(self) -> "Layout":
         """The layout of a new C-contiguous array of this shape."""
         strides = (prod(self.shape[a + 1 :]) * self.itemsize for a in range(len(self.shape)))

@@ -1,10 +1,16 @@
 """Every use of torch's private interface. tests/test_torch_internals.py pins what each one does."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function")
 
 
 def public_current_stream(device: int) -> int:
@@ -22,6 +28,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # where torch.export's tracer sits
+_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # from `is_grads_batched`
 _transforms_are_active = torch._C._are_functorch_transforms_active
 
 
@@ -34,4 +41,58 @@ def is_plain(x: Tensor) -> bool:
         or _dispatch_modes()
         or (_has_function_mode() and _is_included(_PRE_DISPATCH))
         or _transforms_are_active()
+        or _is_batched_gradient(x)
     )
+
+
+def may_be_warming_up_graph() -> bool:
+    """False if torch.compile's reduce-overhead mode is not in use."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def run_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# An autograd function as an operator's autograd kernel. Like a native kernel it serves one level of
+# torch.func's transforms, and passes the call on to those below.
+OperatorFunction = torch.autograd.function._SingleLevelFunction
+
+
+class GradModes(NamedTuple):
+    backward: bool
+    forward: bool
+
+
+def grad_modes() -> GradModes:
+    return GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+
+
+def may_need_derivative(x: Tensor) -> bool:
+    if (x.requires_grad and torch.is_grad_enabled()) or not is_plain(x):
+        return True
+    # A compiled graph enters a dual level without telling `forward_ad`.
+    return forward_ad.unpack_dual(x, level=0).tangent is not None
+
+
+def apply_in_operator(function: Any, *arguments: Any) -> Tensor:
+    with enable_single_level_autograd_function():
+        result: Tensor = function.apply(*arguments)
+    return result
+
+
+def forward_mode_enabled() -> Any:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+@contextmanager
+def below_autograd(modes: GradModes) -> Iterator[None]:
+    """Skips this level's autograd. The levels below need the modes that `forward` switches off."""
+    with (
+        torch.set_grad_enabled(modes.backward),
+        forward_ad._set_fwd_grad_enabled(modes.forward),
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        yield

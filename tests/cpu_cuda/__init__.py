@@ -4,60 +4,28 @@ import os
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from cuperm._commands.cases import GUARD_BYTES, Placed
 from cuperm._gpu import source
-from cuperm._order import Order
-from cuperm._planning.choose import route
-from cuperm._planning.plan import Plan
+from cuperm._planning.layout import Layout
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -fsanitize=address,undefined -fno-sanitize-recover=all".split()  # noqa: SIM905
 
 
-@dataclass(frozen=True)
-class Step:
-    plan: Plan
-    order: source.OrderType
-    table: bytes
-    x: Placed
-    y: Placed
-
-    @property
-    def expression(self):
-        return source.name_expression(self.plan, self.order)
-
-
-def steps_of(case, gpu):
-    """The launches that a call makes. A temporary lies just past the case's arena."""
-    x, y, size = case.arrays()
-    if not x.layout.nbytes:
-        return []
-    order = Order(case.indices(), case.specialize)
-    table = b"" if order.is_compiled_in else source.table_of(order.indices).tobytes()
-    plans = route(x.layout, y.layout, case.axis % len(case.shape), gpu, y.offset - x.offset)
-    if not plans.copy_back:
-        return [Step(plans.permute, order.kernel_type, table, x, y)]
-    temporary = Placed(x.layout.fresh(), size)
-    return [
-        Step(plans.permute, order.kernel_type, table, x, temporary),
-        Step(plans.copy_back, source.IDENTITY, b"", temporary, y),
-    ]
-
-
 class Simulator:
-    """One program for each kernel family, holding every instance that `steps` need."""
+    """One program for each kernel family, holding every instance that `launches` need."""
 
-    def __init__(self, folder, steps, edit=lambda text: text):
+    def __init__(self, folder, launches, edit=lambda text: text):
         self._folder = folder
         self._instances = {}
-        for step in steps:
-            family = self._instances.setdefault(step.plan.family, {})
-            family[step.expression] = step.order.declaration
+        for plan, order in launches:
+            family = self._instances.setdefault(plan.family, {})
+            family[source.name_expression(plan, order)] = order.declaration
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda family: self._build(family, edit), self._instances))
 
@@ -79,34 +47,56 @@ class Simulator:
         built = subprocess.run(command, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr[:4000]
 
-    def fault(self, case, steps):
+    def fault(self, case, gpu):
         """What went wrong in a case, or None."""
         before, wanted = case.arenas()
-        spare = bytes(case.arrays()[0].layout.nbytes + GUARD_BYTES if len(steps) > 1 else 0)
         for backwards in (False, True):
-            arena = before.tobytes() + spare
-            for step in steps:
-                ran = self._launch(step, arena, backwards)
-                if ran.returncode:
-                    return ran.stderr.decode()[:3000]
-                arena = ran.stdout
-            if mismatch := case.mismatch(np.frombuffer(arena, np.uint8, len(before)), wanted):
+            try:
+                after = self.run(case, gpu, before, case.buffer(), backwards)
+            except subprocess.CalledProcessError as error:
+                return error.stderr.decode()[:3000]
+            if mismatch := case.mismatch(after, wanted):
                 return mismatch
         return None
 
-    def _launch(self, step, arena, backwards):
-        plan = step.plan
+    def run(self, case, gpu, before, indices, backwards=False):
+        """The arena after the case's call."""
+        x, y, size = case.arrays()
+        arena, launches = before.tobytes(), case.launches(gpu)
+        table = indices.tobytes() if case.module else source.table_of(indices).tobytes()
+        if making := [launch for launch in launches if launch[0].family == "tabulate"]:
+            table = self._tabulate(making, indices, backwards)
+        moves = launches[len(making) :]
+        stops = [x, y]
+        if len(moves) == 2:  # through a temporary, just past the arena
+            stops.insert(1, Placed(x.layout.fresh(), size))
+            arena += bytes(x.layout.nbytes + GUARD_BYTES)
+        for launch, ends in zip(moves, pairwise(stops), strict=False):
+            arena = self._launch(*launch, arena, *ends, table, backwards)
+        return np.frombuffer(arena, np.uint8, size)
+
+    def _tabulate(self, launches, indices, backwards):
+        table_bytes = source.table_of(indices).nbytes
+        buffer = Placed(Layout(indices.shape, (8,), 8, 0), 0)
+        table = Placed(Layout((table_bytes,), (1,), 1, 0), indices.nbytes + GUARD_BYTES)
+        arena = indices.tobytes() + b"\xff" * (GUARD_BYTES + table_bytes)
+        for launch in launches:
+            arena = self._launch(*launch, arena, buffer, table, b"", backwards)
+        return arena[table.offset :]
+
+    def _launch(self, plan, order, arena, x, y, table, backwards):
         request = struct.pack(
             "16q",
-            list(self._instances[plan.family]).index(step.expression),
+            list(self._instances[plan.family]).index(source.name_expression(plan, order)),
             *(*plan.grid, *plan.block, plan.shared_bytes, backwards),
-            *(len(arena), len(step.table), len(plan.shape)),
-            *(a.offset + edge for a in (step.x, step.y) for edge in (0, *a.layout.span)),
+            *(len(arena), len(table), len(plan.shape)),
+            *(a.offset + edge for a in (x, y) for edge in (0, *a.layout.span)),
         )
         return subprocess.run(
             [self._folder / plan.family],
-            input=request + arena + step.table + plan.shape,
+            input=request + arena + table + plan.shape,
             capture_output=True,
+            check=True,
             env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
             timeout=120,
-        )
+        ).stdout

@@ -1,0 +1,86 @@
+"""The operators in torch.ops.cuperm. Exported programs store their names and schemas."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuperm import _rules
+from cuperm._arrays import torch_tensors
+from cuperm._order import Order, named
+from cuperm._torch.linear import linear_operator
+
+
+def _directed(order: Order, inverse: bool) -> Order:
+    return order.inverse if inverse else order
+
+
+def _by_name(x: Tensor, order: str, axis: int, inverse: bool) -> Tensor:
+    return torch_tensors.permute(_directed(named(order), inverse), x, axis)
+
+
+def _by_plain_indices(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
+    order = Order.for_one_call(indices, is_capturing=torch_tensors.is_capturing(x))
+    return torch_tensors.permute(_directed(order, inverse), x, axis)
+
+
+def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
+    torch_tensors.check_tensor(x, "x")
+    if isinstance(order, Tensor):
+        torch_tensors.check_indices(order)
+        if order.is_meta and not x.is_meta:
+            raise ValueError("the indices are on the meta device; load a state_dict first")
+    length = named(order).length if isinstance(order, str) else order.shape[0]
+    _rules.checked_axis(x.shape, axis, length)
+    return x.new_empty(x.shape)
+
+
+def _batched(
+    name: str,
+    _info: Any,
+    in_dims: tuple[int | None, ...],
+    x: Tensor,
+    order: str | Tensor,
+    axis: int,
+    inverse: bool,
+) -> tuple[Tensor, int]:
+    operator = getattr(torch.ops.cuperm, name).default
+    x_dim, order_dim = in_dims[:2]
+    if x_dim is not None:
+        x = x.movedim(x_dim, 0)
+    if order_dim is None:
+        return operator(x, order, _rules.axis_within(x.ndim - 1, axis) + 1, inverse), 0
+    # An ensemble, whose members each have an order of their own
+    assert isinstance(order, Tensor)
+    members = enumerate(order.unbind(order_dim))
+    results = [operator(x if x_dim is None else x[m], own, axis, inverse) for m, own in members]
+    return torch.stack(results), 0
+
+
+def _permutation_operator(
+    name: str, order: str, kernel: Callable[..., Tensor], *tags: torch.Tag
+) -> Callable[..., Tensor]:
+    return linear_operator(
+        f"{name}(Tensor x, {order}, int axis, bool inverse) -> Tensor",
+        kernel=kernel,
+        fake=_fake,
+        adjoint=lambda order, axis, inverse: (order, axis, not inverse),
+        batched=partial(_batched, name),
+        tags=tags,
+    )
+
+
+# For a Permutation, named by a string
+permute = _permutation_operator("permute", "str order", _by_name)
+
+# For Permute's buffer, which is read on the device and trusted
+permute_by_buffer = _permutation_operator(
+    "permute_by_buffer", "Tensor indices", torch_tensors.permute_by_buffer
+)
+
+# For plain indices, which the host reads and checks: a graph's replay would skip that.
+permute_checked = _permutation_operator(
+    "permute_checked", "Tensor indices", _by_plain_indices, torch.Tag.cudagraph_unsafe
+)

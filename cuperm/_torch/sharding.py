@@ -1,0 +1,29 @@
+"""DTensors, reordered shard by shard."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuperm import _rules
+
+
+def is_dtensor(x: object) -> bool:
+    distributed = sys.modules.get("torch.distributed.tensor")
+    return distributed is not None and isinstance(x, distributed.DTensor)
+
+
+def on_shards(x: Any, axis: int, reorder: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies `reorder` to shards that hold all of `axis`. The result is placed as x is."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    axis = _rules.axis_within(x.ndim, axis)
+    whole = [Replicate() if getattr(p, "dim", None) == axis else p for p in x.placements]
+    # Each term of a pending sum gets the whole gradient.
+    of_gradient = [Replicate() if p.is_partial() else p for p in whole]
+    local = reorder(x.redistribute(placements=whole).to_local(grad_placements=of_gradient))
+    strides = torch.empty(x.shape, device="meta").stride()
+    y = DTensor.from_local(local, x.device_mesh, whole, shape=x.shape, stride=strides)
+    return y.redistribute(placements=x.placements)

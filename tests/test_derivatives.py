@@ -1,0 +1,117 @@
+"""Derivatives of every kind equal those of torch's indexing, eager and compiled."""
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from cuperm import Permutation
+from tests.helpers import DEVICES
+from tests.ways import ORDER, every_way, reference, spelled
+
+pytestmark = [
+    pytest.mark.parametrize("device", DEVICES),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*performance drop"),
+]
+
+
+def loss(f):
+    return lambda x: (f(x * x) * x).cumsum(-1).square().sum()
+
+
+def backward(f, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(f(x), x, x.detach().cos())[0]
+
+
+def dual(f, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def dual_without_grad(f, x):
+    with torch.no_grad():
+        return dual(f, x)
+
+
+def autocast(f, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return backward(lambda x: f(x.float() @ x.new_ones(6, 6).triu().float()).double(), x)
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: func.grad(loss(f))(x),
+    "jvp": lambda f, x: func.jvp(f, (x,), (x.cos(),))[1],
+    "vmap": lambda f, x: func.vmap(f, in_dims=1)(x.T),
+    "jacrev": lambda f, x: func.jacrev(f)(x),
+    "jacfwd": lambda f, x: func.jacfwd(f)(x),
+    "hessian": lambda f, x: func.hessian(loss(f))(x),
+    "grad of grad": lambda f, x: func.grad(lambda x: func.grad(loss(f))(x).sum())(x),
+    "vmap of grad": lambda f, x: func.vmap(func.grad(loss(f)))(x),
+    "dual": dual,
+}
+EAGER_ONLY = {
+    "backward": backward,
+    "dual without grad": dual_without_grad,
+    "jvp of jvp": lambda f, x: func.jacfwd(func.jacfwd(loss(f)))(x),
+    "backward of vmap": lambda f, x: backward(func.vmap(f), x),
+    "backward of jvp": lambda f, x: backward(lambda x: func.jvp(f, (x,), (x * x,))[1], x),
+    "functionalize": lambda f, x: func.functionalize(f)(x),
+    "autocast": autocast,
+    "checkpoint": lambda f, x: backward(lambda x: checkpoint(f, x, use_reentrant=False), x),
+    "vectorized": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+}
+
+
+def sample(device):
+    return torch.linspace(-1, 2, 12, dtype=torch.float64, device=device).view(2, 6)
+
+
+@every_way
+@pytest.mark.parametrize("kind", TRANSFORMS | EAGER_ONLY)
+def test_eager(device, way, kind):
+    derive, x = (TRANSFORMS | EAGER_ONLY)[kind], sample(device)
+    wanted = derive(reference, x)
+    assert wanted.any()
+    assert_close(derive(spelled(way, device), x), wanted)
+
+
+@pytest.mark.parametrize("way", ["inverse", "tensor", "module"])
+@pytest.mark.parametrize("kind", TRANSFORMS)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled(device, way, kind, backend):
+    torch.compiler.reset()
+    derive, f, x = TRANSFORMS[kind], spelled(way, device), sample(device)
+    compiled = torch.compile(lambda x: derive(f, x), fullgraph=True, backend=backend)
+    assert_close(compiled(x), derive(reference, x))
+
+
+@every_way
+def test_compiled_checkpoint_under_autocast(device, way):
+    torch.compiler.reset()
+    f, x = spelled(way, device), sample(device)
+
+    def kept(x):
+        return checkpoint(lambda x: f(x.sin()).sin(), x, use_reentrant=False)
+
+    compiled = torch.compile(kept, fullgraph=True, backend="aot_eager")
+    assert_close(autocast(compiled, x), autocast(lambda x: reference(x.sin()).sin(), x))
+
+
+@every_way
+def test_gradcheck(device, way):
+    f, x = spelled(way, device), sample(device).requires_grad_()
+    assert torch.autograd.gradcheck(f, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(loss(f), x, check_fwd_over_rev=True)
+
+
+def test_out_carries_a_tangent(device):
+    p, x = Permutation(ORDER), sample(device)
+    assert_close(dual(lambda x: p(x, out=torch.empty_like(x)), x), dual(reference, x))
+
+
+def test_vmap_checks_the_axis_of_one_member(device):
+    with pytest.raises(IndexError, match="axis -2"):
+        func.vmap(lambda x: Permutation(ORDER)(x, -2))(torch.ones(6, 6, device=device))

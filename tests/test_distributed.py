@@ -1,0 +1,84 @@
+"""Two gloo processes on loopback."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from cuperm import Permutation, permute
+from cuperm.nn import Permute
+from tests.helpers import numbered
+from tests.ways import ORDER, UNDO, reference
+
+
+def check_dtensors():
+    from torch.distributed.tensor import (
+        DTensor,
+        Partial,
+        Replicate,
+        Shard,
+        distribute_module,
+        distribute_tensor,
+        init_device_mesh,
+    )
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    whole, weights = numbered(5, 6), numbered(5, 6).cos()  # five rows shard unevenly
+    ways = [
+        Permutation(ORDER),
+        Permutation(UNDO).inverse,
+        lambda x: permute(x, torch.tensor(ORDER)),
+        Permute(ORDER),
+        distribute_module(Permute(UNDO), mesh).inverse,
+    ]
+    for reorder in ways:
+        for placement in (Shard(0), Shard(1), Replicate()):
+            x = distribute_tensor(whole, mesh, [placement]).requires_grad_()
+            with CommDebugMode() as communication:
+                y = reorder(x)
+            assert (communication.get_total_counts() > 0) == (placement == Shard(1))
+            assert y.placements == (placement,)
+            assert_close(y.full_tensor(), reference(whole))
+            (y.full_tensor() * weights).sum().backward()
+            assert_close(x.grad.full_tensor(), weights[:, UNDO])
+
+        term = whole.clone().requires_grad_()
+        total = reorder(DTensor.from_local(term, mesh, [Partial()])).full_tensor()
+        assert_close(total, 2 * reference(whole))
+        (total * weights).sum().backward()
+        assert_close(term.grad, weights[:, UNDO])
+
+    x = distribute_tensor(whole.clone(), mesh, [Shard(0)])
+    assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))
+
+
+def check_data_parallel(rank):
+    layer = Permute([ORDER, UNDO][rank])
+    model = torch.nn.Sequential(torch.nn.Linear(6, 6), layer)
+    x = numbered(2, 6)
+    layer(x)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    assert_close(layer(x), reference(x))
+    # Each forward pass broadcasts the buffer again.
+    ((parallel(x) + parallel(x)) * x[0]).sum().backward()
+    assert_close(model[0].bias.grad, 4 * x[0, UNDO])
+
+
+def member(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    try:
+        check_dtensors()
+        check_data_parallel(rank)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_dtensors_and_data_parallel(tmp_path):
+    torch.multiprocessing.spawn(member, (tmp_path / "store",), nprocs=2)
