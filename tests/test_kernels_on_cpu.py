@@ -2,13 +2,16 @@
 
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from cuperm._commands.cases import Case, quick_cases, random_cases
+from cuperm._planning import arguments
+from cuperm._planning.choose import route
 from tests.cpu_cuda import Simulator
-from tests.gpus import T4, TINY
+from tests.gpus import FEW, T4, TINY
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
@@ -17,6 +20,9 @@ pytestmark = pytest.mark.skipif(
 CASES = [
     *((case, TINY) for case in quick_cases(fill_bytes=30_000)),
     *((case, TINY) for case in random_cases(250, seed=0, max_bytes=60_000)),
+    *((replace(case, specialize=True), TINY) for case in random_cases(60, 1, max_bytes=60_000)),
+    # Blocks that share a row
+    *((Case((2, n), 2, out=out), FEW) for n in (12_000, 12_001) for out in (None, "offset", "x")),
     # Either side of the longest row that fits in 64 KB
     *((Case((2, n), 4, x="offset", out="x"), T4) for n in (16_380, 16_383, 16_385)),
 ]
@@ -58,3 +64,13 @@ def test_a_corrupt_buffer_stays_in_bounds(simulator, case):
     arena = np.zeros(size, np.uint8)
     x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
     assert (y.within(simulator.run(case, TINY, arena, corrupt)) == mark).all()
+
+
+def test_64_bit_offsets_give_the_same_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    monkeypatch.setattr("cuperm._commands.cases.route", route.__wrapped__)
+    cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
+    launches = [launch for case in cases for launch in case.launches(TINY)]
+    assert all("i64" in plan.constants for plan, _ in launches)
+    simulator = Simulator(tmp_path, launches)
+    assert [simulator.fault(case, TINY) for case in cases] == [None] * 3

@@ -16,7 +16,7 @@ from cuperm.nn import Permute
 Job = Callable[[], list[dict[str, Any]]]
 
 # A small case rotates over this many inputs, or over this many bytes if that is fewer.
-ROTATED_INPUTS = 64
+ROTATED_INPUTS = 256
 ROTATED_BYTES = 2**28
 
 

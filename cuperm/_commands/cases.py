@@ -146,6 +146,8 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     yield Case((2, 65536), 1, out="x", specialize=True)
     yield Case((2, 65537), 2, out="x", specialize=True)
     yield Case((2, 300_000), 4)
+    for length in (14336, 14337):  # blocks that share a row
+        yield Case((max(2, fill_bytes // 60_000), length), 2, specialize=True)
     yield Case((3, 50, 96), 2, axis=1, specialize=True)
     yield Case((3, 5, 2), 8, axis=1)
     yield many((3, 3), 1)

@@ -9,14 +9,20 @@ import torch
 
 Work = Callable[[], object]
 
-DEVICE_REPEATS = 30
+MAX_REPEATS = 50
+SECONDS_A_CASE = 0.1
 
 
 def device_time(work: Work) -> float:
     """The median between CUDA events, on a stream that earlier calls keep busy."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(DEVICE_REPEATS + 1)]
-    for _ in range(3):
-        work()
+    work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    repeats = max(5, min(MAX_REPEATS, int(SECONDS_A_CASE / (time.perf_counter() - start))))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    work()
     for event in events:
         work()
         event.record()

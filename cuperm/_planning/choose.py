@@ -24,7 +24,7 @@ def route(x: Layout, y: Layout, axis: int, gpu: Gpu, distance: int | None = None
     if distance is None or not overlap(x, y, distance):
         return Route(choose(problem, gpu))
     same_strides = all(a.x_stride == a.y_stride for a in problem.batch)
-    if distance == 0 and same_strides and (in_place := rows.plan(problem, gpu)):
+    if distance == 0 and same_strides and (in_place := rows.plan(problem, gpu, in_place=True)):
         return Route(in_place)
     temporary = x.fresh()
     return Route(
@@ -33,11 +33,12 @@ def route(x: Layout, y: Layout, axis: int, gpu: Gpu, distance: int | None = None
 
 
 def choose(problem: Problem, gpu: Gpu) -> Plan:
-    if slices.suits(problem):
+    is_small = problem.rows * problem.row_bytes < gpu.multiprocessors * 3072
+    staged = None if is_small else rows.plan(problem, gpu)
+    if slices.suits(problem, can_stage=staged is not None):
         return slices.plan(problem)
-    staged = rows.plan(problem, gpu)
-    if staged is None:
-        return gather.plan(problem, gpu, "a row is not contiguous, or exceeds shared memory")
-    if staged.grid[0] < gpu.multiprocessors // 2:
-        return gather.plan(problem, gpu, "too few rows to fill the GPU by staging them")
-    return staged
+    if staged and staged.grid[0] * staged.grid[1] >= gpu.multiprocessors // 4:
+        return staged
+    if staged or is_small:
+        return gather.plan(problem, gpu, "there are too few rows for staging to pay")
+    return gather.plan(problem, gpu, "a row is not contiguous, or exceeds shared memory")

@@ -7,14 +7,23 @@ from cuperm._planning.layout import SLOT
 from cuperm._planning.plan import Gpu, Plan, ceil_div
 from cuperm._planning.problem import Axis, Problem
 
-THREADS = 128
+THREADS = 256
 ITEMS = 4
 
 
-def plan(problem: Problem, gpu: Gpu, reason: str, pack_cap=16, items=None, threads=THREADS) -> Plan:
+def plan(
+    problem: Problem,
+    gpu: Gpu,
+    reason: str,
+    pack_cap: int = 16,
+    items: int | None = None,
+    threads: int = THREADS,
+) -> Plan:
     word = problem.word
     axes, position = problem.walk()
     pack = 1
+    if items is None and problem.rows * problem.row_bytes // word <= gpu.multiprocessors * 256:
+        pack_cap, threads = 1, 128
     if problem.slice_bytes > word:
         axes, position = (Axis(problem.slice_bytes // word, word, word), *axes), position + 1
     elif axes[position].y_stride == word:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+WARP = 32
+MAX_THREADS = 1024
+MAX_BLOCKS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Gpu:

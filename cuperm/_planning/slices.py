@@ -7,12 +7,14 @@ from cuperm._planning.layout import SLOT
 from cuperm._planning.plan import Plan, ceil_div
 from cuperm._planning.problem import Axis, Problem
 
-THREADS = 256
+THREADS = 128
 ITEMS = 1
 
 
-def suits(problem: Problem) -> bool:
-    return problem.slice_bytes >= (32 if problem.word == SLOT else 256)
+def suits(problem: Problem, can_stage: bool) -> bool:
+    if problem.word == SLOT:
+        return problem.slice_bytes >= (256 if can_stage else 32)
+    return problem.slice_bytes >= (1024 if can_stage else 48)
 
 
 def plan(problem: Problem, items: int = ITEMS, threads: int = THREADS) -> Plan:
