@@ -1,4 +1,4 @@
-// From a flat index to a place in two strided arrays. Extents and strides are run-time values, so
+// From a flat index to a place in strided arrays. Extents and strides are run-time values, so
 // a new batch size compiles nothing. cuperm/_planning/arguments.py fills these structs.
 //
 // Int is i32 where every count and offset fits, which halves a thread's instructions, else i64.
@@ -15,18 +15,24 @@ struct Divisor {
     else return (__umul64hi(dividend, magic) + dividend) >> (u32)shift;
   }
 
-  __device__ __forceinline__ Int remainder(Int dividend) const { return dividend - quotient(dividend) * value; }
+  __device__ __forceinline__ Int remainder(Int dividend) const {
+    return dividend - quotient(dividend) * value;
+  }
 };
 
 template <class Int>
 struct Axis {
   Divisor<Int> extent;
-  Int x_stride, y_stride;  // in bytes
+  Int x_stride, y_stride, z_stride;  // in bytes, in the input, the output and an addend
+};
+
+template <class Int>
+struct Offsets {
+  Int x, y, z;
 };
 
 template <class Int, int RANK>
-struct Place {
-  Int x, y;  // byte offsets
+struct Place : Offsets<Int> {
   Int coordinate[RANK];
 };
 
@@ -40,6 +46,7 @@ __device__ __forceinline__ Place<Int, RANK> locate(Int index, const Axis<Int> (&
     place.coordinate[a] = index - rest * axes[a].extent.value;
     place.x += place.coordinate[a] * axes[a].x_stride;
     place.y += place.coordinate[a] * axes[a].y_stride;
+    place.z += place.coordinate[a] * axes[a].z_stride;
     index = rest;
   }
   return place;

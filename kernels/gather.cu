@@ -13,11 +13,25 @@ struct GatherShape {
   Axis<Int> axes[RANK];
 };
 
-// axes[AXIS] is the permuted one. PACK > 1 only if it is the output's contiguous axis.
+// The indices of one pack, out of `packs` along the permuted axis.
+template <class Order, class Int, int PACK>
+__device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
+                                        Int (&sources)[PACK]) {
+  if constexpr (Order::IS_TABLE) {
+    const auto entries =
+        Pack<typename Order::Index, PACK>::load(Order::table(indices) + pack * PACK);
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) sources[k] = entries.word[k];
+  } else {
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) sources[k] = Order::at(indices, pack * PACK + k, packs * PACK);
+  }
+}
+
+// axes[AXIS] is the permuted one; a copy or a sum has -1. PACK > 1 only if it is contiguous in y.
 template <class Word, class Order, class Int, int RANK, int AXIS, int PACK, int ITEMS>
-__global__ void gather(const char* __restrict__ x, char* __restrict__ y, const void* indices,
+__global__ void gather(const char* x, char* y, const void* indices,
                        const GatherShape<Int, RANK> shape) {
-  using Indices = Pack<typename Order::Index, PACK>;
   const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
   Pack<Word, PACK> packs[ITEMS];
   Int to[ITEMS];
@@ -25,14 +39,15 @@ __global__ void gather(const char* __restrict__ x, char* __restrict__ y, const v
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last pack: with no branch, all loads are in flight at once.
     const auto place = locate(min(first + item * threads, shape.packs - 1), shape.axes);
-    const auto* entries = Order::table(indices) + place.coordinate[AXIS] * PACK;
-    Indices sources;
-    if constexpr (Order::IS_TABLE) sources = Indices::load(entries);
+    Int sources[PACK] = {};
+    if constexpr (AXIS >= 0)
+      look_up<Order>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, sources);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) {
-      if constexpr (!Order::IS_TABLE) sources.word[k] = __ldg(entries + k);
-      const Int index = Order::in_bounds(sources.word[k], shape.axes[AXIS].extent.value * PACK);
-      packs[item].word[k] = __ldg((const Word*)(x + (place.x + index * shape.x_step)));
+      packs[item].word[k] = __ldg((const Word*)(x + (place.x + sources[k] * shape.x_step)));
+    }
+    if constexpr (Order::ADDS) {
+      packs[item] = Order::sum(packs[item], Pack<Word, PACK>::load((const char*)indices + place.z));
     }
     to[item] = place.y;
   }

@@ -37,14 +37,15 @@ struct RowsShape {
 
 // Starts loading the aligned slots that cover a tile. Every byte keeps its address modulo 16.
 template <class Word, int RANK>
-__device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged, int thread,
-                                          const Tile& tile, const RowsShape<RANK>& shape) {
+__device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged,
+                                          int thread, const Tile& tile,
+                                          const RowsShape<RANK>& shape) {
   const int threads = tile.width * tile.height, row_bytes = tile.row_words * sizeof(Word);
   const auto load_slot = [&](i64 run, int slot, int run_bytes, char* to) {
     const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
     if (within >= run_bytes) return;
     if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
-      return copy_async(to + within, x + run + within);
+      return copy_async<16>(to + within, x + run + within);
     }
 #pragma unroll 1
     for (int k = within; k < within + 16; k += sizeof(Word)) {
@@ -93,7 +94,8 @@ struct RaggedLookup {
   }
 
   __device__ __forceinline__ void resolve(int word, int (&sources)[PACK], const Tile& tile) const {
-    const int row = tile.length.quotient(word), left = tile.length.value - tile.length.remainder(word);
+    const int row = tile.length.quotient(word),
+              left = tile.length.value - tile.length.remainder(word);
     const auto indices = covering.shifted();
 #pragma unroll
     for (int k = 0; k < PACK; ++k) {
@@ -146,15 +148,17 @@ __device__ __forceinline__ auto make_lookup() {
 // RAGGED:  rows of y do not all start on a pack. A tile is then one run of y, and the words before
 //          its first aligned pack and after its last are stored singly.
 // TILE:    the Tile's fields, when the permutation is compiled in. Most arithmetic then folds away.
-template <class Word, class Order, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED, i32... TILE>
+template <class Word, class Order, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED,
+          i32... TILE>
 __global__ void __launch_bounds__(1024)
-rows(const char* x, char* y, const void* indices, const RowsShape<RANK> shape) {
+    rows(const char* x, char* y, const void* indices, const RowsShape<RANK> shape) {
   using Index = typename Order::Index;
   const Tile tile = sizeof...(TILE) ? Tile{TILE...} : shape.tile;
   __builtin_assume(threadIdx.x < tile.width);
   const auto* table = Order::table(indices);
   const auto place = locate<i64>(blockIdx.x, shape.tiles);
-  const int rows = tile.rows == 1 ? 1 : min((i64)tile.rows, shape.rows - place.coordinate[0] * tile.rows);
+  const int rows =
+      tile.rows == 1 ? 1 : min((i64)tile.rows, shape.rows - place.coordinate[0] * tile.rows);
   const int first_band = tile.height == 1 ? 0 : threadIdx.y;
   const int thread = first_band * tile.width + threadIdx.x;
   char* staged = shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);

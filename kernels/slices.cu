@@ -26,7 +26,8 @@ __device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> s
   if constexpr (WORD == 16) {
     return Slot::load(x + offset);
   } else {
-    if (span.holds(offset - 16, 48)) return UnalignedPack<Word, 16 / WORD>::load(x + offset).shifted();
+    if (span.holds(offset - 16, 48))
+      return UnalignedPack<Word, 16 / WORD>::load(x + offset).shifted();
     Slot slot;
 #pragma unroll
     for (int k = 0; k < 16; k += WORD) {
@@ -36,8 +37,9 @@ __device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> s
   }
 }
 
+// axes[AXIS] is the permuted one; a copy has -1.
 template <class Word, class Order, class Int, int RANK, int AXIS, int ITEMS>
-__global__ void slices(const char* __restrict__ x, char* __restrict__ y, const void* indices,
+__global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesShape<Int, RANK> shape) {
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
   const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
@@ -46,8 +48,9 @@ __global__ void slices(const char* __restrict__ x, char* __restrict__ y, const v
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
     const auto place = locate(min(first + item * threads, shape.slots - 1), shape.axes);
-    const auto entry = __ldg(Order::table(indices) + place.coordinate[AXIS]);
-    const Int index = Order::in_bounds(entry, shape.axes[AXIS].extent.value);
+    Int index = 0;
+    if constexpr (AXIS >= 0)
+      index = Order::at(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value);
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
     from[item] = place.x + index * shape.x_step - skew;
     to[item] = place.y - skew;
@@ -55,7 +58,8 @@ __global__ void slices(const char* __restrict__ x, char* __restrict__ y, const v
   }
   Pack<Word, PACK> slots[ITEMS];
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) slots[item] = load_slot<Word>(x, from[item], shape.x_span);
+  for (int item = 0; item < ITEMS; ++item)
+    slots[item] = load_slot<Word>(x, from[item], shape.x_span);
 
   const Span<Int> slice{0, shape.slice_bytes};
 #pragma unroll
@@ -66,7 +70,8 @@ __global__ void slices(const char* __restrict__ x, char* __restrict__ y, const v
     } else {
 #pragma unroll
       for (int k = 0; k < PACK; ++k) {
-        if (slice.holds(within[item] + k * WORD, WORD)) ((Word*)(y + to[item]))[k] = slots[item].word[k];
+        if (slice.holds(within[item] + k * WORD, WORD))
+          ((Word*)(y + to[item]))[k] = slots[item].word[k];
       }
     }
   }

@@ -9,11 +9,26 @@ using u128 = uint4;
 using i32 = int;
 using i64 = long long;
 
-template <int BYTES> struct WordOf { using Type = u128; };
-template <> struct WordOf<1> { using Type = u8; };
-template <> struct WordOf<2> { using Type = u16; };
-template <> struct WordOf<4> { using Type = u32; };
-template <> struct WordOf<8> { using Type = u64; };
+template <int BYTES>
+struct WordOf {
+  using Type = u128;
+};
+template <>
+struct WordOf<1> {
+  using Type = u8;
+};
+template <>
+struct WordOf<2> {
+  using Type = u16;
+};
+template <>
+struct WordOf<4> {
+  using Type = u32;
+};
+template <>
+struct WordOf<8> {
+  using Type = u64;
+};
 
 // `?:` on two elements of an array may select an address, which moves the array out of registers.
 __device__ __forceinline__ u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
@@ -31,7 +46,7 @@ struct Pack {
     u32 reg[(BYTES + 3) / 4];
   };
 
-  // For memory that no thread of this launch writes.
+  // For bytes that no thread of this launch writes before this one has read them.
   static __device__ __forceinline__ Pack load(const void* from) {
     Pack pack;
 #pragma unroll

@@ -28,4 +28,4 @@ def divisor(value: int, bits: int) -> tuple[int, int, int]:
 
 
 def axes(walked: Iterable[Axis], bits: int) -> list[int]:
-    return [field for a in walked for field in (*divisor(a.extent, bits), a.x_stride, a.y_stride)]
+    return [field for a in walked for field in (*divisor(a.extent, bits), *a.strides)]

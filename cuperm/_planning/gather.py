@@ -1,4 +1,4 @@
-"""Plans for kernels/gather.cu."""
+"""Plans for kernels/gather.cu. The constants were measured on an H100."""
 
 from math import gcd, prod
 
@@ -8,32 +8,25 @@ from cuperm._planning.plan import Gpu, Plan, ceil_div
 from cuperm._planning.problem import Axis, Problem
 
 THREADS = 256
-ITEMS = 4
 
 
-def plan(
-    problem: Problem,
-    gpu: Gpu,
-    reason: str,
-    pack_cap: int = 16,
-    items: int | None = None,
-    threads: int = THREADS,
-) -> Plan:
+def plan(problem: Problem, gpu: Gpu, reason: str) -> Plan:
     word = problem.word
     axes, position = problem.walk()
     pack = 1
-    if items is None and problem.rows * problem.row_bytes // word <= gpu.multiprocessors * 256:
-        pack_cap, threads = 1, 128
+    # While a word a thread does not fill the GPU, that has the shortest latency.
+    is_tiny = problem.rows * problem.row_bytes // word <= gpu.multiprocessors * THREADS
     if problem.slice_bytes > word:
-        axes, position = (Axis(problem.slice_bytes // word, word, word), *axes), position + 1
-    elif axes[position].y_stride == word:
+        axes, position = problem.walk(Axis(problem.slice_bytes // word, word, word, word))
+    elif problem.permuted.y_stride == word and not is_tiny:
         strides = (axis.y_stride for axis in problem.batch)
-        pack = min(gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) // word, pack_cap)
+        pack = gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) // word
         axes = (Axis(axes[0].extent // pack, 0, pack * word), *axes[1:])
     packs = prod(axis.extent for axis in axes)
-    if items is None:
-        items = ITEMS if pack == 1 and packs > gpu.multiprocessors * 2048 else 1
-    bits = arguments.integer_bits(packs, problem.x_span, problem.y_span)
+    # On a full GPU, narrow words need several loads in flight in each thread.
+    items = 4 if pack * word < SLOT and pack <= 2 and packs > gpu.multiprocessors * 2048 else 1
+    threads = THREADS // 2 if is_tiny else THREADS
+    bits = arguments.integer_bits(packs, *problem.spans)
     fields = [packs, problem.permuted.x_stride, *arguments.axes(axes, bits)]
     return Plan(
         family="gather",

@@ -32,9 +32,14 @@ class Layout:
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
 
-    @property
-    def is_contiguous(self) -> bool:
-        return self.strides == self.fresh().strides
+    def transposed(self, axes: tuple[int, ...]) -> "Layout":
+        shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
+        return Layout(shape, strides, self.itemsize, self.phase)
+
+    def walks_like(self, other: "Layout") -> bool:
+        """Whether each element has the same offset in `other`, which has this shape."""
+        each = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(n == 1 or ours == theirs for n, ours, theirs in each)
 
     def fresh(self) -> "Layout":
         """The layout of a new C-contiguous array of this shape."""

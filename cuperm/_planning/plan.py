@@ -29,6 +29,7 @@ class Plan:
     shared_bytes: int
     shape: bytes  # the kernel's last argument
     fixed: tuple[int, ...] = ()  # further template arguments, if the indices are compiled in
+    scatters: bool = False  # the kernel wants the inverse of the indices
 
 
 def ceil_div(a: int, b: int) -> int:

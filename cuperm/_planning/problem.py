@@ -1,7 +1,7 @@
-"""A permutation between two layouts, reduced to the fewest axes and the widest words."""
+"""A reordering between layouts, reduced to the fewest axes and the widest words."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from cuperm._planning.layout import SLOT, Layout
@@ -9,9 +9,16 @@ from cuperm._planning.layout import SLOT, Layout
 
 @dataclass(frozen=True)
 class Axis:
+    """Strides are in bytes. x is the input, y the output, and z what a sum adds to x."""
+
     extent: int
-    x_stride: int  # in bytes
+    x_stride: int
     y_stride: int
+    z_stride: int = 0
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.x_stride, self.y_stride, self.z_stride
 
 
 UNIT_AXIS = Axis(1, 0, 0)
@@ -22,18 +29,30 @@ class Problem:
     """For every place in `batch`, slice j of y along `permuted` is slice indices[j] of x."""
 
     batch: tuple[Axis, ...]  # y's fastest first
-    permuted: Axis
-    slice_bytes: int  # contiguous in both arrays
+    permuted: Axis  # a unit axis in a copy or a sum
+    slice_bytes: int  # contiguous in all arrays
     x_phase: int
     y_phase: int
-    x_span: tuple[int, int]
-    y_span: tuple[int, int]
+    z_phase: int
+    spans: tuple[tuple[int, int], ...]  # of x, y and, in a sum, z
+
+    @property
+    def permutes(self) -> bool:
+        return self.permuted.extent > 1
+
+    @property
+    def adds(self) -> bool:
+        return len(self.spans) == 3
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.batch, self.permuted) if self.permutes else self.batch
 
     @property
     def word(self) -> int:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
-        strides = (s for a in (*self.batch, self.permuted) for s in (a.x_stride, a.y_stride))
-        return gcd(SLOT, self.slice_bytes, self.x_phase, self.y_phase, *strides)
+        strides = (stride for axis in self.axes for stride in axis.strides)
+        return gcd(SLOT, self.slice_bytes, self.x_phase, self.y_phase, self.z_phase, *strides)
 
     @property
     def rows(self) -> int:
@@ -43,42 +62,44 @@ class Problem:
     def row_bytes(self) -> int:
         return self.permuted.extent * self.slice_bytes
 
-    def walk(self) -> tuple[tuple[Axis, ...], int]:
-        """All axes with y's fastest first, and the position of the permuted one.
+    def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
+        """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
 
         That one has no stride in x here, since a kernel applies it to the index instead.
         """
+        if not self.permutes:
+            return (*inner, *self.batch) or (UNIT_AXIS,), -1
         position = sum(abs(axis.y_stride) < abs(self.permuted.y_stride) for axis in self.batch)
-        permuted = Axis(self.permuted.extent, 0, self.permuted.y_stride)
         # With an outermost axis always there, a batch of one needs no kernel of its own.
         outer = self.batch[position:] or (UNIT_AXIS,)
-        return (*self.batch[:position], permuted, *outer), position
+        permuted = replace(self.permuted, x_stride=0)
+        return (*inner, *self.batch[:position], permuted, *outer), len(inner) + position
 
 
-def simplify(x: Layout, y: Layout, axis: int | None) -> Problem:
-    """The problem of permuting non-empty x into y on `axis`, or of copying it if that is None."""
-    axes = [Axis(*each) for each in zip(x.shape, x.strides, y.strides, strict=True)]
+def simplify(x: Layout, y: Layout, axis: int | None, z: Layout | None = None) -> Problem:
+    """The problem of moving non-empty x into y, permuted on `axis` or added to z if given."""
+    layouts = (x, y, z) if z else (x, y)
+    axes = [Axis(*each) for each in zip(x.shape, *(a.strides for a in layouts), strict=True)]
     permuted = UNIT_AXIS if axis is None else axes.pop(axis)
     axes = sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride))
     # An element is an axis of bytes: what merges with it is the slice.
-    inner, *batch = _merged([Axis(x.itemsize, 1, 1), *axes])
-    if permuted.extent == 1:
-        permuted = UNIT_AXIS
-    return Problem(tuple(batch), permuted, inner.extent, x.phase, y.phase, x.span, y.span)
+    inner, *batch = _merged([Axis(x.itemsize, *[1] * len(layouts)), *axes])
+    return Problem(
+        batch=tuple(batch),
+        permuted=permuted if permuted.extent > 1 else UNIT_AXIS,
+        slice_bytes=inner.extent,
+        x_phase=x.phase,
+        y_phase=y.phase,
+        z_phase=z.phase if z else 0,
+        spans=tuple(layout.span for layout in layouts),
+    )
 
 
 def _merged(axes: Iterable[Axis]) -> list[Axis]:
     merged: list[Axis] = []
     for axis in axes:
-        if merged and _continues(merged[-1], axis):
-            inner = merged.pop()
-            axis = Axis(inner.extent * axis.extent, inner.x_stride, inner.y_stride)
-        merged.append(axis)
+        if merged and axis.strides == tuple(merged[-1].extent * s for s in merged[-1].strides):
+            merged[-1] = replace(merged[-1], extent=merged[-1].extent * axis.extent)
+        else:
+            merged.append(axis)
     return merged
-
-
-def _continues(inner: Axis, outer: Axis) -> bool:
-    return (
-        outer.x_stride == inner.extent * inner.x_stride
-        and outer.y_stride == inner.extent * inner.y_stride
-    )

@@ -1,7 +1,7 @@
 """Plans for kernels/rows.cu. The constants were measured on an H100."""
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd, lcm, prod
 
 from cuperm._planning import arguments
 from cuperm._planning.layout import SLOT
@@ -14,19 +14,34 @@ class Tuning:
     tile_bytes: int  # at most, unless one row is longer
     threads: int  # at most
     columns: int  # at most
-    parts: int = 1  # blocks that share a tile, at most
-    pack_words: int = 16  # at most
+    parts: int  # blocks that share a tile, at most
+    pack_words: int  # at most
 
 
-def tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
-    tile_bytes = 16384 if problem.rows * problem.row_bytes > gpu.multiprocessors * 65536 else 4096
-    ragged = _y_alignment(problem) < SLOT
-    parts = 1 if in_place else gpu.multiprocessors // problem.rows
-    if parts > 1:
-        return Tuning(tile_bytes, 512, 1, parts)
-    per_thread = 64 if problem.word == 1 or problem.row_bytes > 16384 else 32
-    threads = min(MAX_THREADS, round_up(max(tile_bytes, problem.row_bytes) // per_thread, 128))
-    return Tuning(tile_bytes, threads, 2 if ragged or problem.word == 1 else 4)
+def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
+    row_bytes, load = problem.row_bytes, problem.rows * problem.row_bytes
+    is_ragged, is_bytes = _y_alignment(problem) < SLOT, problem.word == 1
+    # Ragged rows repeat their pattern only after this many bytes.
+    has_long_bands = is_ragged and problem.word < 4 and lcm(row_bytes, SLOT) > 2048
+    # A thread's set-up must be spread over more bytes where a pack takes more instructions.
+    is_costly = has_long_bands or is_bytes or problem.slice_bytes > problem.word
+    columns = 2 if is_costly or is_ragged else 4  # more would cost resident blocks, in registers
+    pack_words = 8 if is_ragged else 16  # 16 ragged indices take three wide loads
+
+    parts = min(8 if row_bytes <= 65536 else 4, gpu.multiprocessors // problem.rows)
+    if parts > 1 and row_bytes > 16384 and not in_place:
+        # The gather from one long row takes longer than loading that row again on an idle SM.
+        return Tuning(row_bytes, 256 if row_bytes <= 65536 else 512, 2, parts, pack_words)
+    if 2 * row_bytes > gpu.shared_bytes:  # alone on its SM
+        return Tuning(row_bytes, MAX_THREADS, 2, 1, pack_words)
+    if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
+        threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
+        return Tuning(4096, threads, columns, 1, pack_words)
+    # About 48 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
+    tile_bytes = 16384 if has_long_bands else 8192
+    thread_bytes = 128 if has_long_bands and is_bytes else 64 if is_costly else 32
+    threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
+    return Tuning(tile_bytes, threads, columns, 1, pack_words)
 
 
 def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
@@ -35,12 +50,12 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
         return None
     if problem.row_bytes > gpu.shared_bytes:
         return None
-    staged = plan_with(problem, tuning(problem, gpu, in_place))
+    staged = _plan_with(problem, _tuning(problem, gpu, in_place))
     fits = staged.shared_bytes <= gpu.shared_bytes and staged.grid[0] <= MAX_BLOCKS
     return staged if fits else None
 
 
-def plan_with(problem: Problem, tuned: Tuning) -> Plan:
+def _plan_with(problem: Problem, tuned: Tuning) -> Plan:
     word, row_bytes, stacked = problem.word, problem.row_bytes, _stacked(problem)
     pitch, slack = _pitch(problem), _x_slack(problem)
     rows = max(1, tuned.tile_bytes // pitch)
@@ -72,7 +87,7 @@ def plan_with(problem: Problem, tuned: Tuning) -> Plan:
         Axis(ceil_div(stacked.extent, rows), rows * stacked.x_stride, rows * stacked.y_stride),
         *problem.batch[1:],
     )
-    batch = (stacked.extent, stacked.x_stride, stacked.y_stride, *problem.x_span)
+    batch = (stacked.extent, stacked.x_stride, stacked.y_stride, *problem.spans[0])
     return Plan(
         family="rows",
         reason=f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block",

@@ -1,4 +1,4 @@
-"""Plans for kernels/slices.cu."""
+"""Plans for kernels/slices.cu. The constants were measured on an H100."""
 
 from math import gcd, prod
 
@@ -7,31 +7,33 @@ from cuperm._planning.layout import SLOT
 from cuperm._planning.plan import Plan, ceil_div
 from cuperm._planning.problem import Axis, Problem
 
-THREADS = 128
-ITEMS = 1
+THREADS = 256
 
 
 def suits(problem: Problem, can_stage: bool) -> bool:
+    """Short slices waste sectors, and unaligned ones are mostly ends, stored word by word."""
     if problem.word == SLOT:
         return problem.slice_bytes >= (256 if can_stage else 32)
-    return problem.slice_bytes >= (1024 if can_stage else 48)
+    return problem.slice_bytes >= (1024 if can_stage else 48 if problem.word >= 4 else 192)
 
 
-def plan(problem: Problem, items: int = ITEMS, threads: int = THREADS) -> Plan:
-    outer, position = problem.walk()
-    y_alignment = gcd(SLOT, problem.y_phase, *(axis.y_stride for axis in outer))
+def plan(problem: Problem) -> Plan:
+    y_alignment = gcd(SLOT, problem.y_phase, *(axis.y_stride for axis in problem.axes))
     slots = ceil_div(problem.slice_bytes + SLOT - y_alignment, SLOT)
-    axes = (Axis(slots, SLOT, SLOT), *outer)
+    axes, position = problem.walk(Axis(slots, SLOT, SLOT))
     total = prod(axis.extent for axis in axes)
-    bits = arguments.integer_bits(total, problem.x_span, problem.y_span)
+    # One load a thread is best, by 1%, unless it is slow: shifted, or from all over memory.
+    is_scattered = problem.row_bytes > 2**26 and problem.slice_bytes < 2**20
+    items = 2 if problem.word < SLOT or is_scattered else 1
+    bits = arguments.integer_bits(total, *problem.spans)
     fields = [total, problem.permuted.x_stride, *arguments.axes(axes, bits)]
     return Plan(
         family="slices",
-        reason=f"each index selects {problem.slice_bytes:,} contiguous bytes",
+        reason=f"the data moves in runs of {problem.slice_bytes:,} bytes",
         word=problem.word,
-        constants=(f"i{bits}", len(axes), position + 1, items),
-        grid=(ceil_div(total, threads * items), 1),
-        block=(threads, 1),
+        constants=(f"i{bits}", len(axes), position, items),
+        grid=(ceil_div(total, THREADS * items), 1),
+        block=(THREADS, 1),
         shared_bytes=0,
-        shape=arguments.packed(bits, [*fields, problem.slice_bytes, *problem.x_span]),
+        shape=arguments.packed(bits, [*fields, problem.slice_bytes, *problem.spans[0]]),
     )

@@ -1,0 +1,227 @@
+// Transposition through shared memory: a block reads a tile in x's order and writes it in y's.
+//
+// Chosen when x and y are contiguous along different axes. The axes form three groups, each
+// indexed as if it were one axis: A is contiguous in x, B is contiguous in y, and M is the rest.
+// A tile is a box over the three, so it spans as many small axes as it takes to make long runs on
+// both sides. Its elements are RUN words each, when both arrays share their innermost axis.
+//
+// A permuted axis changes only where a run lies: in B or M the index applies to x, and in A, which
+// is read in order, the table must be the inverse and applies to y.
+#include "axes.cuh"
+#include "orders.cuh"
+#include "ptx.cuh"
+
+// One of the three groups. PERMUTED is the position of the permuted axis in it, or -1.
+template <int RANK_, int PERMUTED_, int TILE_>
+struct Group {
+  static constexpr int RANK = RANK_, PERMUTED = PERMUTED_, TILE = TILE_;
+  // Offsets that take divisions or look-ups are worked out once a block, not once an access.
+  static constexpr int ENTRIES = (RANK > 1 || PERMUTED >= 0) && TILE <= 256 ? TILE : 0;
+};
+
+// How threads walk a tile on one side: along its own group in packs, then along the other group,
+// then along M; or along M before the other, if that is the nearer in memory. A pack may span rows
+// if they follow each other in memory.
+template <int PACK_, bool M_FIRST_>
+struct Walk {
+  static constexpr int PACK = PACK_;
+  static constexpr bool M_FIRST = M_FIRST_;
+};
+
+template <class Int, int RANK>
+struct GroupShape {
+  Int extent;
+  Axis<Int> axes[RANK];
+};
+
+template <class Int, class A, class B, class M>
+struct TilesShape {
+  // Blocks go along A for a few tiles, then along B, then on along A, then along M. Those in flight
+  // so cover a patch that has long runs in both arrays.
+  Divisor<Int> patch_tiles, b_tiles, a_patches;
+  Int step;  // the permuted axis's stride on the side that the table applies to
+  GroupShape<Int, A::RANK> a;
+  GroupShape<Int, B::RANK> b;
+  GroupShape<Int, M::RANK> m;
+};
+
+// The part of a group that this block's tile covers.
+template <class G, class Order, class Int, bool SCATTERS = false>
+struct Edge {
+  const GroupShape<Int, G::RANK>& group;
+  Int first, step;
+  const void* indices;
+  Offsets<Int>* table;
+
+  __device__ __forceinline__ bool has(u32 i) const {
+    return G::TILE == 1 || (Int)i < group.extent - first;
+  }
+
+  __device__ __forceinline__ Offsets<Int> locate_at(u32 i) const {
+    // Past the group's end, the result only has to be harmless.
+    const bool is_linear = G::RANK == 1 && G::PERMUTED < 0;
+    auto place =
+        locate(is_linear ? first + (Int)i : min(first + (Int)i, group.extent - 1), group.axes);
+    if constexpr (G::PERMUTED >= 0) {
+      const Int length = group.axes[G::PERMUTED].extent.value;
+      (SCATTERS ? place.y : place.x) +=
+          step * Order::at(indices, place.coordinate[G::PERMUTED], length);
+    }
+    return place;
+  }
+
+  __device__ __forceinline__ void tabulate(u32 thread, u32 threads) const {
+    for (int i = thread; i < G::ENTRIES; i += threads) table[i] = locate_at(i);
+  }
+
+  __device__ __forceinline__ Offsets<Int> operator[](u32 i) const {
+    if constexpr (G::ENTRIES > 0) return table[i];
+    else return locate_at(i);
+  }
+
+  // On the side where the group is contiguous, for a word of a row of the tile.
+  template <int RUN, int WORD>
+  __device__ __forceinline__ Int along(u32 word, Int stride) const {
+    return (first + (Int)(word / RUN)) * stride + (Int)(word % RUN * WORD);
+  }
+};
+
+struct Cell {
+  u32 word, other, m;  // the word within its row, and the row
+};
+
+template <class W, u32 ROW, u32 OTHERS, u32 MS>
+__device__ __forceinline__ Cell cell_of(u32 word) {
+  const u32 row = word / ROW;
+  if constexpr (W::M_FIRST) return {word % ROW, row / MS, row % MS};
+  else return {word % ROW, MS > 1 ? row % OTHERS : row, MS > 1 ? row / OTHERS : 0};
+}
+
+template <class Access>
+__device__ __forceinline__ void load_if(bool exists, Access& value, const char* from) {
+  compute_now(from);
+  if (exists) value = __ldg((const Access*)from);
+}
+
+// PAD:       bytes after each set of staged rows that one pack of y reads across. It makes the sets
+//            an odd number of accesses apart, so that neighbouring threads use different banks.
+// IN_STRIPS: a warp writes 128 bytes of each of several rows of y, whose words lie side by side in
+//            the tile. This must not split sectors, whose halves would then be written far apart.
+// PREFETCH:  see copy_async.
+// Z_STAGED:  an addend is laid out like x and staged beside it; otherwise it is read in y's order.
+template <class Word, class Order, class Int, class A, class B, class M, int RUN, class In,
+          class Out, int PAD, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED, int THREADS>
+__global__ void __launch_bounds__(THREADS)
+    tiles(const char* x, char* y, const void* indices,
+          const __grid_constant__ TilesShape<Int, A, B, M> shape) {
+  constexpr int WORD = sizeof(Word);
+  constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, WORDS = X_ROW * B::TILE * M::TILE;
+  constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::PACK == 0;  // a pack of y, in the tile
+  constexpr u32 SET = IS_COLUMN ? Out::PACK : 1;
+  constexpr u32 TILE_BYTES = (WORDS * WORD + B::TILE * M::TILE / SET * PAD + 15) / 16 * 16;
+  constexpr u32 LOADS = WORDS / In::PACK, STORES = WORDS / Out::PACK;
+  constexpr int LOAD_ITEMS = (LOADS + THREADS - 1) / THREADS;
+  constexpr int STORE_ITEMS = (STORES + THREADS - 1) / THREADS;
+  constexpr bool ADDS_DIRECT = Order::ADDS && !Z_STAGED;
+  using InPack = Pack<Word, In::PACK>;
+  using OutPack = Pack<Word, Out::PACK>;
+
+  const u32 thread = threadIdx.x;
+  __builtin_assume(thread < THREADS);
+  const Int block = blockIdx.x, line = shape.patch_tiles.quotient(block);
+  const Int patch = shape.b_tiles.quotient(line);
+  const Int a_tile = shape.a_patches.remainder(patch) * shape.patch_tiles.value +
+                     shape.patch_tiles.remainder(block);
+  if (a_tile * A::TILE >= shape.a.extent) return;
+
+  char* staged = shared_memory();
+  auto* tables = (Offsets<Int>*)(staged + TILE_BYTES * (1 + Z_STAGED));
+  const Edge<A, Order, Int, true> a{shape.a, a_tile * A::TILE, shape.step, indices, tables};
+  const Edge<B, Order, Int> b{shape.b, shape.b_tiles.remainder(line) * B::TILE, shape.step, indices,
+                              a.table + A::ENTRIES};
+  const Edge<M, Order, Int> m{shape.m, shape.a_patches.quotient(patch) * M::TILE, shape.step,
+                              indices, b.table + B::ENTRIES};
+  if constexpr (A::ENTRIES + B::ENTRIES + M::ENTRIES > 0) {
+    b.tabulate(thread, THREADS);
+    a.tabulate((thread + THREADS / 2) % THREADS, THREADS);
+    m.tabulate(THREADS - 1 - thread, THREADS);
+    __syncthreads();
+  }
+
+  const auto slot = [](u32 word, u32 in_b, u32 in_m) {
+    const u32 row = in_m * B::TILE + in_b;
+    return (row * X_ROW + word) * WORD + row / SET * PAD;
+  };
+  const auto store_order = [](u32 i) {
+    constexpr u32 STRIP = 128 / OutPack::BYTES, ROWS = A::TILE * M::TILE;
+    if constexpr (IN_STRIPS && IS_COLUMN && STRIP < 32 && Y_ROW % (STRIP * Out::PACK) == 0) {
+      return i / STRIP % ROWS * Y_ROW + (i / STRIP / ROWS * STRIP + i % STRIP) * Out::PACK;
+    } else {
+      return i * Out::PACK;
+    }
+  };
+  const auto each_store = [&](auto visit) {
+#pragma unroll
+    for (int item = 0; item < STORE_ITEMS; ++item) {
+      const u32 i = item * THREADS + thread, word = store_order(i);
+      const Cell cell = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word);
+      const bool exists = b.has(cell.word / RUN) & a.has(cell.other) & m.has(cell.m);
+      if (i < STORES) visit(item, word, cell, exists);
+    }
+  };
+  const auto each_load = [&](auto visit) {
+#pragma unroll
+    for (int item = 0; item < LOAD_ITEMS; ++item) {
+      const u32 i = item * THREADS + thread;
+      const Cell cell = cell_of<In, X_ROW, B::TILE, M::TILE>(i * In::PACK);
+      if (i < LOADS) visit(item, cell, a.has(cell.word / RUN) & b.has(cell.other) & m.has(cell.m));
+    }
+  };
+  const auto stage = [&](const char* array, Int Offsets<Int>::* offset, Int stride, char* tile) {
+    InPack held[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
+    each_load([&](int item, Cell cell, bool exists) {
+      const Int row = b[cell.other].*offset + m[cell.m].*offset;
+      const char* from = array + (row + a.template along<RUN, WORD>(cell.word, stride));
+      char* to = tile + slot(cell.word, cell.other, cell.m);
+      if constexpr (InPack::BYTES < 4) load_if(exists, held[item].access[0], from);
+      else copy_async<InPack::BYTES, PREFETCH>(to, from, exists);
+    });
+    if constexpr (InPack::BYTES < 4) {
+      each_load([&](int item, Cell cell, bool) {
+        held[item].store(tile + slot(cell.word, cell.other, cell.m));
+      });
+    }
+  };
+  const auto unstage = [&](const char* tile, u32 word, Cell cell) {
+    OutPack pack;
+#pragma unroll
+    for (int k = 0; k < Out::PACK; ++k) {
+      const Cell at = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word + k);
+      const u32 byte = IS_COLUMN ? slot(cell.other, cell.word, cell.m) + k * X_ROW * WORD
+                                 : slot(at.other * RUN + at.word % RUN, at.word / RUN, at.m);
+      pack.word[k] = *(const Word*)(tile + byte);
+    }
+    return pack;
+  };
+
+  const char* z = (const char*)indices;
+  OutPack addends[STORE_ITEMS] = {};
+  stage(x, &Offsets<Int>::x, shape.a.axes[0].x_stride, staged);
+  if constexpr (Z_STAGED) stage(z, &Offsets<Int>::z, shape.a.axes[0].z_stride, staged + TILE_BYTES);
+  if constexpr (ADDS_DIRECT) {
+    each_store([&](int item, u32, Cell cell, bool exists) {
+      const Int along = b.template along<RUN, WORD>(cell.word, shape.b.axes[0].z_stride);
+      load_if(exists, addends[item].access[0], z + (a[cell.other].z + m[cell.m].z + along));
+    });
+  }
+  wait_for_copies();
+  __syncthreads();
+
+  each_store([&](int item, u32 word, Cell cell, bool exists) {
+    OutPack pack = unstage(staged, word, cell);
+    if constexpr (Z_STAGED) pack = Order::sum(pack, unstage(staged + TILE_BYTES, word, cell));
+    if constexpr (ADDS_DIRECT) pack = Order::sum(pack, addends[item]);
+    const Int along = b.template along<RUN, WORD>(cell.word, shape.b.axes[0].y_stride);
+    store_if(exists, y + (a[cell.other].y + m[cell.m].y + along), pack.access[0]);
+  });
+}
