@@ -1,7 +1,7 @@
 """Reorder GPU arrays at the speed of a copy."""
 
-from cuperm._functions import permute
+from cuperm._functions import add, copy, permute, transpose
 from cuperm._permutation import Permutation
 
-__all__ = ["Permutation", "permute"]
+__all__ = ["Permutation", "add", "copy", "permute", "transpose"]
 __version__ = "0.1.0"

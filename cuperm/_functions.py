@@ -1,10 +1,15 @@
 """The public functions."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from cuperm._arrays import adapter_for
 from cuperm._indices import checked_integer
 from cuperm._permutation import Array, Permutation
+
+_SEQUENCES = (tuple, list, range, np.ndarray)
 
 
 def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
@@ -32,5 +37,49 @@ def _refuse_axis_order(x: Any, perm: object) -> None:
     if isinstance(perm, tuple | list) and len(perm) == x.ndim >= 3:
         raise ValueError(
             f"perm is {perm}, as long as x has axes, but permute reorders the elements along one "
-            "axis. To reorder the axes, use transpose; to reorder the last axis, pass axis=-1"
+            "axis. To reorder the axes, use cuperm.transpose; for the last axis, pass axis=-1"
         )
+
+
+def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:
+    """Reorders the axes of `x` as `numpy.transpose` does, by default reversing them.
+
+    Unlike that, it moves the data: the result is C-contiguous.
+
+    >>> import numpy as np
+    >>> transpose(np.zeros((2, 3, 4)), (0, 2, 1)).shape
+    (2, 4, 3)
+    """
+    adapter = adapter_for(x)
+    if axes is None:
+        order = tuple(range(x.ndim - 1, -1, -1))  # type: ignore[attr-defined]
+    elif isinstance(axes, _SEQUENCES):
+        order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
+    else:
+        raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
+    result: Array = adapter.transpose(x, order, out)
+    return result
+
+
+def copy(x: Array, *, out: Array | None = None) -> Array:
+    """Copies any view into a new C-contiguous array, or into the layout of `out`.
+
+    >>> import numpy as np
+    >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
+    True
+    """
+    result: Array = adapter_for(x).transpose(x, tuple(range(x.ndim)), out)  # type: ignore[attr-defined]
+    return result
+
+
+def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
+    """``a + b`` in one pass whatever their layouts. Both have one shape and one dtype.
+
+    >>> import numpy as np
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> add(a, a.T)
+    array([[2, 5],
+           [5, 8]])
+    """
+    result: Array = adapter_for(a).add(a, b, out)
+    return result

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._compiler import untraced
+
 MAX_LENGTH = 2**31 - 1
 
 
+@untraced
 def checked_indices(indices: object, name: str = "indices") -> NDArray[np.int64]:
     """A new array that holds each of 0..n-1 once. `name` is the argument's, for messages."""
     given = _on_host(indices, name)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._compiler import untraced
 from cuperm._gpu import source
 from cuperm._indices import checked_indices
+from cuperm._planning.plan import Plan
 
 if TYPE_CHECKING:
     from cuperm._gpu.calls import Call
@@ -21,9 +23,8 @@ class Order:
     """What the layers below `Permutation` work with. The indices are already checked."""
 
     def __init__(self, indices: NDArray[np.int64], specialize: bool, *, one_off: bool = False):
-        # An array over bytes cannot be made writable again.
-        self.raw = indices.astype(np.int64, copy=False).tobytes()
-        self.indices = np.frombuffer(self.raw, dtype=np.int64)
+        self.indices = np.array(indices, dtype=np.int64)
+        self.indices.flags.writeable = False
         self.length = len(indices)
         self.specialize = specialize
         self.is_compiled_in = specialize and self.length <= source.NAMED_LIMIT
@@ -35,6 +36,7 @@ class Order:
         self.text = ""
 
     @classmethod
+    @untraced
     def for_one_call(cls, perm: object, *, is_capturing: bool) -> "Order":
         # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
         if is_capturing:
@@ -51,11 +53,19 @@ class Order:
         return source.run_time(self.length)
 
     @cached_property
+    def hashed(self) -> int:
+        return hash(self.indices.tobytes())
+
+    @cached_property
     def inverse(self) -> "Order":
         """It holds no way back, so that tables are freed without waiting for the collector."""
         inverted = np.empty_like(self.indices)
         inverted[self.indices] = np.arange(self.length)
         return Order(inverted, self.specialize, one_off=self.one_off)
+
+    def for_plan(self, plan: Plan) -> "Order":
+        """The order whose indices the plan's kernel reads."""
+        return self.inverse if plan.scatters else self
 
     def spell_out(self) -> str:
         """Stored data: see "Exported programs" in docs/torch.md before changing this."""
@@ -72,7 +82,7 @@ _by_key: "weakref.WeakValueDictionary[str, Order]" = weakref.WeakValueDictionary
 def shared_order(indices: NDArray[np.int64], specialize: bool) -> Order:
     """The one live Order with these indices, so that equal permutations share their tables."""
     order = Order(indices, specialize)
-    order.key = f"key:{int(specialize)}{hashlib.sha256(order.raw).hexdigest()[:32]}"
+    order.key = f"key:{int(specialize)}{hashlib.sha256(order.indices.data).hexdigest()[:32]}"
     return _by_key.setdefault(order.key, order)
 
 

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._arrays import adapter_for, is_compiling
+from cuperm._arrays import adapter_for
+from cuperm._compiler import is_compiling, untraced
 from cuperm._indices import checked_indices, checked_integer, checked_length
 from cuperm._order import Order, shared_order
 
@@ -33,6 +34,7 @@ class Permutation:
     _order = Order(np.empty(0, np.int64), specialize=True)
     _inverted = False
 
+    @untraced
     def __init__(self, indices: Any, *, specialize: bool = True) -> None:
         if not isinstance(specialize, bool | np.bool_):
             raise TypeError(f"specialize is {specialize!r:.60}; it must be True or False")
@@ -45,6 +47,7 @@ class Permutation:
         self._order = order
         self._inverted = inverted
         self._inverse: Permutation | None = None
+        self._shown: NDArray[np.int64] | None = None
         return self
 
     @classmethod
@@ -67,9 +70,14 @@ class Permutation:
         return adapter_for(x).explain(self._applied, x, checked_integer(axis, "axis"))
 
     @property
+    @untraced
     def indices(self) -> NDArray[np.int64]:
         """The indices, from 0 to n - 1, as a read-only int64 array."""
-        return self._applied.indices.view()
+        # A copy, since the flag can be lifted: torch.compile does so to any array that it meets.
+        if self._shown is None or self._shown.flags.writeable:
+            self._shown = self._applied.indices.copy()
+            self._shown.flags.writeable = False
+        return self._shown
 
     @property
     def inverse(self) -> "Permutation":
@@ -83,6 +91,7 @@ class Permutation:
     def _flipped(self) -> "Permutation":
         return object.__new__(type(self))._adopt(self._order, not self._inverted)
 
+    @untraced
     def then(self, other: "Permutation") -> "Permutation":
         """One permutation equal to ``other(self(x))``, specialized if both are.
 
@@ -94,9 +103,10 @@ class Permutation:
         if len(other) != len(self):
             raise ValueError(f"other has {len(other)} indices; it must have {len(self)}, like this")
         specialize = self._order.specialize and other._order.specialize
-        return self._of(self.indices[other.indices], specialize)
+        return self._of(self._applied.indices[other._applied.indices], specialize)
 
     @classmethod
+    @untraced
     def random(cls, n: int, seed: int | None = None) -> "Permutation":
         """`torch.randperm` on the CPU, from a generator with this seed or from the global one."""
         import torch
@@ -110,11 +120,13 @@ class Permutation:
         return cls._of(drawn.numpy())
 
     @classmethod
+    @untraced
     def reverse(cls, n: int) -> "Permutation":
         """As `numpy.flip`."""
         return cls._of(np.arange(checked_length(n))[::-1])
 
     @classmethod
+    @untraced
     def roll(cls, n: int, shift: int) -> "Permutation":
         """As `numpy.roll`.
 
@@ -125,6 +137,7 @@ class Permutation:
         return cls._of(np.roll(np.arange(n), shift % max(n, 1)))
 
     @classmethod
+    @untraced
     def bit_reversal(cls, n: int) -> "Permutation":
         """The order of a radix-2 FFT's input. `n` is a power of two.
 
@@ -139,6 +152,7 @@ class Permutation:
         return cls._of(indices)
 
     @classmethod
+    @untraced
     def interleave(cls, n: int, groups: int = 2) -> "Permutation":
         """Takes one from each of `groups` equal parts in turn, as a channel shuffle does.
 
@@ -156,22 +170,22 @@ class Permutation:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Permutation):
             return NotImplemented
-        return self._applied.raw == other._applied.raw
+        return np.array_equal(self._applied.indices, other._applied.indices)
 
     def __hash__(self) -> int:
-        return hash(self._applied.raw)
+        return self._applied.hashed
 
     def __repr__(self) -> str:
         option = "" if self._order.specialize else ", specialize=False"
         if len(self) <= 40:
             return f"Permutation({self.indices.tolist()}{option})"
-        start = ", ".join(map(str, self.indices[:8]))
+        start = ", ".join(map(str, self._applied.indices[:8]))
         return f"Permutation([{start}, ... {len(self):,} indices]{option})"
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
         return {
-            "indices": self.indices.astype("<u4").tobytes(),
+            "indices": self._applied.indices.astype("<u4").tobytes(),
             "specialize": self._order.specialize,
         }
 

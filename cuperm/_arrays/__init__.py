@@ -11,20 +11,18 @@ from cuperm._order import Order
 class Adapter(Protocol):
     def permute(self, order: Order, inverse: bool, x: Any, axis: int, out: Any) -> Any: ...
     def permute_once(self, indices: Any, x: Any, axis: int, out: Any) -> Any: ...
+    def transpose(self, x: Any, axes: tuple[int, ...], out: Any) -> Any: ...
+    def add(self, a: Any, b: Any, out: Any) -> Any: ...
     def explain(self, order: Order, x: Any, axis: int) -> str: ...
 
 
 _adapters: dict[type, Adapter] = {}
 
 
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
-
-
 def adapter_for(x: object) -> Adapter:
-    if is_compiling():  # it would guard on the cache, and compile again when that fills
+    torch = sys.modules.get("torch")
+    # is_compiling(), inlined. The compiler would guard on the cache, and start over as it fills.
+    if torch and torch.compiler.is_dynamo_compiling():
         return _find_adapter(x)
     return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
 
@@ -44,5 +42,5 @@ def _find_adapter(x: object) -> Adapter:
 
         return numpy_arrays
     raise TypeError(
-        f"x is of type {type(x).__name__}; it must be a torch tensor, or a CuPy or NumPy array"
+        f"the input is of type {type(x).__name__}; it must be a torch, CuPy or NumPy array"
     )

@@ -3,48 +3,41 @@
 Nothing here knows of gradients or tracers; cuperm._torch sits on top for those.
 """
 
-import ctypes
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from cuperm import _rules
-from cuperm._gpu import buffers, calls
+from cuperm._arrays.dlpack import capsule_address
+from cuperm._gpu import buffers, moves, permutes
+from cuperm._gpu.calls import Call
 from cuperm._gpu.library import Library
 from cuperm._order import Order
 from cuperm._planning.layout import SLOT, Layout
-from cuperm._torch.internals import current_stream, may_be_warming_up_graph
+from cuperm._torch import internals
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
 RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
-_capsule_contents = ctypes.PYFUNCTYPE(
-    ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p
-)(("PyCapsule_GetPointer", ctypes.pythonapi))
-
 
 def dlpack_address(x: Tensor) -> int:
-    """The address of x's first element, from its DLPack capsule. Nothing is copied.
-
-    Wrapping the capsule in a CuPy array would cost as much as allocating the result.
-    """
+    """The address of x's first element, from its DLPack capsule. Nothing is copied."""
     try:
         capsule = to_dlpack(x)
     except (BufferError, RuntimeError):
         check_tensor(x, "x")
         capsule = to_dlpack(x.detach().view(RAW_DTYPES[x.itemsize]))
-    dl_tensor = _capsule_contents(capsule, b"dltensor")
-    address: int = dl_tensor[0] + dl_tensor[5]  # data + byte_offset
-    return address
+    return capsule_address(capsule)
 
 
 class _Torch(Library):
     reserves_captured_memory = True
 
-    def signature(self, x: Tensor) -> Hashable:
+    def signature(self, x: Tensor) -> tuple[Hashable, ...]:
         return x.shape, x.stride(), x.dtype, x.get_device()
 
     def layout(self, x: Tensor, address: int) -> Layout:
@@ -54,37 +47,81 @@ class _Torch(Library):
     def device(self, x: Tensor) -> int:
         return x.get_device()
 
-    stream = staticmethod(current_stream)
+    stream = staticmethod(internals.current_stream)
 
-    def empty_like(self, x: Tensor, is_contiguous: bool) -> tuple[Tensor, int]:
-        if is_contiguous:  # the keyword alone is a measurable share of a call
-            y = torch.empty_like(x)
-        else:
-            y = torch.empty_like(x, memory_format=torch.contiguous_format)
-        return y, y.data_ptr()
+    def allocator(self, x: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+        return internals.allocator(shape, x.dtype, x.get_device())
+
+    address = staticmethod(Tensor.data_ptr)
 
     def allocate(self, nbytes: int, device: int, *, lasting: bool = False) -> tuple[Tensor, int]:
-        if lasting and may_be_warming_up_graph():
+        if lasting and internals.may_be_warming_up_graph():
             # That warm-up gives this thread the graph's own pool, where nothing may outlive it.
             stream = torch.cuda.current_stream(device)
-            with ThreadPoolExecutor(
-                1, initializer=torch.cuda.set_stream, initargs=(stream,)
-            ) as pool:
-                return pool.submit(self.allocate, nbytes, device).result()
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(torch.cuda.set_stream, stream).result()
+                return other_thread.submit(self.allocate, nbytes, device).result()
         memory = torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", device))
         return memory, memory.data_ptr()
 
 
 TORCH = _Torch()
+_current_stream = internals.current_stream
 
 
-def permute(order: Order, x: Tensor, axis: int) -> Tensor:
+def repeat(cache: dict[Hashable, Call], x: Tensor, how: Hashable) -> Tensor | None:
+    """The result of a call that `cache` has seen before, or None.
+
+    This is `permutes.permute` and `moves.transpose` with the adapter inlined. Each Python frame is
+    1% of a small call, and torch's own indexing is the time to beat.
+    """
+    if not x.is_cuda or x.is_conj() or x.is_neg():
+        return None
+    try:
+        address = capsule_address(to_dlpack(x))
+    except (BufferError, RuntimeError):
+        return None
+    call = cache.get((x.shape, x.stride(), x.dtype, x.get_device(), address % SLOT, how))
+    if call is None or call.launch is None or not address:
+        return None
+    y: Tensor = call.new_result()
+    call.launch.run(address, y.data_ptr(), _current_stream(call.device))
+    return y
+
+
+def permute(order: Order, x: Tensor, axis: int, out: Tensor | None = None) -> Tensor:
     if x.is_conj() or x.is_neg():
         x = x.resolve_conj().resolve_neg()
     if x.is_cuda and (address := dlpack_address(x)):
-        y: Tensor = calls.permute(TORCH, order, x, address, axis)
-        return y
-    return _without_kernel(x, torch.tensor(order.indices, device="cpu"), axis)
+        if out is None:
+            y: Tensor = permutes.permute(TORCH, order, x, address, axis)
+            return y
+        return _launched(partial(permutes.permute_into, TORCH, order, x, address, axis), out)
+    return _copied(_without_kernel(x, torch.tensor(order.indices, device="cpu"), axis), out)
+
+
+def transpose(x: Tensor, axes: tuple[int, ...], out: Tensor | None = None) -> Tensor:
+    if x.is_conj() or x.is_neg():
+        x = x.resolve_conj().resolve_neg()
+    if x.is_cuda and (address := dlpack_address(x)):
+        if out is None:
+            y: Tensor = moves.transpose(TORCH, x, address, axes)
+            return y
+        return _launched(partial(moves.transpose_into, TORCH, x, address, axes), out)
+    check_tensor(x, "x")
+    moved = raw(x).permute(_rules.checked_axes(x.ndim, axes))
+    return _copied(moved.clone(memory_format=torch.contiguous_format).view(x.dtype), out)
+
+
+def add(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    _rules.check_operands(a, b, Tensor)
+    a, b = a.resolve_neg(), b.resolve_neg()
+    if a.is_cuda and (at_a := dlpack_address(a)) and (at_b := dlpack_address(b)):
+        add_into = partial(moves.add_into, TORCH, [(a, at_a), (b, at_b)])
+        return _launched(add_into, a.new_empty(a.shape) if out is None else out)
+    # torch does not add its wider unsigned types, but signed ones wrap to the same bits.
+    total = a + b if a.is_floating_point() else (raw(a) + raw(b)).view(a.dtype)
+    return _copied(total.contiguous(), out)
 
 
 def permute_by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
@@ -114,25 +151,35 @@ def _without_kernel(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return raw(x).index_select(axis, indices.to(x.device)).contiguous().view(x.dtype)
 
 
-def permute_into(order: Order, x: Tensor, axis: int, out: Tensor) -> None:
+def _launched(write: Callable[[Tensor, int], None], out: Tensor) -> Tensor:
+    if out.is_conj() or out.is_neg():
+        return _copied(_launched(write, out.new_empty(out.shape)), out)
+    _check_writable(out)
+    write(out, dlpack_address(out))
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _copied(y: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return y
+    _check_writable(out)
+    _rules.check_out_layout(TORCH.layout(out, 0))
+    if out.is_conj() or out.is_neg():
+        return out.copy_(y)
+    raw(out).copy_(raw(y))
+    return out
+
+
+def _check_writable(out: Tensor) -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
-    has_lazy_sign = x.is_conj() or x.is_neg() or out.is_conj() or out.is_neg()
-    if x.is_cuda and not has_lazy_sign and (address := dlpack_address(x)):
-        calls.permute_into(TORCH, order, x, address, axis, out, dlpack_address(out))
-        torch.autograd.graph.increment_version(out)
-        return
-    _rules.check_out_layout(TORCH.layout(out, 0))
-    if has_lazy_sign:
-        out.copy_(permute(order, x, axis))
-    else:
-        raw(out).copy_(raw(permute(order, x, axis)))
 
 
 def explain(order: Order, x: Tensor, axis: int) -> str:
     check_tensor(x, "x")
     if x.is_cuda:
-        return calls.explain(TORCH, order, x, dlpack_address(x), axis)
+        return permutes.explain(TORCH, order, x, dlpack_address(x), axis)
     _rules.checked_axis(x.shape, axis, order.length)
     return f"no kernel: x is on {x.device}, so torch.index_select reorders it"
 
@@ -141,7 +188,9 @@ def is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def check_tensor(x: Tensor, name: str) -> None:
+def check_tensor(x: object, name: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is of type {type(x).__name__}; it must be a torch.Tensor")
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
         kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
         raise TypeError(f"{name} is a {kind} tensor; it must be a plain dense one")

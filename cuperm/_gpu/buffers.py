@@ -1,6 +1,6 @@
 """A call whose indices are an int64 buffer on the device, which the host never reads."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class _Call:
     device: int
-    x_is_contiguous: bool
+    new_result: Callable[[], Any]
     table_bytes: int
     tabulate: list["Launch"]
     launch: "Launch"
@@ -37,20 +37,21 @@ def permute(
     call = _calls.get(key) or remember(
         _calls, key, _prepare(library, x, address, axis, length, inverse)
     )
-    y, y_address = library.empty_like(x, call.x_is_contiguous)
+    y = call.new_result()
     stream, table = library.stream(call.device), buffer
     if call.tabulate:
         _memory, table = library.allocate(call.table_bytes, call.device)
         for launch in call.tabulate:
             launch.run(buffer, table, stream)
-    call.launch.run(address, y_address, stream, table)
+    call.launch.run(address, library.address(y), stream, table)
     return y
 
 
 def steps(x: Layout, axis: int, inverse: bool, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
     """The launches of a call. The last one permutes; any before it make its table."""
     length = x.shape[axis]
-    plan = route(x, x.fresh(), axis, gpu).permute
+    plan = route((x,), x.fresh(), axis, gpu).first
+    inverse ^= plan.scatters
     # Staged rows would read 8 bytes of buffer for every word, tile after tile.
     if not inverse and plan.family != "rows":
         return [(plan, source.BUFFER)]
@@ -69,4 +70,4 @@ def _prepare(
     )
     *making, launch = (driver.Launch(plan, order, device) for plan, order in planned)
     table_bytes = (length + source.TABLE_PADDING) * source.index_type(length).itemsize
-    return _Call(device, layout.is_contiguous, table_bytes, making, launch)
+    return _Call(device, library.allocator(x, layout.shape), table_bytes, making, launch)

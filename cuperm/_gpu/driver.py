@@ -87,6 +87,7 @@ class Launch:
         self._write = struct.Struct(f"PPP{len(plan.shape)}s").pack_into
 
     def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
+        """For a sum, `table` is the address of the second operand."""
         values, pointers = _slots.both
         self._write(values, 0, x, y, table, self._shape)
         kernel, across, down, width, height, shared_bytes = self._geometry
@@ -139,7 +140,12 @@ def compile_errors(code: str, expressions: list[str], architecture: int) -> str 
     try:
         for expression in expressions:
             nvrtc.addNameExpression(program, expression)
-        nvrtc.compileProgram(program, [*source.OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+        as_in_cupy = [
+            "--device-as-default-execution-space",
+            "-ftz=true",
+            f"-arch=sm_{architecture}",
+        ]
+        nvrtc.compileProgram(program, [*source.OPTIONS, *as_in_cupy])
     except nvrtc.NVRTCError:
         return str(nvrtc.getProgramLog(program))
     finally:

@@ -30,7 +30,7 @@ class OrderType:
     is_constant: bool = True
 
 
-IDENTITY = OrderType("Literal<0>")
+IDENTITY = OrderType("Identity", is_constant=False)
 BUFFER = OrderType("Buffer", is_constant=False)
 
 
@@ -58,9 +58,15 @@ def run_time(length: int) -> OrderType:
     return OrderType(f"RunTime<u{8 * index_type(length).itemsize}>", is_constant=False)
 
 
+def plus(number_type: str) -> OrderType:
+    return OrderType(f"Plus<{number_type}>", is_constant=False)
+
+
 def name_expression(plan: Plan, order: OrderType) -> str:
     fixed = plan.fixed if order.is_constant else ()
-    constants = (str(constant).lower() for constant in (*plan.constants, *fixed))
+    constants = (
+        str(c).lower() if isinstance(c, bool) else str(c) for c in (*plan.constants, *fixed)
+    )
     return f"{plan.family}<{', '.join([f'u{8 * plan.word}', order.name, *constants])}>"
 
 

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,13 +24,15 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", public_current_stream
 )
 
+# Such a gradient, from `is_grads_batched`, passes `is_plain` but has no memory.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # where torch.export's tracer sits
-_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # from `is_grads_batched`
 _transforms_are_active = torch._C._are_functorch_transforms_active
 
 
@@ -41,8 +45,21 @@ def is_plain(x: Tensor) -> bool:
         or _dispatch_modes()
         or (_has_function_mode() and _is_included(_PRE_DISPATCH))
         or _transforms_are_active()
-        or _is_batched_gradient(x)
     )
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
+    """What makes contiguous tensors, if it can as compiled code does: without the dispatcher."""
+    public = partial(torch.empty, shape, dtype=dtype, device=torch.device("cuda", device))
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct is None:
+        return public
+    strides = tuple(prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    on_current = partial(direct, shape, strides, dtype)
+    if torch.cuda.device_count() == 1:
+        return on_current
+    current_device = torch._C._cuda_getDevice
+    return lambda: on_current() if current_device() == device else public()
 
 
 def may_be_warming_up_graph() -> bool:

@@ -1,4 +1,4 @@
-"""Registers operators that are linear in their first argument, as every reordering is.
+"""Registers operators that are linear in their operands, as every reordering is, and a sum.
 
 Their derivatives then follow from the operator and its adjoint. They are registered the way
 torch's native operators are, so they hold wherever the operator appears: eager, compiled, under
@@ -14,51 +14,62 @@ from torch import Tensor
 
 from cuperm._torch import internals
 
+Operator = Callable[..., Tensor]
+
 _LIBRARY = torch.library.Library("cuperm", "DEF")
 
 
 def linear_operator(
     schema: str,
     *,
-    kernel: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    adjoint: Callable[..., tuple[Any, ...]],
+    kernel: Operator,
+    fake: Operator,
+    adjoint: Callable[..., tuple[Tensor, ...]],
     batched: Callable[..., tuple[Tensor, int]],
+    operands: int = 1,
     tags: tuple[torch.Tag, ...] = (),
-) -> Callable[..., Tensor]:
-    """`adjoint` maps the arguments after the first to those of the call that undoes this one."""
+) -> Operator:
+    """The first arguments are the operands, and the rest say what to do with them.
+
+    `adjoint(operator, gradient, *rest)` gives the operands' gradients, and
+    `batched(operator, in_dims, *arguments)` is the rule for vmap.
+    """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    operator: Callable[..., Tensor] = getattr(torch.ops.cuperm, name).default
+    operator: Operator = getattr(torch.ops.cuperm, name).default
 
     class Reorder(internals.OperatorFunction):
         @staticmethod
-        def forward(ctx: Any, modes: internals.GradModes, x: Tensor, *rest: Any) -> Tensor:
+        def forward(ctx: Any, modes: internals.GradModes, *arguments: Any) -> Tensor:
+            rest = arguments[operands:]
             with internals.below_autograd(modes):
                 # A copy, since the indices may change before the backward pass. Saving them
                 # instead would fail at every write, even DistributedDataParallel's of equal values.
-                if modes.backward and x.requires_grad:
+                if modes.backward and arguments[0].requires_grad:
                     rest = tuple(r.clone() if isinstance(r, Tensor) else r for r in rest)
                 ctx.rest = rest
-                return operator(x, *rest)
+                return operator(*arguments[:operands], *rest)
 
         @staticmethod
         def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-            return None, operator(gradient, *adjoint(*ctx.rest)), *[None] * len(ctx.rest)
+            return None, *adjoint(operator, gradient, *ctx.rest), *[None] * len(ctx.rest)
 
         @staticmethod
-        def jvp(ctx: Any, _modes: None, tangent: Tensor, *_rest: None) -> Tensor:
+        def jvp(ctx: Any, _modes: None, *tangents: Tensor | None) -> Tensor:
             with internals.forward_mode_enabled():  # or a jvp around this one would see a constant
-                return operator(tangent, *ctx.rest)
+                return operator(*tangents[:operands], *ctx.rest)
 
-    def differentiated(x: Tensor, *rest: Any) -> Tensor:
+    def differentiated(*arguments: Any) -> Tensor:
         modes = internals.grad_modes()
-        if internals.may_need_derivative(x):
-            return internals.apply_in_operator(Reorder, modes, x, *rest)
+        if any(map(internals.may_need_derivative, arguments[:operands])):
+            return internals.apply_in_operator(Reorder, modes, *arguments)
         with internals.below_autograd(modes):
-            return operator(x, *rest)
+            return operator(*arguments)
+
+    def vmapped(_info: object, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+        return batched(operator, in_dims, *arguments)
 
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, differentiated, "Autograd")
     torch.library.register_fake(f"cuperm::{name}", fake, lib=_LIBRARY)
-    torch.library.register_vmap(f"cuperm::{name}", batched, lib=_LIBRARY)
+    torch.library.register_vmap(f"cuperm::{name}", vmapped, lib=_LIBRARY)
     return operator

@@ -1,16 +1,12 @@
 """The operators in torch.ops.cuperm. Exported programs store their names and schemas."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
 from cuperm._order import Order, named
-from cuperm._torch.linear import linear_operator
+from cuperm._torch.linear import Operator, linear_operator
 
 
 def _directed(order: Order, inverse: bool) -> Order:
@@ -38,15 +34,13 @@ def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
 
 
 def _batched(
-    name: str,
-    _info: Any,
+    operator: Operator,
     in_dims: tuple[int | None, ...],
     x: Tensor,
     order: str | Tensor,
     axis: int,
     inverse: bool,
 ) -> tuple[Tensor, int]:
-    operator = getattr(torch.ops.cuperm, name).default
     x_dim, order_dim = in_dims[:2]
     if x_dim is not None:
         x = x.movedim(x_dim, 0)
@@ -59,15 +53,15 @@ def _batched(
     return torch.stack(results), 0
 
 
-def _permutation_operator(
-    name: str, order: str, kernel: Callable[..., Tensor], *tags: torch.Tag
-) -> Callable[..., Tensor]:
+def _permutation_operator(name: str, order: str, kernel: Operator, *tags: torch.Tag) -> Operator:
     return linear_operator(
         f"{name}(Tensor x, {order}, int axis, bool inverse) -> Tensor",
         kernel=kernel,
         fake=_fake,
-        adjoint=lambda order, axis, inverse: (order, axis, not inverse),
-        batched=partial(_batched, name),
+        adjoint=lambda op, gradient, order, axis, inverse: (
+            op(gradient, order, axis, not inverse),
+        ),
+        batched=_batched,
         tags=tags,
     )
 
@@ -83,4 +77,55 @@ permute_by_buffer = _permutation_operator(
 # For plain indices, which the host reads and checks: a graph's replay would skip that.
 permute_checked = _permutation_operator(
     "permute_checked", "Tensor indices", _by_plain_indices, torch.Tag.cudagraph_unsafe
+)
+
+
+def _fake_transpose(x: Tensor, axes: list[int]) -> Tensor:
+    torch_tensors.check_tensor(x, "x")
+    return x.new_empty(_rules.transposed_shape(x.shape, axes))
+
+
+def _transposed_back(operator: Operator, gradient: Tensor, axes: list[int]) -> tuple[Tensor]:
+    from_front = _rules.checked_axes(len(axes), axes)
+    return (operator(gradient, [from_front.index(axis) for axis in range(len(axes))]),)
+
+
+def _batched_transpose(
+    operator: Operator, in_dims: tuple[int, None], x: Tensor, axes: list[int]
+) -> tuple[Tensor, int]:
+    shifted = [axis + 1 for axis in _rules.checked_axes(x.ndim - 1, axes)]
+    return operator(x.movedim(in_dims[0], 0), [0, *shifted]), 0
+
+
+transpose = linear_operator(
+    "transpose(Tensor x, int[] axes) -> Tensor",
+    kernel=lambda x, axes: torch_tensors.transpose(x, tuple(axes)),
+    fake=_fake_transpose,
+    adjoint=_transposed_back,
+    batched=_batched_transpose,
+)
+
+
+def _fake_add(a: Tensor, b: Tensor) -> Tensor:
+    _rules.check_operands(a, b, Tensor)
+    return a.new_empty(a.shape)
+
+
+def _batched_add(
+    operator: Operator, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor
+) -> tuple[Tensor, int]:
+    each = [
+        x[None] if dim is None else x.movedim(dim, 0)
+        for x, dim in zip((a, b), in_dims, strict=True)
+    ]
+    return operator(*torch.broadcast_tensors(*each)), 0
+
+
+add = linear_operator(
+    "add(Tensor a, Tensor b) -> Tensor",
+    kernel=torch_tensors.add,
+    fake=_fake_add,
+    adjoint=lambda _operator, gradient: (gradient, gradient),
+    batched=_batched_add,
+    operands=2,
 )

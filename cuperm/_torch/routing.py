@@ -1,5 +1,7 @@
 """Sends a torch call the cheapest way that is right: to the kernels, autograd, or the operators."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,74 +10,114 @@ from torch.compiler import is_dynamo_compiling
 
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
-from cuperm._arrays.torch_tensors import explain
+from cuperm._arrays.torch_tensors import explain, repeat
+from cuperm._gpu import moves
 from cuperm._order import Order
 from cuperm._torch import traced
-from cuperm._torch.internals import is_plain
+from cuperm._torch.internals import is_batched_gradient, is_plain
 
-__all__ = ["explain", "permute", "permute_by_buffer", "permute_once"]
+__all__ = ["add", "explain", "permute", "permute_by_buffer", "permute_once", "transpose"]
+
+Step = Callable[[Tensor], Tensor]
 
 
-class Permute(torch.autograd.Function):
-    """The operators' backward pass without their cost: two dispatches, and the indices as text."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Order, axis: int, inverse: bool) -> Tensor:
-        ctx.adjoint = order, not inverse, axis
-        return torch_tensors.permute(order.inverse if inverse else order, x, axis)
+class Reorder(torch.autograd.Function):
+    """The operators' backward pass for plain tensors, at half their cost to the host."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        order, inverse, axis = ctx.adjoint
-        return permute(order, inverse, gradient, axis, None), None, None, None
+    def forward(ctx: Any, x: Tensor, reorder: Step, undo: Step, undo_traced: Step) -> Tensor:
+        ctx.undo, ctx.undo_traced = undo, undo_traced
+        return reorder(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        undo = ctx.undo_traced if is_batched_gradient(gradient) else ctx.undo
+        return undo(gradient), None, None, None
 
 
 def permute(order: Order, inverse: bool, x: Tensor, axis: int, out: Tensor | None) -> Tensor:
     if out is not None:
-        _check_out(x, out)
+        torch_tensors.check_tensor(x, "x")
+        _check_out(x.shape, out, x)
     if is_dynamo_compiling() or not is_plain(x) or (out is not None and not is_plain(out)):
-        return _into(out, traced.permute(x, order, axis, inverse))
-    if out is not None:
-        torch_tensors.permute_into(order.inverse if inverse else order, x, axis, out)
-        return out
+        return traced.into(out, traced.permute(x, order, axis, inverse))
     if x.requires_grad and torch.is_grad_enabled():
-        y: Tensor = Permute.apply(x, order, axis, inverse)
+        y: Tensor = Reorder.apply(
+            x,
+            partial(torch_tensors.permute, order.inverse if inverse else order, axis=axis),
+            partial(permute, order, not inverse, axis=axis, out=None),
+            partial(traced.permute, order=order, axis=axis, inverse=not inverse),
+        )
         return y
-    return torch_tensors.permute(order.inverse if inverse else order, x, axis)
+    if inverse:
+        order = order.inverse
+    if out is None and (repeated := repeat(order.calls, x, axis)) is not None:
+        return repeated
+    return torch_tensors.permute(order, x, axis, out)
 
 
 def permute_once(indices: Any, x: Tensor, axis: int, out: Tensor | None) -> Tensor:
     if is_dynamo_compiling():
-        indices = torch.as_tensor(list(indices) if isinstance(indices, range) else indices)
+        indices = traced.as_tensor(indices)
     elif not isinstance(indices, Tensor) or is_plain(indices):
         order = Order.for_one_call(indices, is_capturing=torch_tensors.is_capturing(x))
         return permute(order, False, x, axis, out)
     # To a tracer these indices are data, and the traced program may be given others.
     if out is not None:
-        _check_out(x, out)
-    return _into(out, traced.permute_by(x, indices, axis, inverse=False, is_buffer=False))
+        torch_tensors.check_tensor(x, "x")
+        _check_out(x.shape, out, x)
+    return traced.into(out, traced.permute_by(x, indices, axis, inverse=False, is_buffer=False))
 
 
 def permute_by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x is of type {type(x).__name__}; it must be a torch tensor")
-    needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    if is_dynamo_compiling() or needs_gradient or not (is_plain(x) and is_plain(indices)):
+    torch_tensors.check_tensor(x, "x")
+    if is_dynamo_compiling() or not (is_plain(x) and is_plain(indices)):
         return traced.permute_by(x, indices, axis, inverse, is_buffer=True)
+    if x.requires_grad and torch.is_grad_enabled():
+        kept = indices.clone()  # the buffer may change before the backward pass
+        y: Tensor = Reorder.apply(
+            x,
+            partial(torch_tensors.permute_by_buffer, indices=kept, axis=axis, inverse=inverse),
+            partial(permute_by_buffer, indices=kept, axis=axis, inverse=not inverse),
+            partial(
+                traced.permute_by, indices=kept, axis=axis, inverse=not inverse, is_buffer=True
+            ),
+        )
+        return y
     return torch_tensors.permute_by_buffer(x, indices, axis, inverse)
 
 
-def _into(out: Tensor | None, y: Tensor) -> Tensor:
-    return y if out is None else out.copy_(y)
+def transpose(x: Tensor, axes: tuple[int, ...], out: Tensor | None) -> Tensor:
+    if out is not None:
+        torch_tensors.check_tensor(x, "x")
+        _check_out(_rules.transposed_shape(x.shape, axes), out, x)
+    if _needs_operator(x) or (out is not None and _needs_operator(out)):
+        return traced.into(out, traced.transpose(x, axes))
+    if out is None and (repeated := repeat(moves.cache, x, axes)) is not None:
+        return repeated
+    return torch_tensors.transpose(x, axes, out)
 
 
-def _check_out(x: Tensor, out: Tensor) -> None:
-    torch_tensors.check_tensor(x, "x")
-    if isinstance(out, Tensor):
-        torch_tensors.check_tensor(out, "out")
-    _rules.check_out(x, out, Tensor)
-    if (x.requires_grad or out.requires_grad) and torch.is_grad_enabled():
+def add(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    torch_tensors.check_tensor(a, "a")
+    torch_tensors.check_tensor(b, "b")
+    _rules.check_operands(a, b, Tensor)
+    if out is not None:
+        _check_out(a.shape, out, a, b)
+    if _needs_operator(a) or _needs_operator(b) or (out is not None and _needs_operator(out)):
+        return traced.into(out, traced.add(a, b))
+    return torch_tensors.add(a, b, out)
+
+
+def _needs_operator(x: Tensor) -> bool:
+    return is_dynamo_compiling() or not is_plain(x) or (x.requires_grad and torch.is_grad_enabled())
+
+
+def _check_out(shape: Sequence[int], out: Tensor, *inputs: Tensor) -> None:
+    torch_tensors.check_tensor(out, "out")
+    _rules.check_out(inputs[0], shape, out, Tensor)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, out)):
         raise RuntimeError(
             "out= does not support automatic differentiation, but "
-            f"{'x' if x.requires_grad else 'out'} requires grad; call it without out="
+            f"{'out' if out.requires_grad else 'an input'} requires grad; call it without out="
         )

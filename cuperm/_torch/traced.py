@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuperm import _rules
+from cuperm._arrays.torch_tensors import check_tensor
+from cuperm._indices import checked_integer
 from cuperm._order import Order, named
+from cuperm._planning.layout import Layout
 from cuperm._torch import internals, operators
 from cuperm._torch.sharding import is_dtensor, on_shards
 
@@ -37,6 +41,7 @@ def _name_of(order: Order) -> str:
 
 
 def permute(x: Tensor, order: Order, axis: int, inverse: bool) -> Tensor:
+    check_tensor(x, "x")
     if is_dtensor(x):
         return on_shards(x, axis, lambda shard: permute(shard, order, axis, inverse))
     if _is_exporting_onnx():
@@ -56,6 +61,36 @@ def permute_by(x: Tensor, indices: Any, axis: int, inverse: bool, is_buffer: boo
         return x.index_select(axis, (indices.argsort() if inverse else indices).to(x.device))
     operator = operators.permute_by_buffer if is_buffer else operators.permute_checked
     return operator(x, indices, axis, inverse)
+
+
+def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    check_tensor(x, "x")
+    return x.permute(axes).contiguous() if _is_exporting_onnx() else operators.transpose(x, axes)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b if _is_exporting_onnx() else operators.add(a, b)
+
+
+def as_tensor(indices: Any) -> Tensor:
+    if not isinstance(indices, (list, tuple, range)):
+        return torch.as_tensor(indices)
+    checked = [i if type(i) is int else checked_integer(i, "an index") for i in indices]
+    return torch.tensor(checked, dtype=torch.int64, device="cpu")
+
+
+def into(out: Tensor | None, y: Tensor) -> Tensor:
+    if out is None:
+        return y
+    if not out.is_contiguous():
+        _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))
+    return out.copy_(y)
+
+
+@internals.run_while_tracing
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    _rules.check_out_layout(Layout(shape, strides, 1, 0))
+    return True
 
 
 def _is_exporting_onnx() -> bool:
