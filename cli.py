@@ -1,6 +1,7 @@
 """The command line: parses, calls and prints. The work is in cuperm/_commands."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,17 +34,22 @@ def main() -> None:
     """
 
 
-def parse_shape(_context: object, _option: object, text: str | None) -> tuple[int, ...] | None:
-    if text is None:
-        return None
-    cells = [cell.strip() for cell in text.strip("()[], ").split(",")]
-    if not all(cell.isdecimal() and len(cell) < 19 for cell in cells):
-        raise click.BadParameter(f"{text!r} is not a list of extents like 10,36")
-    return tuple(map(int, cells))
+def integers(pattern: str, example: str) -> dict[str, Any]:
+    """The settings of an option that is a list of numbers."""
+
+    def parse(_context: object, _option: object, text: str | None) -> tuple[int, ...] | None:
+        if text is None:
+            return None
+        cells = [cell.strip() for cell in text.strip("()[], ").split(",")]
+        if len(cells) > 64 or not all(re.fullmatch(pattern, cell) for cell in cells):
+            raise click.BadParameter(f"{text!r} is not a list of up to 64 {example}")
+        return tuple(map(int, cells))
+
+    return {"callback": parse, "metavar": "A,B,..."}
 
 
 @main.command()
-@click.option("--shape", callback=parse_shape, metavar="A,B,...", help="[default: 10,36]")
+@click.option("--shape", **integers("[0-9]{1,18}", "extents, like 10,36"), help="[default: 10,36]")
 @click.option("--dtype", default="float32", help="Such as uint8, bfloat16 or complex64.")
 @click.option("--axis", default=-1, help="The axis to permute.")
 @click.option(
@@ -53,6 +59,11 @@ def parse_shape(_context: object, _option: object, text: str | None) -> tuple[in
     "--perm", default="random", help="random, reverse, interleave, bit-reversal, or like 2,0,1."
 )
 @click.option("--one-based", is_flag=True, help="The list counts from 1.")
+@click.option(
+    "--transpose",
+    **integers("-?[0-9]{1,9}", "axes, like 0,2,1"),
+    help="Reorder the axes instead.",
+)
 @click.option("--backend", type=click.Choice(["torch", "cupy"]), default="torch")
 @device_option
 @click.option("--explain", is_flag=True, help="Say which kernel runs, and why.")
@@ -64,24 +75,31 @@ def run(
     seed: int,
     perm: str,
     one_based: bool,
+    transpose: tuple[int, ...] | None,
     backend: str,
     device: str | None,
     explain: bool,
     as_json: bool,
 ) -> None:
-    """Permute a random array, check it and time it.
+    """Reorder a random array, check it and time it.
 
     The result is compared bit for bit with the array library's own.
 
     Example: cuperm run --shape 64,4096,768 --axis 1 --dtype bfloat16 --explain
     """
+    from cuperm._commands import options
     from cuperm._commands import run as command
 
     with refusals(as_json, ValueError):
-        element = command.parse_dtype(dtype, backend)
-        shape, permutation = command.parse_problem(shape, axis, perm, seed, one_based)
+        element = options.parse_dtype(dtype, backend)
+        if transpose is None:
+            asked = options.parse_permutation(shape, axis, perm, seed, one_based)
+        elif (axis, perm, one_based) != (-1, "random", False):
+            raise ValueError("--transpose goes with none of --axis, --perm and --one-based")
+        else:
+            asked = options.parse_transposition(shape, transpose)
         machine = find_machine(device)
-        case = command.run(machine, backend, shape, element, axis, permutation, seed)
+        case = command.run(machine, backend, asked, element, seed)
     lines = report.run_lines(case, explain)
     finish(machine, [case], lines, as_json, kernel_ran=bool(case["name_expression"]))
 

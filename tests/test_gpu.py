@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import Permutation, permute
+from cuperm import Permutation, add, permute
 from cuperm._commands import check
-from cuperm._commands.cases import Case, quick_cases
+from cuperm._commands.case import Case
+from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, numbered, run_python, taken
@@ -236,3 +237,11 @@ def test_explain_shows_where_the_indices_stand(n, specialize, shown):
     assert shown in text
     assert "grid" in text
     assert len(text) < 500
+
+
+def test_add_refuses_arrays_that_are_not_aligned(cupy):
+    x = cupy.zeros(8, "f4")
+    packed = cupy.ndarray((8,), "f4", cupy.zeros(40, "u1").data, (5,))
+    for a, out in [(packed, None), (x, packed)]:
+        with pytest.raises(ValueError, match="aligned"):
+            add(a, x, out=out)

@@ -38,7 +38,7 @@ def test_rank_64():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"x": [1, 2, 3]}, TypeError, "x is of type list"),
+        ({"x": [1, 2, 3]}, TypeError, "input is of type list"),
         ({"x": np.zeros(())}, np.exceptions.AxisError, "axis -1"),
         ({"axis": 2}, np.exceptions.AxisError, "axis 2"),
         ({"axis": 0}, ValueError, "axis 0 has length 2; the permutation has 3"),

@@ -89,8 +89,10 @@ def test_it_keeps_its_own_copy():
     assert p(np.arange(3)).tolist() == [2, 0, 1]
     with pytest.raises(ValueError, match="read-only"):
         p.indices[0] = 1
-    with pytest.raises(ValueError, match="WRITEABLE"):
-        p.indices.setflags(write=True)
+    shown = p.indices
+    shown.setflags(write=True)
+    shown[0] = 1
+    assert p.indices.tolist() == p(np.arange(3)).tolist() == [2, 0, 1]
 
 
 @given(orders, st.randoms(use_true_random=False))

@@ -4,10 +4,10 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cuperm._commands.cases import Case
+from cuperm._commands.case import Case
 from cuperm._gpu import source
 from cuperm._planning.arguments import divisor
 from cuperm._planning.choose import route
@@ -37,8 +37,7 @@ def byte_offsets(layout):
 
 
 def plans(case, gpu=H100):
-    x, y, _ = case.arrays()
-    return route(x.layout, y.layout, case.axis % len(case.shape), gpu, y.offset - x.offset)
+    return case.route(gpu)
 
 
 @settings(max_examples=300)
@@ -98,8 +97,27 @@ def test_magic_division_is_exact(bits, data):
     st.sampled_from([H100, T4]),
 )
 def test_every_plan_is_within_cudas_limits(case, gpu):
-    found = plans(case, gpu)
-    for plan in filter(None, (found.permute, found.copy_back)):
+    assert_within_limits(plans(case, gpu), gpu)
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.integers(2, 13) | st.sampled_from([48, 96, 4096]), min_size=2, max_size=5)
+    .filter(lambda shape: np.prod(shape, dtype=float) < 2**36)
+    .flatmap(lambda shape: st.tuples(st.just(tuple(shape)), st.permutations(range(len(shape))))),
+    st.sampled_from([1, 2, 4, 8]),
+    st.sampled_from([1, 2]),
+)
+@example(((2, 4096, 7, 2, 3), (1, 3, 0, 2, 4)), 2, 2)
+@example(((100_000, 2, 6), (1, 0, 2)), 4, 2)
+def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
+    shape, axes = transposition
+    x = Layout(shape, shape, itemsize, 0).fresh().transposed(axes)
+    assert_within_limits(route((x,) * operands, x.fresh(), None, T4), T4)
+
+
+def assert_within_limits(found, gpu):
+    for plan in filter(None, (found.first, found.copy_back)):
         assert 1 <= plan.grid[0] < 2**31
         assert 1 <= plan.grid[1] < 2**16
         assert 32 <= plan.block[0] * plan.block[1] <= 1024
@@ -121,7 +139,7 @@ def test_every_plan_is_within_cudas_limits(case, gpu):
     ids=str,
 )
 def test_the_family_chosen(case, family):
-    assert plans(case).permute.family == family
+    assert plans(case).first.family == family
 
 
 def test_a_temporary_only_where_memory_is_truly_shared():
@@ -130,11 +148,18 @@ def test_a_temporary_only_where_memory_is_truly_shared():
     assert plans(Case((9, 4096), 2, out="shifted")).copy_back
     assert plans(Case((9, 2**17), 2, out="x")).copy_back
     half = Layout((100, 8), (64, 4), 4, 0)
-    assert route(half, half, 1, H100, 32).copy_back is None
+    assert route((half,), half, 1, H100, (32,)).copy_back is None
 
 
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
 def test_batch_sizes_share_a_few_kernels(n, itemsize):
     batches = [*range(1, 601), *(3**k for k in range(6, 13))]
-    found = (plans(Case((batch, n), itemsize)).permute for batch in batches)
+    found = (plans(Case((batch, n), itemsize)).first for batch in batches)
     assert len({source.name_expression(plan, source.run_time(n)) for plan in found}) <= 5
+
+
+@pytest.mark.parametrize("item", [(4096,), (64, 48), (3, 32, 32)])
+def test_a_changing_batch_transposes_with_few_kernels(item):
+    axes = (1, 0) if len(item) == 1 else (0, *range(2, len(item) + 1), 1)
+    found = (plans(Case((batch, *item), 4, axes=axes)).first for batch in range(1, 601))
+    assert len({source.name_expression(plan, source.IDENTITY) for plan in found}) <= 12

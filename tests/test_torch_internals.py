@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from cuperm._arrays import dlpack
 from cuperm._arrays.torch_tensors import dlpack_address
 from cuperm._torch import internals
 from tests.helpers import DEVICES
@@ -15,6 +16,22 @@ from tests.helpers import DEVICES
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
     assert dlpack_address(x) == x.data_ptr()
+
+
+def test_both_ways_of_reading_a_capsule_agree():
+    x = torch.empty(9)[3:]
+    capsule = torch.utils.dlpack.to_dlpack(x)
+    assert dlpack.address_by_api(capsule) == dlpack.address_by_layout(capsule) == x.data_ptr()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(), (3, 0, 2), (2, 1, 5)])
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_the_direct_allocator_is_torch_empty(shape, is_inference):
+    with torch.inference_mode(is_inference):
+        made = internals.allocator(shape, torch.bfloat16, 0)(), torch.empty(shape).bfloat16().cuda()
+    ours, theirs = ((y.shape, y.stride(), y.dtype, y.device, y.is_inference()) for y in made)
+    assert ours == theirs
 
 
 @pytest.mark.gpu

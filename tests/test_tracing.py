@@ -257,3 +257,30 @@ def test_fake_tensors_and_subclasses(device):
         assert p(fake).stride() == (6, 1)
         with pytest.raises(ValueError, match="6 indices"):
             p(fake, 0)
+
+
+def test_host_work_in_a_compiled_function_breaks_the_graph():
+    p, x = Permutation(ORDER), numbered(2, 6)
+    for f in (
+        lambda x: x[:, p.indices],
+        lambda x: permute(x, p.indices),
+        lambda x: Permutation(ORDER)(x),
+        lambda x: p.then(Permutation.roll(6, 0))(x),
+        lambda x: torch.tensor(p(x.numpy())),
+    ):
+        torch.compiler.reset()
+        assert_close(torch.compile(f, backend="eager")(x), reference(x))
+
+
+def test_the_traced_route_refuses_what_the_direct_one_does():
+    p, x = Permutation(ORDER), numbered(2, 6)
+    out = torch.zeros(7).as_strided((2, 6), (1, 1))
+    with pytest.raises(Exception, match="overlaps itself"):
+        torch.compile(lambda x, out: p(x, out=out), backend="eager")(x, out)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="overlaps itself"):
+        p(x, out=out)
+    assert not out.any()
+    with pytest.raises(TypeError, match="True"):
+        torch.compile(lambda x: permute(x, [True, 0]), backend="eager")(x[:, :2])
+    with pytest.raises(TypeError, match="nested"):
+        p(torch.nested.nested_tensor([x, x], layout=torch.jagged))

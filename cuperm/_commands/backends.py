@@ -7,12 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 from cuperm._arrays.torch_tensors import RAW_DTYPES, raw
-from cuperm._commands.cases import Placed
+from cuperm._commands.case import Placed
 
 
 class TorchBackend:
     name = "torch"
-    reference_name = "torch indexing"
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -27,18 +26,21 @@ class TorchBackend:
         flat: NDArray[np.uint8] = array.reshape(-1).view(torch.uint8).cpu().numpy()
         return flat
 
-    def place(self, arena: Any, placed: Placed) -> Any:
+    def place(self, arena: Any, placed: Placed, dtype: str | None) -> Any:
         size = placed.layout.itemsize
         strides = [stride // size for stride in placed.layout.strides]
-        words = arena.view(RAW_DTYPES[size])
+        words = arena.view(getattr(torch, dtype) if dtype else RAW_DTYPES[size])
         return words.as_strided(placed.layout.shape, strides, placed.offset // size)
 
     def indexable(self, array: Any) -> Any:
         """The same bits in a dtype that the library's own indexing takes."""
         return raw(array)
 
-    def reference(self, array: Any, indices: Any, axis: int) -> Any:
+    def take(self, array: Any, indices: Any, axis: int) -> Any:
         return array[(slice(None),) * axis + (indices,)]
+
+    def transpose(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.permute(axes).clone(memory_format=torch.contiguous_format)
 
 
 class NumpyLikeBackend:
@@ -51,7 +53,6 @@ class NumpyLikeBackend:
 
             self._xp = cupy
         self.name = self._xp.__name__
-        self.reference_name = f"{self.name}.take"
 
     def from_host(self, values: NDArray[Any]) -> Any:
         return self._xp.array(values)
@@ -63,9 +64,9 @@ class NumpyLikeBackend:
         host = array if self._xp is np else array.get()
         return np.ascontiguousarray(host).reshape(-1).view(np.uint8)
 
-    def place(self, arena: Any, placed: Placed) -> Any:
+    def place(self, arena: Any, placed: Placed, dtype: str | None) -> Any:
         layout = placed.layout
-        dtype = "c16" if layout.itemsize == 16 else f"u{layout.itemsize}"
+        dtype = dtype or ("c16" if layout.itemsize == 16 else f"u{layout.itemsize}")
         if self._xp is np:
             return placed.within(arena).view(dtype)
         return self._xp.ndarray(layout.shape, dtype, arena.data + placed.offset, layout.strides)
@@ -73,8 +74,11 @@ class NumpyLikeBackend:
     def indexable(self, array: Any) -> Any:
         return array
 
-    def reference(self, array: Any, indices: Any, axis: int) -> Any:
+    def take(self, array: Any, indices: Any, axis: int) -> Any:
         return self._xp.take(array, indices, axis)
+
+    def transpose(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.transpose(axes).copy()
 
 
 Backend = TorchBackend | NumpyLikeBackend

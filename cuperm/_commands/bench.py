@@ -11,7 +11,6 @@ from cuperm._arrays.torch_tensors import raw
 from cuperm._commands import model, overheads, peers
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._commands.workloads import Workload, load_workloads
-from cuperm.nn import Permute
 
 Job = Callable[[], list[dict[str, Any]]]
 
@@ -32,20 +31,12 @@ def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
 
 def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     torch.cuda.empty_cache()
-    x, permutation = workload.input(), workload.permutation()
-    axis, is_backward = workload.axis % x.ndim, workload.view == "grad"
-    indices = torch.tensor(permutation.indices, device="cuda")
+    x, rivals = workload.input(), peers.rivals(workload)
+    is_backward = workload.view == "grad"
     inputs = [x]
     if workload.group == "small":
         count = max(2, min(ROTATED_INPUTS, ROTATED_BYTES // x.nbytes))
         inputs += [workload.input(seed) for seed in range(1, count)]
-
-    layer = Permute(indices, axis) if workload.group == "module" else None
-
-    def ours(x: Tensor) -> Tensor:
-        if layer:
-            return layer.forward(x)
-        return permutation(x, axis, out=x if workload.view == "inplace" else None)
 
     def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:
         if not is_backward:
@@ -57,8 +48,10 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     def time_of(calls: list[Work]) -> float:
         return replay_time(calls) if len(calls) > 1 else device_time(calls[0])
 
-    wanted = raw(x).index_select(axis, indices.argsort() if is_backward else indices)
-    is_right, extra_bytes = _checked(work_of(ours, x), x, wanted)
+    reference = next(iter(rivals.eager.values()))
+    # torch's backward pass adds to zeros, which turns -0.0 into 0.0.
+    wanted = x.index_select(workload.axis, rivals.other.argsort()) if is_backward else reference(x)
+    is_right, extra_bytes = _checked(work_of(rivals.ours, x), x, wanted)
     del wanted
 
     dense = [
@@ -67,17 +60,20 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         else each.clone(memory_format=torch.contiguous_format)
         for each in inputs
     ]
-    copy_time = time_of([each.clone for each in dense])
-    our_time = time_of([work_of(ours, each) for each in inputs])
-    times = {
-        name: time_of([work_of(function, each) for each in inputs])
-        for name, function in peers.torch_functions(peer_names, indices, axis).items()
-    }
+    copy_time = time_of([partial(rivals.copy, each) for each in dense])
+    our_time = time_of([work_of(rivals.ours, each) for each in inputs])
+
+    in_torch = dict(rivals.eager) if "torch" in peer_names else {}
+    can_compile = x.ndim <= peers.MAX_COMPILED_RANK
+    if "torch.compile" in peer_names and can_compile:
+        in_torch["torch.compile"] = peers.compiled(reference)
+    times = {name: time_of([work_of(f, each) for each in inputs]) for name, f in in_torch.items()}
     # These two do not join torch's graphs or its autograd, and JAX has no views.
     if len(inputs) == 1 and not is_backward:
-        if "cupy" in peer_names:
-            times["cupy"] = device_time(peers.cupy_take(x, indices, axis))
-        if "jax" in peer_names and dense[0] is x and (took := peers.jax_time(x, indices, axis)):
+        if "cupy" in peer_names and rivals.in_cupy:
+            times["cupy"] = device_time(peers.cupy_work(rivals.in_cupy, x, rivals.other))
+        in_jax = "jax" in peer_names and can_compile and dense[0] is x
+        if in_jax and (took := peers.jax_time(rivals.in_jax, x, rivals.other)):
             times["jax"] = took
     case = {
         "group": workload.group,
@@ -87,7 +83,7 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         "dtype": workload.dtype,
         "microseconds": our_time,
         "copy_microseconds": copy_time,
-        "gigabytes_per_second": 2 * x.nbytes / our_time / 1e3,
+        "gigabytes_per_second": (3 if workload.op == "add" else 2) * x.nbytes / our_time / 1e3,
         "share": copy_time / our_time,
         "extra_bytes": extra_bytes,
         "peers": {name: copy_time / time for name, time in times.items()},
@@ -100,7 +96,7 @@ def _checked(work: Callable[[], Tensor], x: Tensor, wanted: Tensor) -> tuple[boo
     import cupy
 
     # The allocator hands this block to the call; unpoisoned, it might hold the right answer.
-    torch.full_like(wanted, 85)
+    torch.full_like(raw(wanted), 85)
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()
     torch.cuda.reset_peak_memory_stats()
@@ -108,4 +104,4 @@ def _checked(work: Callable[[], Tensor], x: Tensor, wanted: Tensor) -> tuple[boo
     got = work()
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] + pool.total_bytes()
     extra = peak - before - (0 if got is x else got.nbytes)
-    return got.is_contiguous() and torch.equal(raw(got), wanted), extra
+    return got.is_contiguous() and torch.equal(raw(got), raw(wanted)), extra

@@ -1,27 +1,12 @@
-"""The cases of `cuperm check`: every kernel, across word sizes, layouts and edges.
-
-A case's arrays lie in one arena of random bytes with guards between them. Comparing the whole
-arena afterwards shows a wrong result, a missed element and a stray write alike.
-"""
+"""The cases of `cuperm check`: every kernel, across word sizes, layouts and edges."""
 
 import random
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from math import prod
-from typing import Any, Literal
+from dataclasses import replace
+from math import isqrt, prod
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cuperm._commands.views import view
-from cuperm._gpu import buffers, source
-from cuperm._order import Order
-from cuperm._planning.choose import route
-from cuperm._planning.layout import SLOT, Layout
-from cuperm._planning.plan import Gpu, Plan, round_up
-
-GUARD_BYTES = 64
+from cuperm._commands.case import Case
 
 # Repeats are weights.
 _WRITABLE_VIEWS = [
@@ -32,96 +17,49 @@ _WRITABLE_VIEWS = [
 _EXTENTS = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 46, 64, 100, 129, 255, 256, 257, 1001, 2051]
 
 
-@dataclass(frozen=True)
-class Placed:
-    """An array in an arena."""
-
-    layout: Layout
-    offset: int  # of its first element, in bytes
-
-    def within(self, arena: NDArray[np.uint8]) -> NDArray[Any]:
-        shape, strides = self.layout.shape, self.layout.strides
-        return np.ndarray(shape, f"V{self.layout.itemsize}", arena, self.offset, strides)
-
-
-@dataclass(frozen=True)
-class Case:
-    shape: tuple[int, ...]
-    itemsize: int
-    axis: int = -1
-    x: str = "dense"  # a view's name
-    out: str | None = None  # a view's name, "x" for in place, or "shifted" by one element over x
-    specialize: bool = False
-    module: Literal["forward", "inverse", None] = None  # a method of Permute to call instead
-
-    def __str__(self) -> str:
-        out = f", out {self.out}" if self.out else ""
-        order = "compiled in" if self.specialize else "a table"
-        order = f"Permute.{self.module}" if self.module else order
-        return f"{self.shape} of {self.itemsize} B, axis {self.axis}, x {self.x}{out}, {order}"
-
-    def indices(self) -> NDArray[np.int64]:
-        return self._random().permutation(self.shape[self.axis])
-
-    def buffer(self) -> NDArray[np.int64]:
-        """What a Permute must hold for `module` to apply `indices`."""
-        return np.argsort(self.indices()) if self.module == "inverse" else self.indices()
-
-    def launches(self, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
-        """What the call would run on such a GPU."""
-        x, y, _ = self.arrays()
-        axis = self.axis % len(self.shape)
-        if not x.layout.nbytes:
-            return []
-        if self.module:
-            return buffers.steps(x.layout, axis, self.module == "inverse", gpu)
-        plans = route(x.layout, y.layout, axis, gpu, y.offset - x.offset)
-        first = plans.permute, Order(self.indices(), self.specialize).kernel_type
-        return [first, (plans.copy_back, source.IDENTITY)] if plans.copy_back else [first]
-
-    def arrays(self) -> tuple[Placed, Placed, int]:
-        """x, the output, and the arena's size."""
-        x, end = self._place(self.x, GUARD_BYTES)
-        if self.out == "x":
-            return x, x, end
-        if self.out == "shifted":
-            return x, *self._place(self.x, GUARD_BYTES + self.itemsize)
-        return x, *self._place(self.out or "dense", end)
-
-    def arenas(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        """The arena before the call, and as it must be after it."""
-        x, y, size = self.arrays()
-        before = np.frombuffer(self._random().bytes(size), np.uint8).copy()
-        after = before.copy()
-        y.within(after)[...] = x.within(before).take(self.indices(), self.axis)
-        return before, after
-
-    def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
-        """The first difference between two arenas, in words."""
-        if np.array_equal(got, wanted):
-            return None
-        y = self.arrays()[1]
-        if len(wrong := np.argwhere(y.within(got) != y.within(wanted))):
-            at = tuple(wrong[0].tolist())
-            bits, right = (bytes(y.within(arena)[at])[::-1].hex() for arena in (got, wanted))
-            return f"y{list(at)} is 0x{bits}, not 0x{right}"
-        byte = int((got != wanted).argmax())
-        return f"a byte {byte - y.offset} from y, outside it, is {got[byte]}, not {wanted[byte]}"
-
-    def _random(self) -> np.random.Generator:
-        return np.random.default_rng(zlib.crc32(str(self).encode()))
-
-    def _place(self, name: str, start: int) -> tuple[Placed, int]:
-        lying = view(name, self.shape)
-        offset = start + lying.offset * self.itemsize
-        strides = tuple(stride * self.itemsize for stride in lying.strides)
-        end = round_up(start + lying.buffer_size * self.itemsize, SLOT) + GUARD_BYTES
-        return Placed(Layout(self.shape, strides, self.itemsize, offset % SLOT), offset), end
-
-
 def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
-    """`fill_bytes` is the size from which an array counts as many rows on the GPU in hand."""
+    """`fill_bytes` is the size from which an array counts as large on the GPU in hand."""
+    yield from _permutations(fill_bytes)
+    yield from _transpositions(fill_bytes // 4)
 
+
+def _transpositions(fill_bytes: int) -> Iterator[Case]:
+    def many(item: tuple[int, ...], itemsize: int, **options: Any) -> Case:
+        """A batch of items, which by default have their two axes exchanged."""
+        batch = max(fill_bytes // (prod(item) * itemsize), 1) + 1
+        return replace(Case((batch, *item), itemsize, axes=(0, 2, 1)), **options)
+
+    for size in (1, 2, 4, 8, 16):
+        yield many((144, 80), size)
+        yield many((67, 131), size, x="offset", out="padded")
+    for size in (1, 4):
+        yield many((400, 3), size)
+        yield many((3, 400), size)
+        yield many((30, 20, 3), size, axes=(0, 2, 1, 3))
+    # So large that they get the tiles that are tuned for DRAM
+    side = 32 * (isqrt(10 * fill_bytes) // 32 + 1)
+    for rows, columns in ((side, side), (side + 1, side), (side + 1, side + 1)):
+        yield Case((rows, columns), 4, axes=(1, 0))
+    yield many((16, 16), 4)
+    yield many((3, 3), 4, out="x")
+    yield many((2, 2, 16, 32), 2, axes=(0, 3, 1, 4, 2))
+    yield many((5, 6, 7, 9), 4, axes=(4, 3, 2, 1, 0))
+    yield many((2,) * 12, 8, axes=tuple(range(12, -1, -1)))
+    yield many((5, 7, 128), 2, axes=(0, 2, 1, 3))
+    yield many((40, 50), 4, x="mirrored", out="upside_down")
+    yield many((40, 51), 2, axes=(0, 1, 2), x="offset")
+    yield many((40, 51), 2, axes=(0, 1, 2), x="stepped")
+    yield Case((10, 36), 4, axes=(1, 0))
+    yield Case((0, 36), 4, axes=(1, 0))
+    for dtype, size in (("uint8", 1), ("float16", 2), ("float32", 4), ("float64", 8)):
+        yield many((144, 80), size, axes=None, add=dtype, z="flipped")
+        yield Case((9, 32), size, add=dtype)
+    yield many((67, 131), 4, axes=None, add="float32", z="flipped", out="x")
+    yield many((48, 80), 4, axes=None, add="int32", x="flipped", z="flipped")
+    yield Case((64, 64), 4, add="float32", z="transposed", out="shifted")
+
+
+def _permutations(fill_bytes: int) -> Iterator[Case]:
     def many(row: tuple[int, ...], itemsize: int, **options: Any) -> Case:
         rows = max(fill_bytes // (prod(row) * itemsize), fill_bytes // 10_000, 3) | 1
         return Case((rows, *row), itemsize, axis=1, **options)
@@ -153,6 +91,7 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     yield many((3, 3), 1)
     yield many((464, 49), 2)
     yield Case((max(3, fill_bytes // 20_000), 21, 256), 4, x="swap01")
+    yield many((24, 5, 8), 2, x="channels_last", specialize=True)
     yield Case((4, 24, 5, 7), 2, axis=1, x="channels_last")
     for name in ("transposed", "broadcast", "upside_down", "mirrored"):
         yield many((64,), 4, x=name)
@@ -164,6 +103,7 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
         yield Case((37, 515), 2, axis=0, module=method)
         yield Case((2, 256), 2, module=method)
         yield Case((1, 65537), 2, module=method)
+        yield many((24, 5, 8), 2, x="channels_last", module=method)
     for shape in ((0, 8), (6, 0, 6), (4, 0), (5, 1)):
         yield Case(shape, 4)
 
@@ -178,5 +118,12 @@ def random_cases(count: int, seed: int, max_bytes: int) -> Iterator[Case]:
         x = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
         aliases = [] if x == "broadcast" else ["x", "x", "x", "shifted"]
         out = draw.choice([*[None] * 6, *_WRITABLE_VIEWS, *aliases])
-        yield Case(shape, itemsize, draw.choice([-1, draw.randrange(len(shape))]), x, out)
+        case = Case(shape, itemsize, draw.choice([-1, draw.randrange(len(shape))]), x, out)
+        operation = draw.choice(["permute", "permute", "transpose", "transpose", "add"])
+        if operation == "transpose":
+            case = replace(case, axes=tuple(draw.sample(range(len(shape)), len(shape))))
+        elif operation == "add" and itemsize < 16:
+            z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 4])
+            case = replace(case, add=f"uint{8 * itemsize}", z=z)
+        yield case
         count -= 1

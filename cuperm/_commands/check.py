@@ -11,7 +11,8 @@ import torch
 
 import cuperm
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
-from cuperm._commands.cases import Case, quick_cases, random_cases
+from cuperm._commands.case import Case
+from cuperm._commands.cases import quick_cases, random_cases
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._gpu import source
 from cuperm._planning.plan import H100, Gpu
@@ -30,10 +31,10 @@ HUGE_CASES = [
 
 def check_case(case: Case, machine: Machine) -> dict[str, Any]:
     """Runs a case in each library that can express it."""
-    x, y, _ = case.arrays()
-    arenas = case.arenas()
+    arenas = case.contents()
     backends: list[Backend] = []
-    if min(x.layout.strides + y.layout.strides) >= 0:  # torch has no others
+    arrays = (*case.arena.inputs, case.arena.y)
+    if all(stride >= 0 for each in arrays for stride in each.layout.strides):  # as torch needs
         backends.append(TorchBackend(machine.device))
     if not case.module:
         backends.append(NumpyLikeBackend(machine.device))
@@ -44,6 +45,8 @@ def check_case(case: Case, machine: Machine) -> dict[str, Any]:
 
 
 def _call_of(case: Case, machine: Machine) -> Callable[..., Any]:
+    if not case.permutes:
+        return cuperm.add if case.add else partial(cuperm.transpose, axes=case.axes)
     if case.module:
         layer = Permute(case.buffer(), case.axis).to(machine.device)
         return layer.inverse if case.module == "inverse" else layer
@@ -54,14 +57,14 @@ def _mismatch(
     case: Case, call: Callable[..., Any], backend: Backend, before: Any, wanted: Any
 ) -> str | None:
     arena = backend.from_host(before)
-    x, y, _ = case.arrays()
+    inputs, y = [backend.place(arena, x, case.add) for x in case.arena.inputs], case.arena.y
     if not case.module:
-        call(backend.place(arena, x), out=backend.place(arena, y))
+        call(*inputs, out=backend.place(arena, y, case.add))
         if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
             return mismatch
     # Into fresh memory
     got = wanted.copy()
-    fresh = backend.bytes_of(call(backend.place(arena, x)))
+    fresh = backend.bytes_of(call(*inputs))
     got[y.offset : y.offset + len(fresh)] = fresh
     return case.mismatch(got, wanted)
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 import cuperm
 from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.run import REFERENCE_SHAPE
+from cuperm._commands.options import REFERENCE_SHAPE
 from cuperm._commands.timing import Work, wall_times
 from cuperm.nn import Permute
 
@@ -35,6 +36,9 @@ def host_times() -> list[dict[str, Any]]:
     return [
         host_case("torch", lambda: p(x), torch_rivals),
         host_case("cupy", lambda: p(array), {"cupy.take": lambda: cupy.take(array, taken, 1)}),
+        host_case(
+            "transpose", lambda: cuperm.transpose(x), {"x.T.contiguous()": lambda: x.T.contiguous()}
+        ),
         *_training_host_times(),
     ]
 
@@ -83,17 +87,17 @@ def startup() -> list[dict[str, Any]]:
 def _first_calls(cache: Path) -> list[dict[str, Any]]:
     cases = []
 
-    def record(name: str, calls: list[tuple[torch.Tensor, Any]]) -> None:
+    def record(name: str, calls: list[tuple[Work, Work]]) -> None:
+        """Each call comes with its reference."""
         kernels = len(list(cache.glob("*.cubin")))
         seconds, is_right = 0.0, True
-        for x, perm in calls:
+        for call, reference in calls:
             torch.cuda.synchronize()
             start = time.perf_counter()
-            y = cuperm.permute(x, perm)
+            y: Any = call()
             torch.cuda.synchronize()
             seconds += time.perf_counter() - start
-            indices = perm.indices if isinstance(perm, Permutation) else perm
-            is_right &= torch.equal(y, x[:, torch.tensor(indices)])
+            is_right &= bool((y == reference()).all())
         kernels = len(list(cache.glob("*.cubin"))) - kernels
         cases.append(
             {
@@ -105,6 +109,13 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
             }
         )
 
+    def permuting(x: torch.Tensor, perm: Any) -> tuple[Work, Work]:
+        indices = perm.indices if isinstance(perm, Permutation) else perm
+        return lambda: cuperm.permute(x, perm), lambda: x[:, torch.tensor(indices)]
+
+    def transposing(x: torch.Tensor, *axes: int) -> tuple[Work, Work]:
+        return lambda: cuperm.transpose(x, axes), lambda: x.permute(axes)
+
     x = random_tensor((600, 65536), torch.float16, "cuda", seed=0)
     start = time.perf_counter()
     import cupy  # noqa: F401
@@ -113,13 +124,19 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
     cases.append(
         {"group": "startup", "name": "import cupy", "ok": True, "seconds": seconds, "kernels": 0}
     )
-    record("first in the process", [(x[:10, :36], Permutation.random(36))])
+    record("first in the process", [permuting(x[:10, :36], Permutation.random(36))])
     for n in (1024, 4096, 50257, 65536):
-        record(f"new permutation of {n}", [(x[:, :n], Permutation.random(n))])
-    p = Permutation.random(4096)
-    record("600 batch sizes", [(x.view(-1, 4096)[:rows], p) for rows in range(1, 601)])
+        record(f"new permutation of {n}", [permuting(x[:, :n], Permutation.random(n))])
+    p, rows = Permutation.random(4096), x.view(-1, 4096)
+    record("600 batch sizes", [permuting(rows[:batch], p) for batch in range(1, 601)])
     one_offs = [Permutation.random(n).indices for n in range(1000, 1300)]
-    record("300 one-offs", [(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
+    record("300 one-offs", [permuting(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
+    for shape in ((2048, 2048), (41, 43, 45, 47)):
+        y = x.view(-1)[: prod(shape)].view(shape)
+        record(f"new transpose, rank {y.ndim}", [transposing(y, *reversed(range(y.ndim)))])
+    images = x.view(600, 64, 1024)
+    record("600 batches, axes 0,2,1", [transposing(images[:n], 0, 2, 1) for n in range(1, 601)])
+    record("600 batches, axes 1,0", [transposing(rows[:n], 1, 0) for n in range(1, 601)])
     return cases
 
 

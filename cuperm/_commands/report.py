@@ -10,14 +10,15 @@ Case = dict[str, Any]
 
 def run_lines(case: Case, explain: bool) -> Iterator[str]:
     shape = tuple(case["shape"])
-    yield f"input            {shape} {case['dtype']}, axis {case['axis']}, {case['backend']}"
+    how = f"axes {tuple(case['axes'])}" if case["axes"] else f"axis {case['axis']}"
+    yield f"input            {shape} {case['dtype']}, {how}"
     if case["name_expression"]:
         yield f"name expression  {case['name_expression']}"
         yield f"compile time     {case['compile_seconds']:.3f} s (CuPy caches kernels on disk)"
-    verdict = "bit for bit equal to" if case["ok"] else f"WRONG: {case['mismatch']}, as from"
-    yield f"result           {verdict} {case['reference']}"
+    verdict = "bit for bit equal to" if case["ok"] else f"WRONG: {case['mismatch']}, which is"
+    yield f"result           {verdict} {case['backend']}'s"
     yield f"cuperm           {case['microseconds']:,.1f} us a call"
-    yield f"{case['reference']:16} {case['reference_microseconds']:,.1f} us a call"
+    yield f"{case['backend']:16} {case['reference_microseconds']:,.1f} us a call"
     yield f"speed-up         {case['speedup']:.2f}x"
     if "share" in case:
         yield (
@@ -43,14 +44,29 @@ def check_lines(cases: list[Case]) -> Iterator[str]:
 def bench_lines(cases: list[Case]) -> Iterator[str]:
     for group, members in groupby(cases, lambda case: case["group"]):
         listed = list(members)
+        width = max(24, *(len(case["name"]) for case in listed))
         heading = f"{'time, us':>10} {'GB/s':>6} {'share':>6} {'extra B':>12}  best peer"
-        yield f"\n{group:26} {heading if 'share' in listed[0] else ''}".rstrip()
+        yield f"\n{group:{width + 2}} {heading if 'share' in listed[0] else ''}".rstrip()
         for case in listed:
-            yield f"  {case['name']:24} {_figures(case)}{'' if case['ok'] else '  WRONG RESULT'}"
-        if "share" in listed[0]:
-            worst = min(listed, key=lambda case: case["share"])
-            mean = geometric_mean(case["share"] for case in listed)
-            yield f"  geometric mean {mean:.3f}; worst {worst['share']:.3f} ({worst['name']})"
+            warning = "" if case["ok"] else "  WRONG RESULT"
+            yield f"  {case['name']:{width}} {_figures(case)}{warning}"
+        if group == "random-axes":
+            for half in ("aligned", "any"):
+                yield f"  {half}: {_summary([c for c in listed if c['name'].startswith(half)])}"
+        elif "share" in listed[0]:
+            yield f"  {_summary(listed)}"
+
+
+def _summary(cases: list[Case]) -> str:
+    worst = min(cases, key=lambda case: case["share"])
+    means = {
+        peer: geometric_mean(case["peers"][peer] for case in cases)
+        for peer in cases[0]["peers"]
+        if all(peer in case["peers"] for case in cases)
+    }
+    peers = "".join(f", {peer} {mean:.3f}" for peer, mean in means.items())
+    ours = geometric_mean(case["share"] for case in cases)
+    return f"worst {worst['share']:.3f} ({worst['name']}); geometric mean {ours:.3f}{peers}"
 
 
 def _figures(case: Case) -> str:

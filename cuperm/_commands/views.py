@@ -31,6 +31,8 @@ def view(name: str, shape: Sequence[int]) -> View:
             return View(tuple(2 * s for s in dense.strides), 0, 2 * dense.buffer_size)
         case "swap01" | "transposed":
             return _stored(shape, [*axes[:2][::-1], *axes[2:]])
+        case "flipped":  # the last two axes exchanged
+            return _stored(shape, [*axes[:-2], *axes[-2:][::-1]])
         case "reversed":  # Fortran's order
             return _stored(shape, axes[::-1])
         case "channels_last":

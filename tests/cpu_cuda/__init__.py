@@ -4,12 +4,11 @@ import os
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from cuperm._commands.cases import GUARD_BYTES, Placed
+from cuperm._commands.case import GUARD_BYTES, Placed
 from cuperm._gpu import source
 from cuperm._planning.layout import Layout
 
@@ -49,7 +48,7 @@ class Simulator:
 
     def fault(self, case, gpu):
         """What went wrong in a case, or None."""
-        before, wanted = case.arenas()
+        before, wanted = case.contents()
         for backwards in (False, True):
             try:
                 after = self.run(case, gpu, before, case.buffer(), backwards)
@@ -61,19 +60,28 @@ class Simulator:
 
     def run(self, case, gpu, before, indices, backwards=False):
         """The arena after the case's call."""
-        x, y, size = case.arrays()
         arena, launches = before.tobytes(), case.launches(gpu)
-        table = indices.tobytes() if case.module else source.table_of(indices).tobytes()
+        if not launches:
+            return before
+        plans, y = case.route(gpu), case.arena.y
+        x, *z = case.arena.inputs[:: -1 if plans.swapped else 1]
         if making := [launch for launch in launches if launch[0].family == "tabulate"]:
             table = self._tabulate(making, indices, backwards)
-        moves = launches[len(making) :]
-        stops = [x, y]
-        if len(moves) == 2:  # through a temporary, just past the arena
-            stops.insert(1, Placed(x.layout.fresh(), size))
-            arena += bytes(x.layout.nbytes + GUARD_BYTES)
-        for launch, ends in zip(moves, pairwise(stops), strict=False):
-            arena = self._launch(*launch, arena, *ends, table, backwards)
-        return np.frombuffer(arena, np.uint8, size)
+        elif case.module:
+            table = indices.tobytes()
+        else:
+            table = source.table_of(
+                indices.argsort() if plans.first.scatters else indices
+            ).tobytes()
+        first, *copy_back = launches[len(making) :]
+        target = y
+        if copy_back:  # through a temporary, just past the arena
+            target = Placed(y.layout.fresh(), len(arena))
+            arena += bytes(y.layout.nbytes + GUARD_BYTES)
+        arena = self._launch(*first, arena, [x, target, *z], b"" if z else table, backwards)
+        if copy_back:
+            arena = self._launch(*copy_back[0], arena, [target, y], b"", backwards)
+        return np.frombuffer(arena, np.uint8, len(before))
 
     def _tabulate(self, launches, indices, backwards):
         table_bytes = source.table_of(indices).nbytes
@@ -81,16 +89,17 @@ class Simulator:
         table = Placed(Layout((table_bytes,), (1,), 1, 0), indices.nbytes + GUARD_BYTES)
         arena = indices.tobytes() + b"\xff" * (GUARD_BYTES + table_bytes)
         for launch in launches:
-            arena = self._launch(*launch, arena, buffer, table, b"", backwards)
+            arena = self._launch(*launch, arena, [buffer, table], b"", backwards)
         return arena[table.offset :]
 
-    def _launch(self, plan, order, arena, x, y, table, backwards):
+    def _launch(self, plan, order, arena, arrays, table, backwards):
+        x, y, z = [*arrays, arrays[0]][:3]
         request = struct.pack(
-            "16q",
+            "19q",
             list(self._instances[plan.family]).index(source.name_expression(plan, order)),
             *(*plan.grid, *plan.block, plan.shared_bytes, backwards),
             *(len(arena), len(table), len(plan.shape)),
-            *(a.offset + edge for a in (x, y) for edge in (0, *a.layout.span)),
+            *(a.offset + edge for a in (x, y, z) for edge in (0, *a.layout.span)),
         )
         return subprocess.run(
             [self._folder / plan.family],

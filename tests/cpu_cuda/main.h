@@ -3,7 +3,9 @@
 struct Request {
   long long kernel, across, down, width, height, shared_bytes, backwards;
   long long arena_bytes, table_bytes, shape_bytes;
-  long long x, x_begin, x_end, y, y_begin, y_end;  // offsets in the arena
+  struct {
+    long long first, begin, end;
+  } x, y, z;  // offsets in the arena; z replaces an empty table
 };
 
 using Launcher = void (*)(const char*, char*, const void*, const char*, size_t);
@@ -11,7 +13,8 @@ using Launcher = void (*)(const char*, char*, const void*, const char*, size_t);
 template <class Shape>
 void bind(void (*kernel)(const char*, char*, const void*, Shape), const char* x, char* y,
           const void* table, const char* bytes, size_t size) {
-  shim::require(size == sizeof(Shape), "the planner and the kernel disagree on the argument's size");
+  shim::require(size == sizeof(Shape),
+                "the planner and the kernel disagree on the argument's size");
   Shape shape;
   memcpy(&shape, bytes, size);
   shim::kernel = [=] { kernel(x, y, table, shape); };
@@ -33,13 +36,14 @@ static char* read_bytes(size_t size) {
 int main() {
   const Request r = *(Request*)read_bytes(sizeof(Request));
   char* arena = read_bytes(r.arena_bytes);
-  const char* table = read_bytes(r.table_bytes);
-  launchers[r.kernel](arena + r.x, arena + r.y, table, read_bytes(r.shape_bytes), r.shape_bytes);
+  const char* table = r.table_bytes ? read_bytes(r.table_bytes) : arena + r.z.first;
+  launchers[r.kernel](arena + r.x.first, arena + r.y.first, table, read_bytes(r.shape_bytes),
+                      r.shape_bytes);
   ASAN_POISON_MEMORY_REGION(arena, r.arena_bytes);
-  ASAN_UNPOISON_MEMORY_REGION(arena + r.x_begin, r.x_end - r.x_begin);
-  ASAN_UNPOISON_MEMORY_REGION(arena + r.y_begin, r.y_end - r.y_begin);
-  shim::launch({(unsigned)r.across, (unsigned)r.down},
-               {(unsigned)r.width, (unsigned)r.height}, r.shared_bytes, r.backwards);
+  for (auto array : {r.x, r.y, r.z})
+    ASAN_UNPOISON_MEMORY_REGION(arena + array.begin, array.end - array.begin);
+  shim::launch({(unsigned)r.across, (unsigned)r.down}, {(unsigned)r.width, (unsigned)r.height},
+               r.shared_bytes, r.backwards);
   ASAN_UNPOISON_MEMORY_REGION(arena, r.arena_bytes);
   fwrite(arena, 1, r.arena_bytes, stdout);
 }

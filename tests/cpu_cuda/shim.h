@@ -14,17 +14,30 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define CUPERM_PTX  // stands in for kernels/ptx.cuh
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct Dimensions { unsigned x, y; };
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct Dimensions {
+  unsigned x, y;
+};
 static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-template <class T> T __ldg(const T* from) { return *from; }
+template <class T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }
@@ -33,7 +46,11 @@ namespace shim {
 
 constexpr int POISON = 0xA5, STACK_BYTES = 32768;
 
-struct Copy { uint4* to; uint4 value; };
+struct Copy {
+  char* to;
+  int bytes;
+  char value[16];
+};
 struct Fiber {
   ucontext_t context;
   std::vector<Copy> copies;
@@ -95,12 +112,31 @@ inline void __syncthreads() { swapcontext(&shim::running->context, &shim::schedu
 inline void __builtin_assume(bool fact) { shim::require(fact, "an assumption is false"); }
 inline char* shared_memory() { return shim::shared; }
 
-inline void copy_async(char* to, const char* from) {
-  shim::running->copies.push_back({(uint4*)to, *(const uint4*)from});
-  memset(to, shim::POISON, 16);
+template <int BYTES, bool PREFETCH = false>
+void copy_async(char* to, const char* from, bool wanted = true) {
+  if (!wanted) return;
+  shim::require(((size_t)to | (size_t)from) % BYTES == 0, "an asynchronous copy is misaligned");
+  memcpy(shim::running->copies.emplace_back(shim::Copy{to, BYTES}).value, from, BYTES);
+  memset(to, shim::POISON, BYTES);
 }
 
+template <class Access>
+void store_if(bool wanted, char* to, Access value) {
+  if (wanted) *(Access*)to = value;
+}
+
+inline void compute_now(const char*&) {}
+
 inline void wait_for_copies() {
-  for (const shim::Copy& copy : shim::running->copies) *copy.to = copy.value;
+  for (const shim::Copy& copy : shim::running->copies) memcpy(copy.to, copy.value, copy.bytes);
   shim::running->copies.clear();
 }
+
+template <class Float, class Bits>
+Bits add_as(Bits a, Bits b) {
+  return __builtin_bit_cast(Bits,
+                            (Float)(__builtin_bit_cast(Float, a) + __builtin_bit_cast(Float, b)));
+}
+constexpr auto add_float16 = add_as<_Float16, unsigned short>;
+constexpr auto add_float32 = add_as<float, unsigned>;
+constexpr auto add_float64 = add_as<double, unsigned long long>;

@@ -1,0 +1,150 @@
+"""One checked call.
+
+Its arrays lie in one arena of random bytes with guards between them. Comparing the whole arena
+afterwards shows a wrong result, a missed element and a stray write alike.
+"""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm import _rules
+from cuperm._commands.views import view
+from cuperm._gpu import buffers, source
+from cuperm._order import Order
+from cuperm._planning.choose import Route, route
+from cuperm._planning.layout import SLOT, Layout
+from cuperm._planning.plan import Gpu, Plan, round_up
+
+GUARD_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array in an arena."""
+
+    layout: Layout
+    offset: int  # of its first element, in bytes
+
+    def within(self, arena: NDArray[np.uint8]) -> NDArray[Any]:
+        shape, strides = self.layout.shape, self.layout.strides
+        return np.ndarray(shape, f"V{self.layout.itemsize}", arena, self.offset, strides)
+
+
+@dataclass(frozen=True)
+class Arena:
+    inputs: tuple[Placed, ...]
+    y: Placed
+    size: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """A permutation of `axis`, unless `axes` makes it a transposition or `add` a sum."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    axis: int = -1
+    x: str = "dense"  # a view's name
+    out: str | None = None  # a view's name; or "x" or "shifted", at x or one element past it
+    specialize: bool = False
+    module: Literal["forward", "inverse", None] = None  # a method of Permute to call instead
+    axes: tuple[int, ...] | None = None
+    add: str | None = None  # a dtype
+    z: str = "dense"  # the second operand's view
+
+    def __str__(self) -> str:
+        if self.add:
+            operation = f"plus {self.z} {self.add}"
+        elif self.axes:
+            operation = f"axes {self.axes}"
+        else:
+            order = "compiled in" if self.specialize else "a table"
+            operation = f"axis {self.axis}, {f'Permute.{self.module}' if self.module else order}"
+        out = f", out {self.out}" if self.out else ""
+        return f"{self.shape} of {self.itemsize} B, x {self.x}{out}, {operation}"
+
+    @property
+    def permutes(self) -> bool:
+        return not (self.axes or self.add)
+
+    def indices(self) -> NDArray[np.int64]:
+        return self._random().permutation(self.shape[self.axis])
+
+    def buffer(self) -> NDArray[np.int64]:
+        """What a Permute must hold for `module` to apply `indices`."""
+        return np.argsort(self.indices()) if self.module == "inverse" else self.indices()
+
+    @cached_property
+    def arena(self) -> Arena:
+        x, end = self._place(self.x, self.shape, GUARD_BYTES)
+        y_shape = tuple(self.shape[axis] for axis in self.axes) if self.axes else self.shape
+        if self.out in ("x", "shifted"):
+            start = GUARD_BYTES + self.itemsize * (self.out == "shifted")
+            y, y_end = self._place(self.x, y_shape, start)
+        else:
+            y, y_end = self._place(self.out or "dense", y_shape, end)
+        if not self.add:
+            return Arena((x,), y, max(end, y_end))
+        z, end = self._place(self.z, self.shape, max(end, y_end))
+        return Arena((x, z), y, end)
+
+    def contents(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """The arena before the call, and as it must be after it."""
+        before = np.frombuffer(self._random().bytes(self.arena.size), np.uint8).copy()
+        if self.add and "float" in self.add:
+            before &= 0xBF  # no NaN, whose bits a sum does not promise
+        x, *z = (placed.within(before) for placed in self.arena.inputs)
+        if self.add:
+            result = (x.view(self.add) + z[0].view(self.add)).view(x.dtype)
+        else:
+            result = x.transpose(self.axes) if self.axes else x.take(self.indices(), self.axis)
+        after = before.copy()
+        self.arena.y.within(after)[...] = result
+        return before, after
+
+    def route(self, gpu: Gpu) -> Route:
+        inputs, y = self.arena.inputs, self.arena.y
+        layouts = tuple(x.layout.transposed(self.axes) if self.axes else x.layout for x in inputs)
+        axis = self.axis % len(self.shape) if self.permutes else None
+        return route(layouts, y.layout, axis, gpu, tuple(y.offset - x.offset for x in inputs))
+
+    def launches(self, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
+        """What the call would run on such a GPU."""
+        x = self.arena.inputs[0].layout
+        if not x.nbytes:
+            return []
+        if self.module:
+            return buffers.steps(x, self.axis % len(self.shape), self.module == "inverse", gpu)
+        plans = self.route(gpu)
+        kind = source.plus(_rules.number_type(self.add)) if self.add else source.IDENTITY
+        if self.permutes:
+            kind = Order(self.indices(), self.specialize).for_plan(plans.first).kernel_type
+        copy_back = [(plans.copy_back, source.IDENTITY)] if plans.copy_back else []
+        return [(plans.first, kind), *copy_back]
+
+    def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
+        """The first difference between two arenas, in words."""
+        if np.array_equal(got, wanted):
+            return None
+        y = self.arena.y
+        if len(wrong := np.argwhere(y.within(got) != y.within(wanted))):
+            at = tuple(wrong[0].tolist())
+            bits, right = (bytes(y.within(arena)[at])[::-1].hex() for arena in (got, wanted))
+            return f"y{list(at)} is 0x{bits}, not 0x{right}"
+        byte = int((got != wanted).argmax())
+        return f"a byte {byte - y.offset} from y, outside it, is {got[byte]}, not {wanted[byte]}"
+
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(zlib.crc32(str(self).encode()))
+
+    def _place(self, name: str, shape: tuple[int, ...], start: int) -> tuple[Placed, int]:
+        lying = view(name, shape)
+        offset = start + lying.offset * self.itemsize
+        strides = tuple(stride * self.itemsize for stride in lying.strides)
+        end = round_up(start + lying.buffer_size * self.itemsize, SLOT) + GUARD_BYTES
+        return Placed(Layout(shape, strides, self.itemsize, offset % SLOT), offset), end

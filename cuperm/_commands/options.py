@@ -1,0 +1,82 @@
+"""What the options of `cuperm run` describe."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from cuperm import Permutation, _rules
+
+REFERENCE_SHAPE = (10, 36)
+
+DTYPES = [
+    *["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+    *["float16", "float32", "float64", "complex64", "complex128"],
+]
+TORCH_ONLY_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """A permutation of `axis`, or if there is none, a transposition by `axes`."""
+
+    shape: tuple[int, ...]
+    permutation: Permutation | None = None
+    axis: int | None = None
+    axes: tuple[int, ...] = ()
+
+
+def parse_transposition(shape: tuple[int, ...] | None, axes: tuple[int, ...]) -> Reordering:
+    if shape is None and len(axes) != len(REFERENCE_SHAPE):
+        raise ValueError(f"--transpose names {len(axes)} axes; give a --shape with as many")
+    shape = shape or REFERENCE_SHAPE
+    return Reordering(shape, axes=_rules.checked_axes(len(shape), axes))
+
+
+def parse_permutation(
+    shape: tuple[int, ...] | None, axis: int, perm: str, seed: int, one_based: bool
+) -> Reordering:
+    named = {
+        "random": lambda n: Permutation.random(n, seed),
+        "reverse": Permutation.reverse,
+        "interleave": Permutation.interleave,
+        "bit-reversal": Permutation.bit_reversal,
+    }
+    extents = list(shape or REFERENCE_SHAPE)
+    axis = _rules.axis_within(len(extents), axis)
+    if perm in named:
+        if one_based:
+            raise ValueError("--one-based goes with a list of indices")
+        permutation = named[perm](extents[axis])
+    else:
+        permutation = _listed(perm, one_based, list(named))
+        if shape is None:
+            extents[axis] = len(permutation)
+    _rules.checked_axis(extents, axis, len(permutation))
+    return Reordering(tuple(extents), permutation, axis)
+
+
+def _listed(perm: str, one_based: bool, names: list[str]) -> Permutation:
+    cells = re.split(r"\s*,\s*|\s+", perm.strip("[](), "))
+    if not all(re.fullmatch(r"-?[0-9]+", cell) for cell in cells):
+        raise ValueError(f"--perm is {perm!r}; it must be {', '.join(names)} or a list like 2,0,1")
+    indices = [int(cell) for cell in cells]
+    if sorted(indices) == list(range(1, len(indices) + 1)):
+        if not one_based:
+            raise ValueError(
+                f"--perm holds 1 to {len(indices)}, so it is one-based; add --one-based"
+            )
+        return Permutation([index - 1 for index in indices])
+    if one_based:
+        raise ValueError(f"with --one-based, --perm must hold each of 1 to {len(indices)} once")
+    return Permutation(indices)
+
+
+def parse_dtype(name: str, backend: str) -> torch.dtype:
+    known = DTYPES + (TORCH_ONLY_DTYPES if backend == "torch" else [])
+    if name not in known:
+        raise ValueError(
+            f"--dtype is {name!r}; with {backend} it must be one of {', '.join(known)}"
+        )
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
