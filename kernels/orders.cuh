@@ -1,9 +1,8 @@
 // Where a kernel finds its indices. Each kernel takes one of these types as a template argument,
 // which is how a permutation becomes a constant of the name expression.
 //
-// A table is 16-byte aligned, and after its last index it starts over for TABLE_PADDING entries
-// (or all of them, if there are fewer). One wide load can so run from a row's end into the next
-// row.
+// A table is 16-byte aligned, and after its last index it starts over for TABLE_PADDING entries,
+// or for all of them if there are fewer. One wide load can so run from one row into the next.
 #pragma once
 #include "sums.cuh"
 #include "words.cuh"
