@@ -55,7 +55,7 @@ def why_no_compiler() -> str | None:
 
         nvrtc.getVersion()
     except Exception as error:  # CuPy's loader has no one type for this
-        return f"CuPy or its compiler, NVRTC, does not load ({_first_line(error)})"
+        return f"CuPy or its compiler, NVRTC, does not load ({_headline(error)})"
     return None
 
 
@@ -103,5 +103,5 @@ def _cupy_builds() -> dict[str, str]:
     return builds
 
 
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:120]
+def _headline(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).split(": ")[0]
