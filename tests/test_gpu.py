@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import Permutation, add, permute
+from cuperm import Permutation, add, permute, transpose
+from cuperm._arrays import torch_tensors
 from cuperm._commands import check
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
@@ -245,3 +246,13 @@ def test_add_refuses_arrays_that_are_not_aligned(cupy):
     for a, out in [(packed, None), (x, packed)]:
         with pytest.raises(ValueError, match="aligned"):
             add(a, x, out=out)
+
+
+def test_a_repeated_torch_call_takes_the_inlined_path(monkeypatch):
+    """`torch_tensors.repeat` spells out the cache's key itself, and would miss in silence."""
+    p, x = shuffled(36, True), numbered(10, 36, device="cuda")
+    p(x), transpose(x)
+    for general in ("permute", "transpose"):
+        monkeypatch.delattr(torch_tensors, general)
+    assert_same_bits(p(x), taken(x, p))
+    assert_same_bits(transpose(x), x.T)
