@@ -256,3 +256,18 @@ def test_a_repeated_torch_call_takes_the_inlined_path(monkeypatch):
         monkeypatch.delattr(torch_tensors, general)
     assert_same_bits(p(x), taken(x, p))
     assert_same_bits(transpose(x), x.T)
+
+
+def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):
+    from cuperm._gpu import tables
+
+    p, x = shuffled(777, False), numbered(2, 777, device="cuda")
+    p(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        p(x)
+    torch.cuda.synchronize()
+    gc.collect()
+    retired, before = tables._retired, len(tables._retired)
+    monkeypatch.setattr(tables, "_retired", None)  # as the interpreter does at exit
+    del p
+    assert len(retired) == before + 1

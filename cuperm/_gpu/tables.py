@@ -22,6 +22,8 @@ class DeviceTable:
     for work on that stream alone. Any other stream gets a marker behind each launch.
     """
 
+    _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
+
     def __init__(self, order: Order, library: Library, device: int) -> None:
         self._markers: dict[tuple[int, int], driver.Marker] = {}
         self._device = device
@@ -55,7 +57,7 @@ class DeviceTable:
     def __del__(self) -> None:
         # No CUDA call here: the collector may run in the middle of a capture.
         if self._markers:
-            _retired.append((self._memory, list(self._markers.values())))
+            self._retire((self._memory, list(self._markers.values())))
 
 
 class TableLaunch(driver.Launch):
