@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 from cuperm._compiler import untraced
 from cuperm._gpu import source
 from cuperm._indices import checked_indices
+from cuperm._planning.formats import Deal, Exchange
 from cuperm._planning.plan import Plan
+from cuperm._planning.structure import Structure
+from cuperm._tables import deal, exchange, recognise
 
 if TYPE_CHECKING:
     from cuperm._gpu.calls import Call
@@ -30,7 +33,8 @@ class Order:
         self.is_compiled_in = specialize and self.length <= source.NAMED_LIMIT
         self.one_off = one_off
         self.calls: dict[Any, Call] = {}
-        self.tables: dict[int, DeviceTable] = {}
+        self.tables: dict[tuple[int, Exchange | Deal | None], DeviceTable] = {}
+        self._planned_types: dict[Exchange | Deal, source.OrderType] = {}
         # Two ways for a traced program to name this order; see `named`.
         self.key = ""
         self.text = ""
@@ -47,7 +51,16 @@ class Order:
         return cls(checked_indices(perm, "perm"), specialize=False, one_off=True)
 
     @cached_property
-    def kernel_type(self) -> source.OrderType:
+    def structure(self) -> Structure:
+        return recognise.structure_of(self.indices)
+
+    @property
+    def known_structure(self) -> Structure | None:
+        """What the planner is told. A one-off is not worth a search, nor planned tables."""
+        return None if self.one_off or self.length <= source.LITERAL_LIMIT else self.structure
+
+    @cached_property
+    def _plain_type(self) -> source.OrderType:
         if self.is_compiled_in:
             return source.compiled_in(self.indices)
         return source.run_time(self.length)
@@ -63,9 +76,37 @@ class Order:
         inverted[self.indices] = np.arange(self.length)
         return Order(inverted, self.specialize, one_off=self.one_off)
 
+    @cached_property
+    def _of_runs(self) -> "Order":
+        run = self.structure.run
+        return Order(self.indices[::run] // run, self.specialize)
+
     def for_plan(self, plan: Plan) -> "Order":
         """The order whose indices the plan's kernel reads."""
-        return self.inverse if plan.scatters else self
+        order = self._of_runs if plan.by_runs else self
+        return order.inverse if plan.scatters else order
+
+    def kernel_type(self, plan: Plan) -> source.OrderType:
+        """How the permutation stands in the plan's name expression."""
+        if plan.view:
+            return source.strided(plan.view) if self.specialize else source.IDENTITY
+        if not plan.tables:
+            return self.for_plan(plan)._plain_type
+        if self.needs_table(plan):
+            return source.PLANNED
+        if plan.tables not in self._planned_types:
+            self._planned_types[plan.tables] = source.named(self.table(plan).view(np.uint16))
+        return self._planned_types[plan.tables]
+
+    def needs_table(self, plan: Plan) -> bool:
+        return not plan.view and not self.for_plan(plan).is_compiled_in
+
+    def table(self, plan: Plan) -> NDArray[np.unsignedinteger]:
+        """What the plan's kernel reads in place of the indices."""
+        indices = self.for_plan(plan).indices
+        if isinstance(plan.tables, Exchange):
+            return exchange.build(indices, plan.tables)
+        return deal.build(indices, plan.tables) if plan.tables else source.table_of(indices)
 
     def spell_out(self) -> str:
         """Stored data: see "Exported programs" in docs/torch.md before changing this."""

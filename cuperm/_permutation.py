@@ -66,8 +66,9 @@ class Permutation:
         return result
 
     def explain(self, x: Any, axis: int = -1) -> str:
-        """Says which kernel ``self(x, axis)`` runs and why. Compiles and runs nothing."""
-        return adapter_for(x).explain(self._applied, x, checked_integer(axis, "axis"))
+        """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
+        kernels = adapter_for(x).explain(self._applied, x, checked_integer(axis, "axis"))
+        return f"{kernels}\nstructure found: {self._applied.structure}"
 
     @property
     @untraced

@@ -3,6 +3,7 @@
 //
 // A table is 16-byte aligned, and after its last index it starts over for TABLE_PADDING entries,
 // or for all of them if there are fewer. One wide load can so run from one row into the next.
+// The kernels for long rows take a Named or RunTime table too, but in a format of their own.
 #pragma once
 #include "sums.cuh"
 #include "words.cuh"
@@ -64,6 +65,11 @@ struct Buffer {
 struct Identity {
   static constexpr bool IS_TABLE = false, ADDS = false;
 };
+
+// A recognised pattern, which the planner has turned into the strides of a copy. Its numbers are
+// the first index, then an extent and a stride for each axis of the pattern, fastest first.
+template <i64... NUMBERS>
+struct Strided : Identity {};
 
 // No axis is permuted, and where a table would be the launch has a second array to add.
 template <class Number>

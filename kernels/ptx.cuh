@@ -58,6 +58,98 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+// Counters in global memory, by which one block waits for others.
+
+__device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
+
+// After a barrier, this publishes what the whole block has written.
+__device__ __forceinline__ void count_up(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned wanted) {
+  unsigned count;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (count < wanted);
+}
+
+// Clusters, from sm_90 on.
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// A barrier across the cluster, in two halves. It orders no writes: those are counted by a
+// Delivery.
+__device__ __forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Counts the bytes that asynchronous writes bring into this block's shared memory, round by round.
+struct Delivery {
+  unsigned long long state;
+
+  // Other threads may use it after the next cluster barrier.
+  __device__ __forceinline__ void open() {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+        "fence.proxy.async.shared::cta;" ::"r"(shared_address(this))
+        : "memory");
+  }
+
+  // One thread calls this once a round. Its own earlier writes count as delivered too.
+  __device__ __forceinline__ void expect(unsigned bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
+  __device__ __forceinline__ void wait(unsigned round) {
+    asm volatile(
+        "{ .reg .pred done; again:"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(round % 2)
+        : "memory");
+  }
+
+  // From global memory, through the copy engine. Both addresses and `bytes` are multiples of 16.
+  __device__ __forceinline__ void load(char* to, const char* from, unsigned bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+  // To another block of the cluster, where `to` and this Delivery are at the same offsets as here.
+  __device__ __forceinline__ void send(unsigned block, char* to, uint4 value) {
+    asm volatile(
+        "{ .reg .b32 to, counter;"
+        "mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 counter, %2, %0;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, "
+        "[counter]; }" ::"r"(block),
+        "r"(shared_address(to)), "r"(shared_address(this)), "r"(value.x), "r"(value.y),
+        "r"(value.z), "r"(value.w)
+        : "memory");
+  }
+};
+
+// Orders this thread's writes to shared memory before the copy engine's next.
+__device__ __forceinline__ void fence_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Hides that a value is the same in every round of a loop. The compiler would otherwise unpack it
+// ahead of the loop, into more registers than there are.
+__device__ __forceinline__ void keep_packed(unsigned& value) { asm volatile("" : "+r"(value)); }
+
 // CuPy compiles with -ftz=true, under which a plain `+` flushes float32 denormals to zero.
 __device__ __forceinline__ unsigned add_float32(unsigned a, unsigned b) {
   asm("add.rn.f32 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -37,8 +37,21 @@ __device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> s
   }
 }
 
+// With its elements of ELEMENT bytes in the other order.
+template <int ELEMENT, class Slot>
+__device__ __forceinline__ Slot mirrored(Slot slot) {
+  constexpr int COUNT = 16 / ELEMENT;
+  Pack<typename WordOf<ELEMENT>::Type, COUNT> given, turned;
+  given.access[0] = slot.access[0];
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) turned.word[k] = given.word[COUNT - 1 - k];
+  slot.access[0] = turned.access[0];
+  return slot;
+}
+
 // axes[AXIS] is the permuted one; a copy has -1.
-template <class Word, class Order, class Int, int RANK, int AXIS, int ITEMS>
+// If MIRRORED is not 0, a slice runs backwards through x, in elements of that many bytes.
+template <class Word, class Order, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED>
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesShape<Int, RANK> shape) {
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
@@ -52,7 +65,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
     if constexpr (AXIS >= 0)
       index = Order::at(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value);
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
-    from[item] = place.x + index * shape.x_step - skew;
+    from[item] = place.x + index * shape.x_step + (MIRRORED ? skew + MIRRORED - 16 : -skew);
     to[item] = place.y - skew;
     within[item] = 16 * place.coordinate[0] - skew;
   }
@@ -65,6 +78,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     if (first + item * threads >= shape.slots) return;
+    if constexpr (MIRRORED > 0) slots[item] = mirrored<MIRRORED>(slots[item]);
     if (PACK == 1 || slice.holds(within[item], 16)) {
       slots[item].store(y + to[item]);
     } else {

@@ -24,3 +24,10 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
             stop("torch sees no CUDA GPU")
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy

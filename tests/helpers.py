@@ -1,11 +1,15 @@
+import gc
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+
+from cuperm import Permutation
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -28,6 +32,21 @@ def numbered(*shape, device="cpu", dtype=torch.float32):
 
 def taken(x, p, axis=-1):
     return x.index_select(axis, torch.tensor(p.indices, device=x.device))
+
+
+def shuffled(n, specialize=True, seed=0):
+    return Permutation(np.random.default_rng(seed).permutation(n), specialize=specialize)
+
+
+def keep_busy():
+    """Holds up the current stream for some tens of milliseconds."""
+    torch.cuda._sleep(100_000_000)
+
+
+def churn():
+    """Overwrites whatever small blocks the current stream has just got back."""
+    gc.collect()
+    return [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in [512, 2560] * 200]
 
 
 def run_python(code):

@@ -9,7 +9,7 @@ from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
 from cuperm._commands.machine import why_no_compiler
 from cuperm._gpu import source
-from tests.gpus import T4
+from tests.gpus import H100, T4
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
@@ -17,14 +17,17 @@ def test_kernels_compile(architecture):
     if missing := why_no_compiler():
         pytest.skip(missing)
     cases = [case for case in quick_cases() if case.itemsize == 2]
-    assert compile_kernels(cases, T4, architecture) >= 10
+    gpu = H100 if architecture >= 90 else T4
+    families = {plan.family for case in cases for plan, _ in case.launches(gpu)}
+    assert len(families) == (7 if gpu is H100 else 6)
+    assert compile_kernels(cases, gpu, architecture) >= 10
 
 
 def test_headers_are_pasted_in_once():
     for file in source.KERNELS.glob("*.cu"):
         text = source.family_source(file.stem)
         assert "#include" not in text
-        assert text.count("struct Pack {") == 1
+        assert text.count("struct Pack {") == (file.stem != "probe")
 
 
 def test_python_and_cuda_pad_tables_alike():

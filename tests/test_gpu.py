@@ -14,38 +14,16 @@ from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import T4
-from tests.helpers import assert_same_bits, numbered, run_python, taken
+from tests.helpers import assert_same_bits, churn, keep_busy, numbered, run_python, shuffled, taken
 
 pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("specialize", [True, False])
 
 
-@pytest.fixture
-def cupy():
-    import cupy
-
-    return cupy
-
-
-def shuffled(n, specialize, seed=0):
-    return Permutation(np.random.default_rng(seed).permutation(n), specialize=specialize)
-
-
-def keep_busy():
-    """Holds up the current stream for some tens of milliseconds."""
-    torch.cuda._sleep(100_000_000)
-
-
-def churn():
-    """Overwrites whatever small blocks the current stream has just got back."""
-    gc.collect()
-    return [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in [512, 2560] * 200]
-
-
 def test_plans_for_a_smaller_gpu(monkeypatch):
     from cuperm._gpu import driver
 
-    monkeypatch.setattr(driver, "gpu", lambda device: T4)
+    monkeypatch.setattr(driver, "gpu", lambda *_: T4)
     edges = [Case((50, n), 4, x="offset", out=out) for n in (16_380, 16_385) for out in ("x", None)]
     for case in [*list(quick_cases())[::5], *edges]:
         result = check.check_case(case, Machine("cuda", "T4"))
@@ -228,7 +206,8 @@ def test_libraries_do_not_mix(cupy):
         (3, True, "Literal<2, 1, 0>"),
         (1024, True, "Literal<1023, 1022,"),
         (1025, True, "Named<order_"),
-        (65537, True, "RunTime<u32>"),
+        (65537, True, "Strided<65536, 65537, -1>"),
+        (65537, False, "Identity"),
         (3, False, "RunTime<u16>"),
     ],
 )

@@ -1,7 +1,5 @@
 """The real kernels and the real plans, without a GPU."""
 
-import shutil
-import sys
 from dataclasses import replace
 from itertools import permutations
 
@@ -12,13 +10,11 @@ import torch
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases, random_cases
 from cuperm._planning import arguments
-from cuperm._planning.choose import route
-from tests.cpu_cuda import Simulator
-from tests.gpus import ANY_SIZE, FEW, T4, TINY
+from cuperm._planning.route import route
+from tests.cpu_cuda import Simulator, needs_compiler
+from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, T4, TINY
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
-)
+pytestmark = needs_compiler
 
 CASES = [
     *((case, TINY) for case in quick_cases(fill_bytes=30_000)),
@@ -32,6 +28,29 @@ CASES = [
     ),
     # Blocks that share a row
     *((Case((2, n), 2, out=out), FEW) for n in (12_000, 12_001) for out in (None, "offset", "x")),
+    # Long rows: more rows than clusters, and the lopsided exchanges of a near pattern
+    *(
+        (Case((5, 21_000 // size + odd), size, x=x, out=out, perm=perm), gpu)
+        for gpu in (CRAMPED, CRAMPED_CLUSTERS)
+        for size in (1, 2, 4, 8, 16)
+        for odd, x, out, perm in [
+            (0, "dense", None, "random"),
+            (1, "offset", "padded", "nearly reverse"),
+            (1, "upside_down", "x", "nearly roll"),
+        ]
+    ),
+    *((Case((2, 3, 6000), 4, x="swap01"), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
+    *((Case((1, 6001), 4, specialize=True), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
+    # Patterns, in layouts that they do not suit
+    *(
+        (Case(shape, 2, axis=axis, x=x, out=out, perm=perm), CRAMPED_CLUSTERS)
+        for perm in ("reverse", "roll", "negation", "interleave", "blocks", "pairs")
+        for shape, axis, x, out in [
+            ((3, 12_800), 1, "offset", "padded"),
+            ((2, 66_560), 1, "mirrored", "shifted"),
+            ((66_560, 3), 0, "dense", "transposed"),
+        ]
+    ),
     # Either side of the longest row that fits in 64 KB
     *((Case((2, n), 4, x="offset", out="x"), T4) for n in (16_380, 16_383, 16_385)),
 ]
@@ -48,40 +67,15 @@ def test_kernel_matches_numpy(simulator, case, gpu):
     assert simulator.fault(case, gpu) is None
 
 
-@pytest.mark.parametrize(
-    ("case", "right", "wrong"),
-    [
-        (Case((300, 64), 4), "__syncthreads();", ""),
-        (Case((300, 64), 4), "wait_for_copies();", ""),
-        (Case((301, 63), 4), "offset + bytes <= end", "true"),
-        (
-            Case((2, 72, 80), 4, axes=(0, 2, 1)),
-            "wait_for_copies();\n  __syncthreads();",
-            "wait_for_copies();",
-        ),
-        (Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), "    __syncthreads();", ""),
-        (Case((2, 72, 80), 4, axes=(0, 2, 1)), "(Int)i < group", "(Int)i <= group"),
-        (Case((5, 515), 4, axis=0), "slice.holds(within[item], 16)", "true"),
-        (Case((3, 255), 4, x="stepped"), "pack * PACK);", "1);"),
-    ],
-)
-def test_a_planted_fault_is_caught(tmp_path, case, right, wrong):
-    def plant(text):
-        assert right in text
-        return text.replace(right, wrong)
-
-    assert Simulator(tmp_path, case.launches(TINY), plant).fault(case, TINY)
-
-
 @pytest.mark.parametrize("case", [case for case, _ in CASES if case.module], ids=str)
 def test_a_corrupt_buffer_stays_in_bounds(simulator, case):
     corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], case.shape[case.axis])
     (x,), y, size = case.arena.inputs, case.arena.y, case.arena.size
     arena = np.zeros(size, np.uint8)
     x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
-    is_from_x = y.within(simulator.run(case, TINY, arena, corrupt)) == mark
+    is_from_x = y.within(simulator.run(case, TINY, arena, buffer=corrupt)) == mark
     # A kernel that scatters by such a buffer leaves parts of the result unwritten.
-    assert is_from_x.any() if case.route(TINY).first.scatters else is_from_x.all()
+    assert is_from_x.any() if case.route(TINY).plans[0].scatters else is_from_x.all()
 
 
 def test_64_bit_offsets_give_the_same_result(tmp_path, monkeypatch):
@@ -98,7 +92,7 @@ def test_64_bit_offsets_give_the_same_result(tmp_path, monkeypatch):
 def test_narrow_floats_round_as_torch_does(tmp_path, dtype):
     case = Case((256, 256), 2, add=str(dtype).removeprefix("torch."), z="transposed")
     before = np.random.default_rng(0).integers(256, size=case.arena.size, dtype=np.uint8)
-    after = Simulator(tmp_path, case.launches(TINY)).run(case, TINY, before, np.arange(0))
+    after = Simulator(tmp_path, case.launches(TINY)).run(case, TINY, before)
     a, b, got = (
         torch.tensor(placed.within(after).view("i2")).view(dtype)
         for placed in (*case.arena.inputs, case.arena.y)

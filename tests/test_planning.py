@@ -1,5 +1,6 @@
 """The pure layer: simplification, overlap, division and the choice of kernel."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -10,9 +11,9 @@ from hypothesis import strategies as st
 from cuperm._commands.case import Case
 from cuperm._gpu import source
 from cuperm._planning.arguments import divisor
-from cuperm._planning.choose import route
 from cuperm._planning.layout import Layout, overlap, overlaps_itself
 from cuperm._planning.problem import simplify
+from cuperm._planning.route import route
 from tests.gpus import H100, T4
 
 VIEWS = ["dense", "offset", "columns", "padded", "swap01", "reversed", "stepped", "mirrored"]
@@ -117,7 +118,7 @@ def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
 
 
 def assert_within_limits(found, gpu):
-    for plan in filter(None, (found.first, found.copy_back)):
+    for plan in filter(None, (*found.plans, found.copy_back)):
         assert 1 <= plan.grid[0] < 2**31
         assert 1 <= plan.grid[1] < 2**16
         assert 32 <= plan.block[0] * plan.block[1] <= 1024
@@ -135,18 +136,26 @@ def assert_within_limits(found, gpu):
         (Case((8192, 464, 49), 2, axis=1), "rows"),
         (Case((4096, 7168), 2, axis=0), "slices"),
         (Case((4096, 5121), 2, axis=0), "slices"),
+        (Case((2048, 128_256), 2), "cluster"),
+        (Case((2048, 100_000), 2), "cluster"),
+        (Case((2048, 100_000), 2, out="x"), "cluster"),
+        (Case((1, 128_256), 2), "gather"),
+        (Case((2048, 128_256), 2, module="forward"), "gather"),
+        (Case((128, 2**20), 4), "passes"),
+        (Case((1, 2**20), 4), "gather"),
+        (Case((128, 2**20), 16), "gather"),
     ],
     ids=str,
 )
 def test_the_family_chosen(case, family):
-    assert plans(case).first.family == family
+    assert plans(case).plans[0].family == family
 
 
 def test_a_temporary_only_where_memory_is_truly_shared():
     assert plans(Case((1, 4096), 2, out="x")).copy_back is None
     assert plans(Case((9, 30, 512), 2, axis=1, x="offset", out="x")).copy_back is None
     assert plans(Case((9, 4096), 2, out="shifted")).copy_back
-    assert plans(Case((9, 2**17), 2, out="x")).copy_back
+    assert plans(Case((9, 2**21), 2, out="x")).copy_back
     half = Layout((100, 8), (64, 4), 4, 0)
     assert route((half,), half, 1, H100, (32,)).copy_back is None
 
@@ -154,12 +163,22 @@ def test_a_temporary_only_where_memory_is_truly_shared():
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
 def test_batch_sizes_share_a_few_kernels(n, itemsize):
     batches = [*range(1, 601), *(3**k for k in range(6, 13))]
-    found = (plans(Case((batch, n), itemsize)).first for batch in batches)
+    found = (plans(Case((batch, n), itemsize)).plans[0] for batch in batches)
     assert len({source.name_expression(plan, source.run_time(n)) for plan in found}) <= 5
 
 
 @pytest.mark.parametrize("item", [(4096,), (64, 48), (3, 32, 32)])
 def test_a_changing_batch_transposes_with_few_kernels(item):
     axes = (1, 0) if len(item) == 1 else (0, *range(2, len(item) + 1), 1)
-    found = (plans(Case((batch, *item), 4, axes=axes)).first for batch in range(1, 601))
+    found = (plans(Case((batch, *item), 4, axes=axes)).plans[0] for batch in range(1, 601))
     assert len({source.name_expression(plan, source.IDENTITY) for plan in found}) <= 12
+
+
+@pytest.mark.parametrize("gpu", [H100, T4], ids=["H100", "T4"])
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
+@pytest.mark.parametrize("n", [65_537, 240_000, 700_001, 2**21])
+def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
+    case = Case((4096, n), itemsize)
+    (plan,) = plans(case, gpu).plans
+    assert case.order().table(plan).nbytes <= 8 * n
+    assert plans(replace(case, shape=(301, n), x="offset"), gpu).plans[0].tables == plan.tables

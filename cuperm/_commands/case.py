@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _rules
+from cuperm._commands.indices import indices_of
 from cuperm._commands.views import view
 from cuperm._gpu import buffers, source
 from cuperm._order import Order
-from cuperm._planning.choose import Route, route
 from cuperm._planning.layout import SLOT, Layout
-from cuperm._planning.plan import Gpu, Plan, round_up
+from cuperm._planning.plan import Gpu, Plan
+from cuperm._planning.route import Route, route
+from cuperm._planning.sizes import round_up
 
 GUARD_BYTES = 64
 
@@ -56,6 +58,7 @@ class Case:
     axes: tuple[int, ...] | None = None
     add: str | None = None  # a dtype
     z: str = "dense"  # the second operand's view
+    perm: str = "random"  # a name from indices.py
 
     def __str__(self) -> str:
         if self.add:
@@ -64,7 +67,8 @@ class Case:
             operation = f"axes {self.axes}"
         else:
             order = "compiled in" if self.specialize else "a table"
-            operation = f"axis {self.axis}, {f'Permute.{self.module}' if self.module else order}"
+            order = f"Permute.{self.module}" if self.module else order
+            operation = f"axis {self.axis}, {self.perm}, {order}"
         out = f", out {self.out}" if self.out else ""
         return f"{self.shape} of {self.itemsize} B, x {self.x}{out}, {operation}"
 
@@ -73,7 +77,10 @@ class Case:
         return not (self.axes or self.add)
 
     def indices(self) -> NDArray[np.int64]:
-        return self._random().permutation(self.shape[self.axis])
+        return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
+
+    def order(self) -> Order:
+        return Order(self.indices(), self.specialize)
 
     def buffer(self) -> NDArray[np.int64]:
         """What a Permute must hold for `module` to apply `indices`."""
@@ -111,7 +118,9 @@ class Case:
         inputs, y = self.arena.inputs, self.arena.y
         layouts = tuple(x.layout.transposed(self.axes) if self.axes else x.layout for x in inputs)
         axis = self.axis % len(self.shape) if self.permutes else None
-        return route(layouts, y.layout, axis, gpu, tuple(y.offset - x.offset for x in inputs))
+        distances = tuple(y.offset - x.offset for x in inputs)
+        structure = self.order().known_structure if self.permutes and not self.module else None
+        return route(layouts, y.layout, axis, gpu, distances, structure)
 
     def launches(self, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
         """What the call would run on such a GPU."""
@@ -120,12 +129,11 @@ class Case:
             return []
         if self.module:
             return buffers.steps(x, self.axis % len(self.shape), self.module == "inverse", gpu)
-        plans = self.route(gpu)
+        found = self.route(gpu)
         kind = source.plus(_rules.number_type(self.add)) if self.add else source.IDENTITY
-        if self.permutes:
-            kind = Order(self.indices(), self.specialize).for_plan(plans.first).kernel_type
-        copy_back = [(plans.copy_back, source.IDENTITY)] if plans.copy_back else []
-        return [(plans.first, kind), *copy_back]
+        kinds = map(self.order().kernel_type, found.plans) if self.permutes else [kind]
+        copy_back = [(found.copy_back, source.IDENTITY)] if found.copy_back else []
+        return [*zip(found.plans, kinds, strict=True), *copy_back]
 
     def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
         """The first difference between two arenas, in words."""

@@ -20,7 +20,29 @@ _EXTENTS = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 46, 64, 100, 129, 255, 256,
 def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     """`fill_bytes` is the size from which an array counts as large on the GPU in hand."""
     yield from _permutations(fill_bytes)
+    yield from _long_rows(fill_bytes)
     yield from _transpositions(fill_bytes // 4)
+
+
+def _long_rows(fill_bytes: int) -> Iterator[Case]:
+    def many(length: int, itemsize: int, **options: Any) -> Case:
+        return Case((max(2, 2 * fill_bytes // length), length), itemsize, **options)
+
+    # On a cluster
+    yield many(128_256, 2)
+    yield many(70_001, 4, x="offset", perm="nearly roll")
+    yield many(250_001, 1, out="x")
+    yield many(30_000, 8, specialize=True)
+    # In two passes
+    yield many(900_000, 2)
+    yield many(800_001, 4, out="offset")
+    # With structure
+    for size in (1, 4):
+        yield Case((2, 80_000), size, perm="reverse")
+    yield Case((2, 70_001), 2, perm="reverse", x="offset", specialize=True)
+    yield Case((2, 70_001), 4, perm="roll")
+    yield Case((2, 2**17), 4, perm="bit_reversal", specialize=True)
+    yield Case((2, 76_800), 2, perm="blocks", specialize=True)
 
 
 def _transpositions(fill_bytes: int) -> Iterator[Case]:

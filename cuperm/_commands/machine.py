@@ -1,8 +1,6 @@
 """Whether this machine can run kernels, and if not, whether that is a fault."""
 
-import ctypes
 import platform
-import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import cuperm
+from cuperm._gpu import libcuda
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY
@@ -61,7 +60,7 @@ def why_no_compiler() -> str | None:
 
 def _why_no_gpu() -> str | None:
     try:
-        status = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0)
+        status = libcuda.load().cuInit(0)
     except OSError:
         if Path("/dev/nvidiactl").exists():
             raise UnusableError(

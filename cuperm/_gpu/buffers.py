@@ -9,9 +9,9 @@ from cuperm._gpu import source
 from cuperm._gpu.calls import remember
 from cuperm._gpu.library import Library
 from cuperm._planning import tabulate
-from cuperm._planning.choose import route
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.plan import Gpu, Plan
+from cuperm._planning.route import route
 
 if TYPE_CHECKING:
     from cuperm._gpu.driver import Launch
@@ -50,7 +50,7 @@ def permute(
 def steps(x: Layout, axis: int, inverse: bool, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
     """The launches of a call. The last one permutes; any before it make its table."""
     length = x.shape[axis]
-    plan = route((x,), x.fresh(), axis, gpu).first
+    plan = route((x,), x.fresh(), axis, gpu).plans[0]
     inverse ^= plan.scatters
     # Staged rows would read 8 bytes of buffer for every word, tile after tile.
     if not inverse and plan.family != "rows":

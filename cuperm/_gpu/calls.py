@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cuperm import _rules
 from cuperm._gpu import source
 from cuperm._gpu.library import Library
-from cuperm._planning.choose import route
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.plan import Plan
+from cuperm._planning.route import Route, route
+from cuperm._planning.structure import Structure
 
 if TYPE_CHECKING:
     from cuperm._gpu.driver import Launch
@@ -33,13 +34,30 @@ class Request:
     axis: int | None
     launch: Callable[[Plan], "Launch"]
     new_result: Callable[[], Any]
+    structure: Structure | None = None
+
+    def route(self, y: Layout, distances: tuple[int | None, ...] = ()) -> Route:
+        from cuperm._gpu import driver
+
+        return route(self.inputs, y, self.axis, driver.gpu(self.device), distances, self.structure)
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """Launches that each start at their own offsets into x and y."""
+
+    launches: list[tuple["Launch", int, int]]
+
+    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
+        for launch, x_offset, y_offset in self.launches:
+            launch.run(x + x_offset, y + y_offset, stream, table)
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     device: int
     new_result: Callable[[], Any]
-    launch: "Launch | None" = None  # None for an empty array
+    launch: "Launch | Parts | None" = None  # None for an empty array
     copy_back: "Launch | None" = None
     swapped: bool = False
     near: tuple[range, ...] = ()  # for each input, the distances to out at which spans intersect
@@ -52,12 +70,13 @@ def prepare(request: Request, out: Layout | None = None, distances: Sequence[int
     if not y.nbytes:
         return Call(request.device, request.new_result)
     near = tuple(range(x.span[0] - y.span[1] + 1, x.span[1] - y.span[0]) for x in request.inputs)
-    gpu = driver.gpu(request.device)
-    plans = route(request.inputs, y, request.axis, gpu, _within(distances, near))
-    launch, copy_back = request.launch(plans.first), None
-    if plans.copy_back:
-        copy_back = driver.Launch(plans.copy_back, source.IDENTITY, request.device)
-    return Call(request.device, request.new_result, launch, copy_back, plans.swapped, near)
+    found = request.route(y, _within(distances, near))
+    parts = [(request.launch(plan), *plan.offsets) for plan in found.plans]
+    launch = Parts(parts) if any(any(plan.offsets) for plan in found.plans) else parts[0][0]
+    copy_back = None
+    if found.copy_back:
+        copy_back = driver.Launch(found.copy_back, source.IDENTITY, request.device)
+    return Call(request.device, request.new_result, launch, copy_back, found.swapped, near)
 
 
 def write_into(
@@ -90,28 +109,27 @@ def write_into(
         call.launch.run(x, out_address, stream, *z)
         return
 
-    from cuperm._gpu import driver, tables
+    from cuperm._gpu import tables
 
     temporary = call.new_result()
     call.launch.run(x, library.address(temporary), stream, *z)
     call.copy_back.run(library.address(temporary), out_address, stream)
-    if not library.reserves_captured_memory and driver.is_capturing(stream):
-        tables.captured.append(temporary)
+    tables.keep_if_captured(temporary, library, stream)
 
 
 def explain(request: Request, order_type: Callable[[Plan], source.OrderType]) -> str:
-    from cuperm._gpu import driver
-
     y = request.inputs[0].fresh()
     if not y.nbytes:
         return "no kernel: x is empty"
-    plan = route(request.inputs, y, request.axis, driver.gpu(request.device)).first
-    shown = order_type(plan)
-    if len(shown.name) > 200:
-        shown = replace(shown, name=textwrap.shorten(shown.name, 80, placeholder=" ...>"))
+    return "\n".join(_described(plan, order_type(plan)) for plan in request.route(y).plans)
+
+
+def _described(plan: Plan, order: source.OrderType) -> str:
+    if len(order.name) > 200:
+        order = replace(order, name=textwrap.shorten(order.name, 80, placeholder=" ...>"))
     return (
         f"kernel: {plan.family}, because {plan.reason}\n"
-        f"name expression: {source.name_expression(plan, shown)}\n"
+        f"name expression: {source.name_expression(plan, order)}\n"
         f"grid: {plan.grid[0]:,} x {plan.grid[1]}; block: {plan.block[0]} x {plan.block[1]}; "
         f"shared memory: {plan.shared_bytes:,} bytes"
     )

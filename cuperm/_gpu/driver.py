@@ -13,10 +13,14 @@ import numpy as np
 from cupy.cuda import driver, nvrtc, runtime
 from numpy.typing import NDArray
 
-from cuperm._gpu import source
+from cuperm._gpu import libcuda, source
 from cuperm._planning.plan import Gpu, Plan
 
 PER_THREAD_STREAM: int = runtime.streamPerThread
+PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
+
+_CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
+_LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 
 _current_context = driver.ctxGetCurrent
 _launch_kernel = driver.launchKernel
@@ -39,14 +43,28 @@ def gpu(device: int) -> Gpu:
     def attribute(which: int) -> int:
         return int(runtime.deviceGetAttribute(which, device))
 
+    shared_bytes = attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin)
+
+    @cache
+    def clusters(blocks: int) -> int:
+        if not attribute(_CLUSTER_LAUNCH):
+            return 0
+        probe, _ = load_kernel("probe", "probe", "", device, True)
+        with on_device(device):
+            return libcuda.resident_clusters(probe.ptr, blocks, shared_bytes)
+
     return Gpu(
         multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
-        shared_bytes=attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        shared_bytes=shared_bytes,
+        l2_bytes=attribute(runtime.cudaDevAttrL2CacheSize),
+        clusters=clusters,
     )
 
 
 @cache  # unbounded: a CUDA graph may hold any kernel that has ever run
-def load_kernel(family: str, expression: str, declaration: str, device: int) -> tuple[Any, int]:
+def load_kernel(
+    family: str, expression: str, declaration: str, device: int, large_clusters: bool
+) -> tuple[Any, int]:
     """A compiled kernel, and the context it lives in."""
     with on_device(device):
         module = cupy.RawModule(
@@ -56,6 +74,8 @@ def load_kernel(family: str, expression: str, declaration: str, device: int) -> 
         )
         kernel = module.get_function(expression)
         kernel.max_dynamic_shared_size_bytes = gpu(device).shared_bytes
+        if large_clusters:
+            driver.funcSetAttribute(kernel.kernel.ptr, _LARGE_CLUSTERS, 1)
         return kernel.kernel, _current_context()
 
 
@@ -65,7 +85,8 @@ class _ArgumentSlots(threading.local):
     def __init__(self) -> None:
         values = ctypes.create_string_buffer(4096)  # CUDA's limit
         first = ctypes.addressof(values)
-        self._pointers = (ctypes.c_void_p * 4)(first, first + 8, first + 16, first + 24)
+        # The shape is the fourth argument, but lies last here as its size varies.
+        self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
         self.both = memoryview(values), ctypes.addressof(self._pointers)
 
 
@@ -81,15 +102,17 @@ class Launch:
 
     def __init__(self, plan: Plan, order: source.OrderType, device: int) -> None:
         expression = source.name_expression(plan, order)
-        kernel, self._context = load_kernel(plan.family, expression, order.declaration, device)
+        kernel, self._context = load_kernel(
+            plan.family, expression, order.declaration, device, plan.cluster > PORTABLE_CLUSTER
+        )
         self._geometry = (kernel.ptr, *plan.grid, *plan.block, plan.shared_bytes)
         self._shape = plan.shape
-        self._write = struct.Struct(f"PPP{len(plan.shape)}s").pack_into
+        self._write = struct.Struct(f"PPPP{len(plan.shape)}s").pack_into
 
-    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
+    def run(self, x: int, y: int, stream: int, table: int = 0, counters: int = 0) -> None:
         """For a sum, `table` is the address of the second operand."""
         values, pointers = _slots.both
-        self._write(values, 0, x, y, table, self._shape)
+        self._write(values, 0, x, y, table, counters, self._shape)
         kernel, across, down, width, height, shared_bytes = self._geometry
         previous = _current_context()
         # They differ on a thread's first CUDA call, and for an array on another GPU.
@@ -116,6 +139,18 @@ def upload(values: NDArray[np.unsignedinteger], address: int, stream: int, *, wa
     )
     if wait:
         runtime.streamSynchronize(stream)
+
+
+def upload_beside_capture(values: NDArray[np.unsignedinteger]) -> tuple[Any, int]:
+    """Copies to new memory on the current device, outside the graph: its owner and address."""
+    with libcuda.beside_capture():
+        memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
+        upload(values, memory.ptr, stream.ptr, wait=True)
+    return memory, memory.ptr
+
+
+def zero(address: int, nbytes: int, stream: int) -> None:
+    runtime.memsetAsync(address, 0, nbytes, stream)
 
 
 class Marker:

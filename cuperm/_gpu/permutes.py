@@ -35,7 +35,7 @@ def permute_into(
 
 def explain(library: Library, order: Order, x: Any, address: int, axis: int) -> str:
     request = _request(library, order, x, address, axis)
-    return calls.explain(request, lambda plan: order.for_plan(plan).kernel_type)
+    return calls.explain(request, order.kernel_type)
 
 
 def _request(library: Library, order: Order, x: Any, address: int, axis: int) -> calls.Request:
@@ -44,9 +44,11 @@ def _request(library: Library, order: Order, x: Any, address: int, axis: int) ->
     def launch(plan: Plan) -> "Launch":
         from cuperm._gpu import driver, tables
 
-        if order.is_compiled_in:
-            return driver.Launch(plan, order.for_plan(plan).kernel_type, device)
-        return tables.TableLaunch(plan, order.for_plan(plan), library, device)
+        if not order.needs_table(plan):
+            return driver.Launch(plan, order.kernel_type(plan), device)
+        kind = tables.CountingLaunch if plan.counters else tables.TableLaunch
+        return kind(plan, order, library, device)
 
     axis = _rules.checked_axis(layout.shape, axis, order.length)
-    return calls.Request(device, (layout,), axis, launch, library.allocator(x, layout.shape))
+    new_result = library.allocator(x, layout.shape)
+    return calls.Request(device, (layout,), axis, launch, new_result, order.known_structure)

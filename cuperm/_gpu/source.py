@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._planning.plan import Plan
+from cuperm._planning.structure import Strided
 
 LITERAL_LIMIT = 1024
 NAMED_LIMIT = 65536
@@ -32,6 +33,7 @@ class OrderType:
 
 IDENTITY = OrderType("Identity", is_constant=False)
 BUFFER = OrderType("Buffer", is_constant=False)
+PLANNED = OrderType("RunTime<u16>", is_constant=False)
 
 
 def index_type(length: int) -> np.dtype[np.unsignedinteger]:
@@ -46,7 +48,11 @@ def table_of(indices: NDArray[np.int64]) -> NDArray[np.unsignedinteger]:
 def compiled_in(indices: NDArray[np.int64]) -> OrderType:
     if len(indices) <= LITERAL_LIMIT:
         return OrderType(f"Literal<{', '.join(map(str, indices.tolist()))}>")
-    table = table_of(indices)
+    return named(table_of(indices))
+
+
+def named(table: NDArray[np.unsignedinteger]) -> OrderType:
+    """An array of 16-bit entries, appended to the source."""
     name = f"order_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}"
     text = "".join(map("\\x{:x}".format, table.tolist()))
     return OrderType(
@@ -56,6 +62,11 @@ def compiled_in(indices: NDArray[np.int64]) -> OrderType:
 
 def run_time(length: int) -> OrderType:
     return OrderType(f"RunTime<u{8 * index_type(length).itemsize}>", is_constant=False)
+
+
+def strided(view: Strided) -> OrderType:
+    numbers = (view.first, *(number for axis in view.axes for number in axis))
+    return OrderType(f"Strided<{', '.join(map(str, numbers))}>")
 
 
 def plus(number_type: str) -> OrderType:

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 
-from cuperm._gpu import driver, source
+from cuperm._gpu import driver
 from cuperm._gpu.library import Library
 from cuperm._order import Order
 from cuperm._planning.plan import Plan
@@ -24,22 +24,26 @@ class DeviceTable:
 
     _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
 
-    def __init__(self, order: Order, library: Library, device: int) -> None:
+    def __init__(self, order: Order, plan: Plan, library: Library, device: int) -> None:
         self._markers: dict[tuple[int, int], driver.Marker] = {}
         self._device = device
         self._is_captured = False
         stream = library.stream(device)
         # That handle names a different stream in each thread.
         self._home = None if stream == driver.PER_THREAD_STREAM else stream
+        is_capturing = driver.is_capturing(stream)
+        # One call before a capture is enough, even if this layout wants another kind of table.
+        if is_capturing and not (order.is_compiled_in or order.calls):
+            raise RuntimeError(
+                "this permutation's table is not on the GPU yet, and cannot be sent during a "
+                "CUDA graph capture; call the permutation once before the capture"
+            )
+        values, lasting = order.table(plan), not order.one_off
         with driver.on_device(device):
-            if driver.is_capturing(stream):
-                raise RuntimeError(
-                    "this permutation's table is not on the GPU yet, and cannot be sent during a "
-                    "CUDA graph capture; call the permutation once before the capture"
-                )
+            if is_capturing:
+                self._memory, self.address = driver.upload_beside_capture(values)
+                return
             _free_retired()
-            values = source.table_of(order.indices)
-            lasting = not order.one_off
             self._memory, self.address = library.allocate(values.nbytes, device, lasting=lasting)
             driver.upload(values, self.address, stream, wait=lasting)
 
@@ -64,14 +68,35 @@ class TableLaunch(driver.Launch):
     """A launch whose indices are a DeviceTable."""
 
     def __init__(self, plan: Plan, order: Order, library: Library, device: int) -> None:
-        self._table = order.tables.get(device) or order.tables.setdefault(
-            device, DeviceTable(order, library, device)
+        tables, key = order.for_plan(plan).tables, (device, plan.tables)
+        self._table = tables.get(key) or tables.setdefault(
+            key, DeviceTable(order, plan, library, device)
         )
-        super().__init__(plan, order.kernel_type, device)
+        super().__init__(plan, order.kernel_type(plan), device)
 
-    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
-        super().run(x, y, stream, self._table.address)
+    def run(self, x: int, y: int, stream: int, table: int = 0, counters: int = 0) -> None:
+        super().run(x, y, stream, self._table.address, counters)
         self._table.note_use(stream)
+
+
+class CountingLaunch(TableLaunch):
+    """One that also needs counters. Each call has its own, as calls may run at the same time."""
+
+    def __init__(self, plan: Plan, order: Order, library: Library, device: int) -> None:
+        super().__init__(plan, order, library, device)
+        self._library, self._device, self._nbytes = library, device, 4 * plan.counters
+
+    def run(self, x: int, y: int, stream: int, table: int = 0, counters: int = 0) -> None:
+        with driver.on_device(self._device):
+            memory, counters = self._library.allocate(self._nbytes, self._device)
+            driver.zero(counters, self._nbytes, stream)
+        super().run(x, y, stream, counters=counters)
+        keep_if_captured(memory, self._library, stream)
+
+
+def keep_if_captured(temporary: object, library: Library, stream: int) -> None:
+    if not library.reserves_captured_memory and driver.is_capturing(stream):
+        captured.append(temporary)
 
 
 def _free_retired() -> None:

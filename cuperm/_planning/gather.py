@@ -4,8 +4,9 @@ from math import gcd, prod
 
 from cuperm._planning import arguments
 from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import Gpu, Plan, ceil_div
+from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Axis, Problem
+from cuperm._planning.sizes import ceil_div
 
 THREADS = 256
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd, inf, prod
 
+from cuperm._planning.layout import LINE
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
-
-LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
 
 # A group that has reached this extent wastes little on its last, partial tile.
 LONG_ENOUGH = 2048

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 # The widest load or store, in bytes. An address matters to a plan only modulo this.
 SLOT = 16
+LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
 
 # NumPy's overlap solver is exponential at worst. This much work takes a few milliseconds.
 _OVERLAP_WORK = 100_000

@@ -5,8 +5,9 @@ from math import gcd, lcm, prod
 
 from cuperm._planning import arguments
 from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import MAX_BLOCKS, MAX_THREADS, WARP, Gpu, Plan, ceil_div, round_up
+from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Axis, Problem
+from cuperm._planning.sizes import MAX_BLOCKS, MAX_THREADS, WARP, ceil_div, round_up
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import gcd, isqrt, prod
 
-from cuperm._planning.groups import LINE, Groups, extent, nearness
-from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import WARP, round_up
+from cuperm._planning.groups import Groups, extent, nearness
+from cuperm._planning.layout import LINE, SLOT
 from cuperm._planning.problem import Axis, Problem
+from cuperm._planning.sizes import WARP, round_up
 
 # A tile's extents come from a list, so that a changing shape meets few kernels.
 FEW_EXTENTS = sorted({*range(1, 9), *(2**k for k in range(15))})

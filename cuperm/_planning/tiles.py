@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from cuperm._planning import arguments
-from cuperm._planning.groups import LINE, Groups, extent, is_transposition, split
-from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import Gpu, Plan, ceil_div
+from cuperm._planning.groups import Groups, extent, is_transposition, split
+from cuperm._planning.layout import LINE, SLOT
+from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Problem
+from cuperm._planning.sizes import RESERVED_BYTES, ceil_div
 from cuperm._planning.tile_shape import FEW_EXTENTS, MANY_EXTENTS, tile_shape
 
 TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
-RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 SECTOR = 32  # bytes
 
 

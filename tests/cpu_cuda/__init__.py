@@ -1,12 +1,15 @@
 """Builds the real kernels with g++ under ASan and UBSan, and runs the planner's plans on them."""
 
 import os
+import shutil
 import struct
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from cuperm._commands.case import GUARD_BYTES, Placed
 from cuperm._gpu import source
@@ -14,6 +17,10 @@ from cuperm._planning.layout import Layout
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -fsanitize=address,undefined -fno-sanitize-recover=all".split()  # noqa: SIM905
+
+needs_compiler = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"
+)
 
 
 class Simulator:
@@ -34,6 +41,7 @@ class Simulator:
         text = "\n".join(
             [
                 '#include "shim.h"',
+                '#include "ptx.h"',
                 edit(source.family_source(family)),
                 *set(instances.values()),
                 '#include "main.h"',
@@ -51,36 +59,35 @@ class Simulator:
         before, wanted = case.contents()
         for backwards in (False, True):
             try:
-                after = self.run(case, gpu, before, case.buffer(), backwards)
+                after = self.run(case, gpu, before, backwards)
             except subprocess.CalledProcessError as error:
                 return error.stderr.decode()[:3000]
             if mismatch := case.mismatch(after, wanted):
                 return mismatch
         return None
 
-    def run(self, case, gpu, before, indices, backwards=False):
-        """The arena after the case's call."""
+    def run(self, case, gpu, before, backwards=False, buffer=None):
+        """The arena after the case's call. `buffer` replaces that of a case with a module."""
         arena, launches = before.tobytes(), case.launches(gpu)
         if not launches:
             return before
-        plans, y = case.route(gpu), case.arena.y
-        x, *z = case.arena.inputs[:: -1 if plans.swapped else 1]
-        if making := [launch for launch in launches if launch[0].family == "tabulate"]:
-            table = self._tabulate(making, indices, backwards)
-        elif case.module:
-            table = indices.tobytes()
-        else:
-            table = source.table_of(
-                indices.argsort() if plans.first.scatters else indices
-            ).tobytes()
-        first, *copy_back = launches[len(making) :]
+        found, y = case.route(gpu), case.arena.y
+        x, *z = case.arena.inputs[:: -1 if found.swapped else 1]
+        buffer = case.buffer() if case.module and buffer is None else buffer
+        making = [launch for launch in launches if launch[0].family == "tabulate"]
         target = y
-        if copy_back:  # through a temporary, just past the arena
+        if found.copy_back:  # through a temporary, just past the arena
             target = Placed(y.layout.fresh(), len(arena))
             arena += bytes(y.layout.nbytes + GUARD_BYTES)
-        arena = self._launch(*first, arena, [x, target, *z], b"" if z else table, backwards)
-        if copy_back:
-            arena = self._launch(*copy_back[0], arena, [target, y], b"", backwards)
+        for plan, order in launches[len(making) :][: len(found.plans)]:
+            table = b""
+            if case.module:
+                table = self._tabulate(making, buffer, backwards) if making else buffer.tobytes()
+            elif case.permutes and case.order().needs_table(plan):
+                table = case.order().table(plan).tobytes()
+            arena = self._launch(plan, order, arena, [x, target, *z], table, backwards)
+        if found.copy_back:
+            arena = self._launch(*launches[-1], arena, [target, y], b"", backwards)
         return np.frombuffer(arena, np.uint8, len(before))
 
     def _tabulate(self, launches, indices, backwards):
@@ -93,13 +100,13 @@ class Simulator:
         return arena[table.offset :]
 
     def _launch(self, plan, order, arena, arrays, table, backwards):
-        x, y, z = [*arrays, arrays[0]][:3]
+        starts = zip([*arrays, arrays[0]], (*plan.offsets, 0), strict=False)
         request = struct.pack(
-            "19q",
+            "21q",
             list(self._instances[plan.family]).index(source.name_expression(plan, order)),
-            *(*plan.grid, *plan.block, plan.shared_bytes, backwards),
+            *(*plan.grid, *plan.block, plan.shared_bytes, plan.cluster, plan.counters, backwards),
             *(len(arena), len(table), len(plan.shape)),
-            *(a.offset + edge for a in (x, y, z) for edge in (0, *a.layout.span)),
+            *(a.offset + edge for a, start in starts for edge in (start, *a.layout.span)),
         )
         return subprocess.run(
             [self._folder / plan.family],

@@ -1,0 +1,40 @@
+"""The few calls to NVIDIA's driver that CuPy has no binding for."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+_CLUSTER_DIMENSION = 4  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@cache
+def load() -> ctypes.CDLL:
+    """Raises OSError if there is no driver."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def resident_clusters(kernel: int, blocks: int, shared_bytes: int) -> int:
+    """How many clusters of this kernel run at once on the current device; 0 if it refuses them."""
+    attribute = ctypes.create_string_buffer(
+        struct.pack("I4x3I52x", _CLUSTER_DIMENSION, blocks, 1, 1)
+    )
+    geometry = (blocks, 1, 1, 32, 1, 1, shared_bytes)
+    config = struct.pack("7IPPI4x", *geometry, 0, ctypes.addressof(attribute), 1)  # CUlaunchConfig
+    count = ctypes.c_int()
+    ask = load().cuOccupancyMaxActiveClusters
+    return 0 if ask(ctypes.byref(count), ctypes.c_void_p(kernel), config) else count.value
+
+
+@contextmanager
+def beside_capture() -> Iterator[None]:
+    """Lets this thread allocate, and wait for other streams, while a graph is being captured."""
+    mode, exchange = ctypes.c_int(_RELAXED), load().cuThreadExchangeStreamCaptureMode
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))

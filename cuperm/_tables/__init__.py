@@ -1,0 +1,1 @@
+"""What is worked out from the indices themselves, on the host, with NumPy alone."""

@@ -1,0 +1,144 @@
+// A row spread over a thread-block cluster, whose blocks exchange runs through shared memory.
+//
+// Chosen when a contiguous row is too long for one block. Each block owns one chunk of the row, in
+// x and in y. It loads its chunk of x piece by piece, gathers each piece into packs whose words are
+// all bound for one block, and sends those to that block's inbox. When its own inbox is full, it
+// gathers its chunk of y from there. Global memory sees one coalesced read and one coalesced write,
+// and a block has read its chunk before it writes it, so x and y may be the same array.
+//
+// The tables are as large as the row, so a cluster loads them into registers once and then takes
+// row after row, while the copy engine keeps a ring of STAGES pieces ahead of it.
+#include "chunks.cuh"
+#include "orders.cuh"
+
+// cuperm/_planning/formats.py describes the tables.
+template <int RANK>
+struct ClusterShape {
+  LongRows<RANK> rows;
+  i32 length, chunk, piece;  // in words
+  i32 packs;                 // that a piece sends, at most
+  i32 stage_bytes;
+  i32 sends_at, addresses_at, totals_at;  // bytes into the tables, which start with the takes
+};
+
+constexpr u32 NOWHERE = ~0u;
+constexpr int DELIVERIES_BYTES = 128;
+
+// Starts loading bytes of x so that each keeps its address modulo 16.
+template <class Word, bool RAGGED>
+__device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes, Span<i64> span,
+                                           char* stage, Delivery& delivery) {
+  const char* from = x + offset;
+  int begin = 0, end = bytes;
+  if (RAGGED && bytes > 0) {
+    begin = -(int)((u64)from % 16);
+    end += -(u64)(from + bytes) % 16;
+    stage -= begin;
+    if (!span.holds(offset + begin, end - begin)) {
+      begin = min((int)(-(u64)from % 16), bytes);
+      end = bytes - (bytes - begin) % 16;
+      copy_words<Word>(stage, from, 0, begin);
+      copy_words<Word>(stage, from, end, bytes);
+      fence_copy_engine();
+    }
+  }
+  delivery.expect(end - begin);
+  if (end > begin) delivery.load(stage + begin, from + begin, end - begin);
+}
+
+template <int COUNT, int SIZE>
+__device__ __forceinline__ void keep_packed(Pack<u16, COUNT> (&packs)[SIZE]) {
+#pragma unroll
+  for (int i = 0; i < SIZE; ++i) {
+#pragma unroll
+    for (int k = 0; k < COUNT / 2; ++k) keep_packed(packs[i].reg[k]);
+  }
+}
+
+// ITEMS:  packs of a piece that a thread sends.
+// STEPS:  packs of a chunk that a thread stores.
+// RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
+template <class Word, class Order, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
+          int STEPS, int STAGES, bool RAGGED>
+__global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
+    cluster(const char* x, char* y, const void* planned,
+            const __grid_constant__ ClusterShape<RANK> shape) {
+  constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
+  const char* tables = (const char*)Order::table(planned);
+  const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
+  const u32 first_row = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
+  const int start = block * shape.chunk, words = min(shape.chunk, shape.length - start);
+
+  Delivery* loaded = (Delivery*)shared_memory();
+  Delivery& received = loaded[STAGES];
+  char* stages = shared_memory() + DELIVERIES_BYTES;
+  char* inbox = stages + STAGES * shape.stage_bytes;
+
+  // Turns count this block's pieces through all its rows.
+  const auto load = [&](u32 turn) {
+    const i64 row = first_row + (i64)(turn / PIECES) * clusters;
+    if (row >= shape.rows.count) return;
+    const int skipped = turn % PIECES * shape.piece;
+    const i64 offset = locate(row, shape.rows.axes).x + (start + skipped) * WORD;
+    const int bytes = max(0, min(shape.piece, words - skipped)) * WORD;
+    load_piece<Word, RAGGED>(x, offset, bytes, shape.rows.x_span,
+                             stages + turn % STAGES * shape.stage_bytes, loaded[turn % STAGES]);
+  };
+  if (thread == 0) {
+    for (int stage = 0; stage <= STAGES; ++stage) loaded[stage].open();
+#pragma unroll 1
+    for (int turn = 0; turn < STAGES; ++turn) load(turn);
+  }
+  cluster_arrive();
+
+  Pack<u16, PACK> sends[PIECES * ITEMS];
+  u32 addresses[PIECES * ITEMS];
+#pragma unroll
+  for (int i = 0; i < PIECES * ITEMS; ++i) {
+    // A piece's last pack goes nowhere.
+    const int pack = (block * PIECES + i / ITEMS) * shape.packs +
+                     min(i % ITEMS * THREADS + thread, shape.packs - 1);
+    sends[i] = sends[i].load((const u16*)(tables + shape.sends_at) + pack * PACK);
+    addresses[i] = __ldg((const u32*)(tables + shape.addresses_at) + pack);
+  }
+  const u32 inbox_bytes = __ldg((const u32*)(tables + shape.totals_at) + block);
+  Takes<Word, THREADS, STEPS, RAGGED> takes;
+  int head = RAGGED ? -1 : 0;
+  if constexpr (!RAGGED) takes.fetch((const u16*)tables + start, head, words);
+
+#pragma unroll 1
+  for (u32 round = 0, row = first_row; row < shape.rows.count; ++round, row += clusters) {
+    const auto place = locate<i64>(row, shape.rows.axes);
+    Word* out = (Word*)(y + place.y) + start;
+    if (RAGGED && head != takes.head(out, words)) {
+      head = takes.head(out, words);
+      takes.fetch((const u16*)tables + start, head, words);
+    }
+    keep_packed(sends);
+    keep_packed(takes.packs);
+    if (thread == 0) received.expect(inbox_bytes);
+    cluster_wait();  // until every inbox is free
+
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const u32 turn = round * PIECES + piece;
+      const char* staged =
+          stages + turn % STAGES * shape.stage_bytes + (RAGGED ? (u64)(x + place.x) % 16 : 0);
+      loaded[turn % STAGES].wait(turn / STAGES);
+#pragma unroll
+      for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
+        keep_packed(addresses[i]);
+        if (addresses[i] == NOWHERE) continue;
+        received.send(addresses[i] >> 24, inbox + (addresses[i] & 0xffffff),
+                      gather_pack<Word>(staged, sends[i]).access[0]);
+      }
+      __syncthreads();
+      if (thread == 0) load(turn + STAGES);
+    }
+
+    received.wait(round);
+    takes.template write<false>(inbox, out, words);
+    cluster_arrive();
+  }
+  cluster_wait();
+}

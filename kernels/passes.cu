@@ -1,0 +1,136 @@
+// A row of any length in two passes, with the intermediate in the row's own place in y.
+//
+// Chosen when a contiguous row is too long for a cluster, or the GPU has none. The first pass
+// deals: a block loads a chunk of x and writes it out sorted by the chunk of y that each word is
+// bound for, as one run into each. The second settles: a block loads a chunk of y, and writes it
+// back in order. All loads are whole chunks and all stores are runs.
+//
+// One launch does both, and settles a row as soon after dealing it as it can without waiting, so
+// the intermediate of a row of a few MB is still in L2; x and the finished y stream past it. A
+// block gets its task from a ticket, and waits only for lower tickets, which running blocks hold:
+// no schedule can deadlock.
+#include "chunks.cuh"
+#include "orders.cuh"
+
+// cuperm/_planning/formats.py describes the tables.
+template <int RANK>
+struct PassesShape {
+  LongRows<RANK> rows;
+  i64 sends_at, marks_at, firsts_at, shifts_at;  // bytes into the tables, which start with takes
+  i32 length;
+  i32 tasks;  // of each pass
+  i32 lead;   // deals before the first settle
+  // Tasks go through a band of rows, then along the row, then on to the next band. A band's rows
+  // so share one read of the tables from DRAM.
+  Divisor<i32> band, chunks;
+  i32 unused;
+};
+
+constexpr int WARP = 32;
+constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 registers
+constexpr int HAND = 8;                 // words that a thread deals with one load of indices
+
+// Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
+// STREAMS tells L2 to evict them first. That takes a way through registers.
+template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS>
+__device__ __forceinline__ const char* load_chunk(const char* array, i64 offset, int bytes,
+                                                  Span<i64> span) {
+  const char* from = array + offset;
+  const int skew = RAGGED ? (u64)from % 16 : 0, first = 16 * (int)threadIdx.x - skew;
+  char* staged = shared_memory() + skew;
+  const auto is_whole = [&](int at) { return !RAGGED || span.holds(offset + at, 16); };
+  uint4 slots[STEPS + RAGGED];
+#pragma unroll
+  for (int step = 0, at = first; step < STEPS + RAGGED; ++step, at += 16 * THREADS) {
+    if (!is_whole(at)) copy_words<Word>(staged, from, max(at, 0), min(at + 16, bytes));
+    else if (!STREAMS) copy_async<16>(staged + at, from + at, at < bytes);
+    else if (at < bytes) slots[step] = __ldcs((const uint4*)(from + at));
+  }
+#pragma unroll
+  for (int step = 0, at = first; step < STEPS + RAGGED; ++step, at += 16 * THREADS) {
+    if (STREAMS && at < bytes && is_whole(at)) *(uint4*)(staged + at) = slots[step];
+  }
+  return staged;
+}
+
+// CHUNK:  in words.
+// RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
+// `counters` are zero at the launch: the tickets, then the chunks dealt in each row.
+template <class Word, class Order, int RANK, int CHUNK, int THREADS, bool RAGGED>
+__global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
+    passes(const char* x, char* y, const void* planned,
+           const __grid_constant__ PassesShape<RANK> shape, u32* counters) {
+  constexpr int WORD = sizeof(Word), STEPS = CHUNK * WORD / 16 / THREADS;
+  constexpr int HANDS = CHUNK / HAND / THREADS;
+  const char* tables = (const char*)Order::table(planned);
+  const int thread = threadIdx.x;
+
+  i32* ticket = (i32*)(shared_memory() + CHUNK * WORD + 16);
+  if (thread == 0) *ticket = take_ticket(counters);
+  __syncthreads();
+  const int mine = *ticket;
+  // After the lead, the passes take turns until every chunk is dealt.
+  const int turn = mine - shape.lead, turns = 2 * (shape.tasks - shape.lead);
+  const bool settles = turn >= turns || (turn >= 0 && turn % 2 == 0);
+  const int task = turn >= turns ? mine - shape.tasks
+                   : turn < 0    ? mine
+                                 : turn / 2 + (settles ? 0 : shape.lead);
+  const int line = shape.band.quotient(task), start = shape.chunks.remainder(line) * CHUNK;
+  const i64 row = shape.chunks.quotient(line) * shape.band.value + shape.band.remainder(task);
+  if (row >= shape.rows.count) return;
+  const auto place = locate(row, shape.rows.axes);
+  const int words = min(CHUNK, shape.length - start);
+  Word* out = (Word*)(y + place.y);
+  u32* dealt = counters + 1 + row;
+
+  if (settles) {
+    Takes<Word, THREADS, STEPS, RAGGED> takes;
+    takes.fetch((const u16*)tables + start, takes.head(out + start, words), words);
+    if (thread == 0) wait_for_count(dealt, shape.chunks.value);
+    __syncthreads();
+    const char* staged = load_chunk<Word, THREADS, STEPS, RAGGED, false>(
+        y, place.y + (i64)start * WORD, words * WORD, shape.rows.y_span);
+    wait_for_copies();
+    __syncthreads();
+    takes.template write<true>(staged, out + start, words);
+    return;
+  }
+
+  // A warp deals HAND rounds of 32 neighbouring words of the sorted chunk at a time. A thread finds
+  // its word's run by counting the marks before it, and the run says how far its words move.
+  const char* staged = load_chunk<Word, THREADS, STEPS, RAGGED, true>(
+      x, place.x + (i64)start * WORD, words * WORD, shape.rows.x_span);
+  const int lane = thread % WARP, first = thread / WARP * WARP * HAND + lane;
+  Pack<u16, HAND> sends[HANDS];
+  i32 shifts[HANDS][HAND];
+#pragma unroll
+  for (int hand = 0; hand < HANDS; ++hand) {
+    const int at = start / HAND + hand * THREADS + thread;
+    const auto marks =
+        Pack<u32, HAND>::load((const u32*)(tables + shape.marks_at) + at / WARP * HAND);
+    u32 run = __ldg((const u32*)(tables + shape.firsts_at) + at / WARP);
+#pragma unroll
+    for (int k = 0; k < HAND; ++k) {
+      shifts[hand][k] = __ldg((const i32*)(tables + shape.shifts_at) +
+                              (run + __popc(marks.word[k] << (WARP - 1 - lane))));
+      run += __popc(marks.word[k]);
+    }
+  }
+#pragma unroll
+  for (int hand = 0; hand < HANDS; ++hand) {
+    const int at = start / HAND + hand * THREADS + thread;
+    sends[hand] = sends[hand].load((const u16*)(tables + shape.sends_at) + (i64)at * HAND);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int hand = 0; hand < HANDS; ++hand) {
+    const auto pack = gather_pack<Word>(staged, sends[hand]);
+#pragma unroll
+    for (int k = 0; k < HAND; ++k) {
+      const int word = hand * THREADS * HAND + k * WARP;
+      store_if(first + word < words, (char*)(out + first + shifts[hand][k] + word), pack.word[k]);
+    }
+  }
+  __syncthreads();
+  if (thread == 0) count_up(dealt);
+}

@@ -1,0 +1,137 @@
+"""Planned tables and counters under streams, graphs and a full memory."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from cuperm import Permutation, permute
+from cuperm._commands.indices import indices_of
+from cuperm._gpu import source
+from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
+
+pytestmark = pytest.mark.gpu
+both_families = pytest.mark.parametrize("shape", [(70, 151_937), (9, 1_000_003)], ids=str)
+
+
+def positions(shape):
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.int32, device="cuda").view(shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("n", [65_537, 232_449, 524_288, 3_000_001])
+@pytest.mark.parametrize("kind", ["random", "nearly roll"])
+def test_long_rows(dtype, n, kind):
+    p = Permutation(indices_of(kind, n, np.random.default_rng(0)))
+    x = torch.randint(256, (2**25 // n, n * dtype.itemsize), dtype=torch.uint8, device="cuda")
+    x = x.view(dtype)
+    wanted = taken(x, p)
+    assert torch.equal(p(x), wanted)
+    assert torch.equal(p(x, out=x), wanted)
+
+
+@both_families
+def test_the_backward_pass_is_the_inverse(shape):
+    p, x = shuffled(shape[1]), torch.zeros(shape, device="cuda", requires_grad=True)
+    gradient = torch.randn(shape, device="cuda")
+    p(x).backward(gradient)
+    assert_same_bits(taken(x.grad, p), gradient)
+
+
+@both_families
+def test_tables_are_small_built_once_and_freed(shape):
+    x = positions(shape)
+    gc.collect()
+    before, p = torch.cuda.memory_allocated(), shuffled(shape[1], seed=1)
+    p(x)
+    held = torch.cuda.memory_allocated() - before
+    p(x[1:])
+    assert 0 < torch.cuda.memory_allocated() - before == held <= 8 * shape[1]
+    del p
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("kind", ["reverse", "roll", "bit_reversal", "interleave", "blocks"])
+def test_a_pattern_takes_no_table(kind):
+    p, x = Permutation(indices_of(kind, 2**20, np.random.default_rng(0))), positions((3, 2**20))
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(p(x), taken(x, p))
+    assert torch.cuda.memory_allocated() == before
+
+
+@both_families
+def test_a_one_off_is_not_planned(shape, monkeypatch):
+    monkeypatch.delattr(source, "PLANNED")
+    p, x = shuffled(shape[1]), positions(shape)
+    assert_same_bits(permute(x, p.indices), taken(x, p))
+
+
+@both_families
+def test_a_permutation_survives_a_full_memory(shape, cupy):
+    p, x = shuffled(shape[1], seed=2), positions(shape)
+    out, pool = torch.zeros_like(x), cupy.cuda.MemoryPool()
+    arrays = cupy.from_dlpack(x), cupy.from_dlpack(out)
+    pool.set_limit(size=1024)
+    with cupy.cuda.using_allocator(pool.malloc), pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        p(arrays[0], out=arrays[1])
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    try:
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool()), pytest.raises(torch.OutOfMemoryError):
+            p(x, out=out)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert not out.any()
+    assert_same_bits(p(x, out=out), taken(x, p))
+
+
+@both_families
+@pytest.mark.parametrize("warm_rows", [1, None])
+def test_a_graph_replays_after_its_permutation_is_gone(shape, warm_rows):
+    """One row warms up the direct gather, whose table is not the one that the capture needs."""
+    p, x = shuffled(shape[1], seed=3), positions(shape)
+    p(x[:warm_rows])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = p(x)
+    wanted = taken(x, p)
+    del p
+    garbage = churn()
+    for step in range(3):
+        graph.replay()
+        assert torch.equal(y, wanted + step)
+        x += 1
+    assert not any(each.any() for each in garbage)
+
+
+def test_a_cupy_graph_keeps_its_counters(cupy):
+    p, values = shuffled(1_000_003), np.arange(9_000_027, dtype="i4").reshape(9, -1)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.array(values)
+        y = p(x)
+        y.fill(0)
+        stream.begin_capture()
+        p(x, out=y)
+        graph = stream.end_capture()
+        bystander = cupy.zeros(16, "i4")
+        graph.launch()
+        assert np.array_equal(y.get(), values[:, p.indices])
+        assert not bystander.get().any()
+
+
+@both_families
+def test_streams_run_one_permutation_at_once(shape):
+    p, x = shuffled(shape[1]), positions(shape)
+    wanted = taken(x, p)
+    p(x)
+    torch.cuda.synchronize()
+
+    def work(step):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            own = x + step
+            keep_busy()
+            return all(torch.equal(y, wanted + step) for y in [p(own) for _ in range(10)])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
