@@ -1,0 +1,73 @@
+"""The CPU kernel tests bite: each family fails with an off-by-one, and with a barrier missing."""
+
+from dataclasses import replace
+
+import pytest
+
+from cuperm._commands.case import Case
+from cuperm._gpu import source
+from tests.cpu_cuda import Simulator, needs_compiler
+from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
+
+pytestmark = needs_compiler
+
+ROWS = Case((301, 63), 4), TINY
+TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
+MANY_AXES = Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
+SLICES = Case((5, 515), 4, axis=0), TINY
+MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
+GATHER = Case((3, 255), 4, x="stepped"), TINY
+TABULATE = Case((2, 256), 2, module="inverse"), TINY
+CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
+LONG_CHUNKS = Case((3, 100_000), 4), TINY
+PASSES = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
+
+OFF_BY_ONE = [
+    ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
+    ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
+    ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
+    ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
+    ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
+    ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),
+    ("tabulate", TABULATE, "position < length;", "position < length - 1;"),
+    ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
+    ("passes", PASSES, "first + word < words", "first + word <= words"),
+    ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
+]
+
+# The barrier is the last line of each text. gather and slices have none.
+BARRIERS = [
+    ("rows", ROWS, "__syncthreads();"),
+    ("rows", ROWS, "  wait_for_copies();"),
+    ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),
+    ("tiles", MANY_AXES, "    __syncthreads();"),
+    ("tabulate", TABULATE, "if constexpr (GATHERS && SCATTERS) __syncthreads();"),
+    ("cluster", LONG_CHUNKS, "      __syncthreads();"),
+    ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
+    ("cluster", CLUSTER, "received.wait(round);"),
+    ("passes", PASSES, "take_ticket(counters);\n  __syncthreads();"),
+    ("passes", PASSES, "shape.chunks.value);\n    __syncthreads();"),
+    ("passes", PASSES, "wait_for_copies();\n    __syncthreads();"),
+    ("passes", PASSES, "(i64)at * HAND);\n  }\n  __syncthreads();"),
+    ("passes", PASSES, "pack.word[k]);\n    }\n  }\n  __syncthreads();"),
+]
+
+FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]
+
+
+@pytest.mark.parametrize(("family", "call", "right", "wrong"), FAULTS)
+def test_a_planted_fault_is_caught(tmp_path, family, call, right, wrong):
+    case, gpu = call
+    sound = source.family_source(family)
+    assert right in sound
+
+    def plant(text):
+        return text.replace(right, wrong) if text == sound else text
+
+    assert Simulator(tmp_path, case.launches(gpu), plant).fault(case, gpu)
+
+
+def test_without_a_fault_those_calls_are_right(tmp_path):
+    calls = list(dict.fromkeys(call for _, call, *_ in FAULTS))
+    simulator = Simulator(tmp_path, [each for case, gpu in calls for each in case.launches(gpu)])
+    assert [simulator.fault(*call) for call in calls] == [None] * len(calls)
