@@ -151,3 +151,10 @@ def test_the_plot_names_the_gpu_and_the_rivals(tmp_path):
     plot([case, {"group": "calls"}], "Some GPU", tmp_path / "plot.svg")
     text = (tmp_path / "plot.svg").read_text()
     assert all(label in text for label in ("Some GPU", "jax", "rows: wide"))
+
+
+def test_the_sweep_is_plotted_against_row_length(tmp_path):
+    common = {"group": "lengths", "dtype": "float32", "share": 0.9, "peers": {"jax": 0.4}}
+    plot([common | {"shape": [4, n]} for n in (2, 4)], "Some GPU", tmp_path / "plot.svg")
+    text = (tmp_path / "plot.svg").read_text()
+    assert all(label in text for label in ("Some GPU", "jax", "row length", "float32"))

@@ -113,6 +113,15 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
         indices = perm.indices if isinstance(perm, Permutation) else perm
         return lambda: cuperm.permute(x, perm), lambda: x[:, torch.tensor(indices)]
 
+    def planning(n: int) -> tuple[Work, Work]:
+        x, made = random_tensor((2**26 // n, n), torch.float32, "cuda", seed=0), []
+
+        def call() -> torch.Tensor:
+            made.append(Permutation.random(n))
+            return made[0](x)
+
+        return call, lambda: x[:, torch.tensor(made[0].indices)]
+
     def transposing(x: torch.Tensor, *axes: int) -> tuple[Work, Work]:
         return lambda: cuperm.transpose(x, axes), lambda: x.permute(axes)
 
@@ -131,6 +140,8 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
     record("600 batch sizes", [permuting(rows[:batch], p) for batch in range(1, 601)])
     one_offs = [Permutation.random(n).indices for n in range(1000, 1300)]
     record("300 one-offs", [permuting(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
+    for power in (17, 20, 26):
+        record(f"make and plan 2^{power}", [planning(2**power)])
     for shape in ((2048, 2048), (41, 43, 45, 47)):
         y = x.view(-1)[: prod(shape)].view(shape)
         record(f"new transpose, rank {y.ndim}", [transposing(y, *reversed(range(y.ndim)))])

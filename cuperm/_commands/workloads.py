@@ -11,9 +11,10 @@ import torch
 
 from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
+from cuperm._commands.indices import indices_of
 from cuperm._commands.views import view
 
-BLOCK = 128  # neighbours that move together in a "blocks" permutation
+SWEEP_BYTES = 2**28
 RANDOM_ELEMENTS = 50_000_000
 
 
@@ -25,7 +26,7 @@ class Workload:
     shape: list[int]
     dtype: str
     axis: int = -1
-    perm: str = "random"
+    perm: str = "random"  # a name from indices.py
     view: str = "dense"  # a name from views.py, or "inplace", or "grad" for the backward pass
     axes: list[int] | None = None
 
@@ -38,16 +39,21 @@ class Workload:
         n = self.shape[self.axis]
         if self.perm == "random":
             return Permutation.random(n, seed=0)
-        if self.perm == "blocks":
-            starts = Permutation.random(n // BLOCK, seed=0).indices * BLOCK
-            return Permutation(np.add.outer(starts, np.arange(BLOCK)).ravel())
-        named: Permutation = getattr(Permutation, self.perm)(n)
-        return named
+        return Permutation(indices_of(self.perm, n, np.random.default_rng(0)))
 
 
 def load_workloads() -> list[Workload]:
     listed = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
-    return [Workload(**fields) for fields in listed] + _random_axes()
+    return [Workload(**fields) for fields in listed] + _lengths() + _random_axes()
+
+
+def _lengths() -> list[Workload]:
+    """Rows of every power of two, in arrays of one size."""
+    return [
+        Workload("lengths", f"2^{power} {dtype}", "permute", [words >> power, 2**power], dtype)
+        for dtype, words in (("bfloat16", SWEEP_BYTES // 2), ("float32", SWEEP_BYTES // 4))
+        for power in range(1, 27)
+    ]
 
 
 def _random_axes() -> list[Workload]:
