@@ -56,9 +56,11 @@ def integers(pattern: str, example: str) -> dict[str, Any]:
     "--seed", default=10, type=click.IntRange(0, 2**63 - 1), help="For permutation and input."
 )
 @click.option(
-    "--perm", default="random", help="random, reverse, interleave, bit-reversal, or like 2,0,1."
+    "--perm",
+    default="random",
+    help="random, reverse, interleave, bit-reversal, a list like 2,0,1, or a file.",
 )
-@click.option("--one-based", is_flag=True, help="The list counts from 1.")
+@click.option("--one-based", is_flag=True, help="The list or file counts from 1.")
 @click.option(
     "--transpose",
     **integers("-?[0-9]{1,9}", "axes, like 0,2,1"),

@@ -13,20 +13,41 @@ from cuperm._compiler import untraced
 MAX_LENGTH = 2**31 - 1
 
 
+class BadIndexError(ValueError):
+    def __init__(self, message: str, position: int = 0) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+class OneBasedError(ValueError):
+    """The indices count from 1, and nobody said so."""
+
+
 @untraced
-def checked_indices(indices: object, name: str = "indices") -> NDArray[np.int64]:
+def checked_indices(
+    indices: object, name: str = "indices", *, one_based: bool = False
+) -> NDArray[np.int64]:
     """A new array that holds each of 0..n-1 once. `name` is the argument's, for messages."""
     given = _on_host(indices, name)
     n = len(given)
-    if n and not (-n <= int(given.min()) and int(given.max()) < n):
-        raise _out_of_range(given, name)
+    lowest, highest = (1, n) if one_based else (-n, n - 1)
+    if n and not (lowest <= int(given.min()) and int(given.max()) <= highest):
+        raise _out_of_range(given, lowest, highest, name)
     checked = given.astype(np.int64)
+    if one_based:
+        checked -= 1
     np.add(checked, n, out=checked, where=checked < 0)
     used = np.zeros(n, dtype=bool)
     used[checked] = True
     if not used.all():
-        raise _repeated(given, checked, int(used.argmin()), name)
+        raise _repeated(given, checked, int(used.argmin()) + one_based, name)
     return checked
+
+
+def checked_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r:.60}; it must be True or False")
+    return bool(value)
 
 
 def checked_integer(value: Any, name: str) -> int:
@@ -95,13 +116,15 @@ def _not_integers(dtype: object, name: str) -> TypeError:
     return TypeError(f"{name} has dtype {dtype}; it must hold integers")
 
 
-def _out_of_range(given: NDArray[Any], name: str) -> ValueError:
+def _out_of_range(given: NDArray[Any], lowest: int, highest: int, name: str) -> ValueError:
     n = len(given)
     if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
-        return ValueError(f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index")
-    at = int(((given < -n) | (given >= n)).argmax())
-    return ValueError(
-        f"{name}[{at}] is {given[at]}; with {n} indices, each is from {-n} to {n - 1}"
+        return OneBasedError(
+            f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index"
+        )
+    at = int(((given < lowest) | (given > highest)).argmax())
+    return BadIndexError(
+        f"{name}[{at}] is {given[at]}; with {n} indices, each is from {lowest} to {highest}", at
     )
 
 
@@ -112,7 +135,8 @@ def _repeated(
     first_use = np.full(len(checked), len(checked))
     np.minimum.at(first_use, checked, positions)
     at = int((first_use[checked] != positions).argmax())
-    return ValueError(
+    return BadIndexError(
         f"{name}[{at}] is {given[at]}, already used at {name}[{first_use[checked[at]]}]; "
-        f"{missing} is missing"
+        f"{missing} is missing",
+        at,
     )

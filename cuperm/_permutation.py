@@ -1,13 +1,16 @@
 """The Permutation class."""
 
+import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm import _files
 from cuperm._arrays import adapter_for
 from cuperm._compiler import is_compiling, untraced
-from cuperm._indices import checked_indices, checked_integer, checked_length
+from cuperm._indices import checked_flag, checked_indices, checked_integer, checked_length
 from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
@@ -36,11 +39,10 @@ class Permutation:
 
     @untraced
     def __init__(self, indices: Any, *, specialize: bool = True) -> None:
-        if not isinstance(specialize, bool | np.bool_):
-            raise TypeError(f"specialize is {specialize!r:.60}; it must be True or False")
+        specialize = checked_flag(specialize, "specialize")
         if isinstance(indices, Permutation):
             indices = indices.indices
-        self._adopt(shared_order(checked_indices(indices), bool(specialize)), False)
+        self._adopt(shared_order(checked_indices(indices), specialize), False)
 
     def _adopt(self, order: Order, inverted: bool) -> "Permutation":
         # An inverse is the same order and a flag, so that torch.compile can trace making one.
@@ -165,6 +167,21 @@ class Permutation:
             raise ValueError(f"groups is {groups}; it must be positive and divide n, which is {n}")
         return cls._of(np.arange(n).reshape(groups, n // groups).T.ravel())
 
+    @classmethod
+    @untraced
+    def load(cls, path: str | os.PathLike[str], *, one_based: bool = False) -> "Permutation":
+        """Reads a .npy file, a .json list, or text under any other suffix.
+
+        With `one_based`, the file counts from 1, as MATLAB, R, Julia and Fortran do. A file that is
+        not plainly one permutation raises ValueError with the cause and the line.
+        """
+        return cls._of(_files.load(_checked_path(path), checked_flag(one_based, "one_based")))
+
+    @untraced
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .npy file, a .json list, or one index a line. A failure leaves the old file."""
+        _files.save(_checked_path(path), self._applied.indices)
+
     def __len__(self) -> int:
         return self._order.length
 
@@ -193,3 +210,9 @@ class Permutation:
     def __setstate__(self, state: dict[str, Any]) -> None:
         indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))
         self._adopt(shared_order(indices, state["specialize"]), False)
+
+
+def _checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is of type {type(path).__name__}; it must be a str or a Path")
+    return Path(path)

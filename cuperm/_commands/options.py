@@ -1,11 +1,12 @@
 """What the options of `cuperm run` describe."""
 
+import os
 import re
 from dataclasses import dataclass
 
 import torch
 
-from cuperm import Permutation, _rules
+from cuperm import Permutation, _files, _rules
 
 REFERENCE_SHAPE = (10, 36)
 
@@ -46,30 +47,25 @@ def parse_permutation(
     axis = _rules.axis_within(len(extents), axis)
     if perm in named:
         if one_based:
-            raise ValueError("--one-based goes with a list of indices")
+            raise ValueError("--one-based goes with a list or a file of indices")
         permutation = named[perm](extents[axis])
     else:
-        permutation = _listed(perm, one_based, list(named))
+        permutation = _given(perm, one_based, list(named))
         if shape is None:
             extents[axis] = len(permutation)
     _rules.checked_axis(extents, axis, len(permutation))
     return Reordering(tuple(extents), permutation, axis)
 
 
-def _listed(perm: str, one_based: bool, names: list[str]) -> Permutation:
-    cells = re.split(r"\s*,\s*|\s+", perm.strip("[](), "))
-    if not all(re.fullmatch(r"-?[0-9]+", cell) for cell in cells):
-        raise ValueError(f"--perm is {perm!r}; it must be {', '.join(names)} or a list like 2,0,1")
-    indices = [int(cell) for cell in cells]
-    if sorted(indices) == list(range(1, len(indices) + 1)):
-        if not one_based:
-            raise ValueError(
-                f"--perm holds 1 to {len(indices)}, so it is one-based; add --one-based"
-            )
-        return Permutation([index - 1 for index in indices])
-    if one_based:
-        raise ValueError(f"with --one-based, --perm must hold each of 1 to {len(indices)} once")
-    return Permutation(indices)
+def _given(perm: str, one_based: bool, names: list[str]) -> Permutation:
+    if re.fullmatch(r"[-0-9,;\s\[\]()]*", perm):
+        return Permutation(_files.parse(perm, one_based, "--perm"))
+    if not os.path.exists(perm):
+        raise ValueError(
+            f"--perm is {perm!r:.200}, and there is no such file; it must be {', '.join(names)}, "
+            "a list like 2,0,1, or a file"
+        )
+    return Permutation.load(perm, one_based=one_based)
 
 
 def parse_dtype(name: str, backend: str) -> torch.dtype:

@@ -1,0 +1,118 @@
+"""Permutation files: .npy, .json or text, by suffix. docs/files.md lists the forms."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._files import decoding, json_list, npy, text
+from cuperm._files.found import Found, UnreadableError
+from cuperm._indices import BadIndexError, OneBasedError, checked_indices
+
+MAX_TEXT_BYTES = 256 * 2**20
+BATCH = 2**16  # indices that are written at once
+
+# Text under one of these names would open nowhere else.
+_OTHER_FORMATS = {".npz", ".pt", ".pth", ".pkl", ".safetensors", ".mat", ".h5", ".xlsx", ".gz"}
+
+
+def load(path: Path, one_based: bool) -> NDArray[np.int64]:
+    suffix = path.suffix.lower()
+    with path.open("rb") as file, _blaming(str(path)):
+        if suffix == ".npy":
+            return _checked(npy.read(file), one_based)
+        reader = json_list if suffix == ".json" else text
+        return _checked(reader.read(decoding.decoded(_limited(file))), one_based)
+
+
+def parse(listed: str, one_based: bool, name: str) -> NDArray[np.int64]:
+    """As `load` would read a text file."""
+    with _blaming(name):
+        return _checked(text.read(listed), one_based)
+
+
+def save(path: Path, indices: NDArray[np.int64]) -> None:
+    suffix, n = path.suffix.lower(), len(indices)
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"cuperm does not write {suffix} files; use .npy, .json or .txt")
+    digits = n + sum(max(0, n - 10**power) for power in range(1, 10))
+    if suffix != ".npy" and digits + n + 2 > MAX_TEXT_BYTES:
+        raise ValueError(f"{n:,} indices are too many to load again from text; use a .npy file")
+    with _replacing(path) as file:
+        if suffix == ".npy":
+            np.save(file, indices)
+            return
+        # An empty file would not load.
+        opening, separator, closing = (
+            ("[", ",", "]") if suffix == ".json" or not n else ("", "\n", "")
+        )
+        file.write(opening.encode())
+        for start in range(0, n, BATCH):
+            cells = separator.join(map(str, indices[start : start + BATCH].tolist()))
+            file.write(f"{separator * (start > 0)}{cells}".encode())
+        file.write(f"{closing}\n".encode())
+
+
+def _limited(file: BinaryIO) -> bytes:
+    size = os.fstat(file.fileno()).st_size
+    if size <= MAX_TEXT_BYTES:
+        data = file.read(size or MAX_TEXT_BYTES + 1)  # a pipe tells no size
+        if len(data) <= MAX_TEXT_BYTES:
+            return data
+    raise UnreadableError(
+        f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text; use a .npy file"
+    )
+
+
+def _checked(found: Found, one_based: bool) -> NDArray[np.int64]:
+    try:
+        return checked_indices(found.values, one_based=one_based)
+    except OneBasedError:
+        raise UnreadableError(
+            f"it holds 1 to {len(found.values)}, so it is one-based; pass one_based=True, "
+            f"or --one-based to the command{found.remark}"
+        ) from None
+    except BadIndexError as error:
+        raise UnreadableError(f"{error}{found.remark}", found.line_of(error.position)) from None
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        where = f"{name}, line {error.line}" if error.line else name
+        raise ValueError(f"{where}: {error}") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        with path.open("wb") as file:
+            yield file
+        return
+    target = path.resolve()
+    partial = target.with_name(f".cuperm-{uuid.uuid4().hex}")
+    try:
+        if target.exists():
+            target.open("ab").close()  # refuses a read-only file
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.filename:
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
