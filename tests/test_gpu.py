@@ -14,7 +14,7 @@ from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import T4
-from tests.helpers import assert_same_bits, churn, keep_busy, numbered, run_python, shuffled, taken
+from tests.helpers import assert_same_bits, churn, keep_busy, numbered, shuffled, taken
 
 pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("specialize", [True, False])
@@ -28,37 +28,6 @@ def test_plans_for_a_smaller_gpu(monkeypatch):
     for case in [*list(quick_cases())[::5], *edges]:
         result = check.check_case(case, Machine("cuda", "T4"))
         assert result["ok"], result
-
-
-@pytest.mark.parametrize("n", [255, 256, 257, 65535, 65536, 65537])
-@both_kinds
-def test_lengths_at_the_edges_of_index_types(n, specialize):
-    p, x = shuffled(n, specialize), torch.randn(200, n, device="cuda").half()
-    assert_same_bits(p(x), taken(x, p))
-    assert_same_bits(p(x[:2]), taken(x[:2], p))
-
-
-def test_a_row_stride_past_32_bits():
-    x = torch.empty(2**32 + 16, dtype=torch.uint8, device="cuda").as_strided((3, 16), (2**31, 1))
-    dense = numbered(3, 16, device="cuda", dtype=torch.uint8)
-    for axis in (0, 1):
-        p = Permutation.roll(x.shape[axis], 1)
-        assert_same_bits(p(x.copy_(dense), axis), dense.roll(1, axis))
-        assert_same_bits(p(x, axis, out=x), dense.roll(1, axis))
-
-
-@both_kinds
-def test_work_goes_on_the_current_stream(specialize):
-    p, x = shuffled(1000, specialize), torch.zeros(300, 1000, device="cuda")
-    p(x)
-    filling = numbered(300, 1000, device="cuda")
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        keep_busy()
-        y = p(x.copy_(filling))
-        assert not stream.query(), "a repeated call must not synchronise"
-    stream.synchronize()
-    assert_same_bits(y, taken(filling, p))
 
 
 def test_cupy_work_goes_on_cupys_stream(cupy):
@@ -146,36 +115,6 @@ def test_many_threads_and_streams_share_permutations():
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, [1, 2, 3, 5, 700, 701, 702, 703]))
-
-
-def test_a_call_is_a_threads_first_use_of_cuda():
-    p, x = shuffled(64, True), numbered(4, 64, device="cuda")
-    out = p(x).zero_()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(p, x, out=out).result()
-    assert_same_bits(out, taken(x, p))
-
-
-def test_a_backward_pass_is_the_first_in_its_process():
-    code = """
-        import torch, cuperm
-        x = torch.zeros(3, device="cuda", requires_grad=True)
-        cuperm.Permutation([2, 0, 1])(x).backward(torch.tensor([1.0, 2, 3], device="cuda"))
-        print(x.grad.tolist())
-    """
-    assert run_python(code) == "[2.0, 3.0, 1.0]"
-
-
-def test_an_array_on_a_gpu_that_is_not_current(cupy):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    x = numbered(300, 1000, device="cuda:1")
-    with cupy.cuda.Device(1):
-        array = cupy.from_dlpack(x)
-    for p in (shuffled(1000, True), shuffled(1000, False)):
-        assert_same_bits(p(x), taken(x, p))
-        assert_same_bits(torch.from_dlpack(p(array)), taken(x, p))
-    assert torch.cuda.current_device() == cupy.cuda.runtime.getDevice() == 0
 
 
 def test_a_table_is_freed_with_its_permutation():

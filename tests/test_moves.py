@@ -50,23 +50,6 @@ def test_out_over_an_input(device, n):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["bool", "float8_e4m3fn", "bfloat16", "uint32", "complex128"])
-def test_every_bit_survives(device, name):
-    dtype = getattr(torch, name)
-    data = torch.randint(256, (700, 800, dtype.itemsize), dtype=torch.uint8, device=device)
-    y = transpose(data.view(700, -1).view(dtype))
-    assert torch.equal(y.view(torch.uint8), data.transpose(0, 1).reshape(800, -1))
-
-
-@on_each_device
-def test_lazy_conjugates_and_negations(device):
-    z = torch.randn(3, 4, dtype=torch.complex64, device=device)
-    assert_same_bits(transpose(z.conj()), z.conj().T)
-    assert_same_bits(copy(z, out=torch.empty_like(z).conj()), z)
-    assert_same_bits(add(z.real, z.conj().imag), z.real - z.imag)
-
-
-@on_each_device
 @pytest.mark.parametrize("n", [31, 704])
 @pytest.mark.parametrize(
     "name",
@@ -175,30 +158,3 @@ def test_onnx_gets_its_own_operators():
     pytest.importorskip("onnxscript")
     program = torch.onnx.export(Moves().eval(), (numbered(2, 3, 4),), dynamo=True)
     assert {node.op_type for node in program.model.graph} == {"Mul", "Transpose", "Add"}
-
-
-@pytest.mark.gpu
-def test_a_graph_replays_all_three():
-    x = torch.zeros(600, 600, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = transpose(x), copy(x.T), add(x, x.T)
-    x.normal_()
-    graph.replay()
-    for got, wanted in zip(results, (x.T, x.T, x + x.T), strict=True):
-        assert_same_bits(got, wanted)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(65537, 65536), (2**23 + 1, 2), (2, 2**23 + 1), (65537, 2, 2)])
-def test_huge_and_thin_arrays(shape):
-    x = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
-    assert torch.equal(transpose(x), x.permute(*reversed(range(x.ndim))))
-
-
-@pytest.mark.gpu
-def test_26_axes_reversed():
-    x = torch.randint(256, (2**26,), dtype=torch.uint8, device="cuda")
-    reversal = torch.zeros(1, dtype=torch.int64, device="cuda")
-    while len(reversal) < len(x):
-        reversal = torch.cat([2 * reversal, 2 * reversal + 1])
-    assert torch.equal(transpose(x.view((2,) * 26)).view(-1), x[reversal])

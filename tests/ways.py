@@ -1,9 +1,12 @@
-"""Every way to spell one reordering of a tensor's last axis, beside torch's own."""
+"""Every way to call cuperm, beside torch's own."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
-from cuperm import Permutation, permute
+from cuperm import Permutation, add, copy, permute, transpose
 from cuperm.nn import Permute
 
 ORDER = [3, 0, 4, 1, 5, 2]
@@ -31,3 +34,28 @@ def spelled(way, device):
 every_way = pytest.mark.parametrize(
     "way", ["call", "inverse", "function", "list", "tensor", "module", "module inverse"]
 )
+
+
+WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add"]
+FUNCTIONS = [*WITH_OUT, "module", "module inverse"]
+every_function = pytest.mark.parametrize("function", FUNCTIONS)
+every_function_with_out = pytest.mark.parametrize("function", WITH_OUT)
+
+
+def made(function, shape, device, axis=-1):
+    """One public function, set up for arrays of this shape, and the same in torch."""
+    if function == "transpose":
+        return transpose, lambda x: x.permute(tuple(reversed(range(x.ndim))))
+    if function == "copy":
+        return copy, torch.clone
+    if function == "add":
+        return lambda x, out=None: add(x, x, out=out), lambda x: x + x
+    order = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
+    ours = {
+        "compiled in": lambda: partial(Permutation(order), axis=axis),
+        "table": lambda: partial(Permutation(order, specialize=False), axis=axis),
+        "one-off": lambda: partial(permute, perm=order, axis=axis),
+        "module": lambda: Permute(order, axis).to(device),
+        "module inverse": lambda: Permute(np.argsort(order), axis).to(device).inverse,
+    }[function]()
+    return ours, lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
