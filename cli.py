@@ -13,7 +13,9 @@ import click
 
 import cuperm
 from cuperm._commands import report
-from cuperm._commands.machine import Machine, UnusableError, find_machine, versions, why_no_compiler
+from cuperm._commands.machine import Machine, UnusableError, find_machine, versions
+from cuperm._commands.memory import require_room
+from cuperm._gpu import installation
 
 Item = TypeVar("Item")
 
@@ -21,6 +23,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 device_option = click.option(
     "--device", type=click.Choice(["cuda", "cpu"]), help="[default: the GPU, if there is one]"
 )
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if as_json:
+                click.echo(report.refusal_json(error.format_message()))
+            raise
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -48,7 +61,7 @@ def integers(pattern: str, example: str) -> dict[str, Any]:
     return {"callback": parse, "metavar": "A,B,..."}
 
 
-@main.command()
+@main.command(cls=Command)
 @click.option("--shape", **integers("[0-9]{1,18}", "extents, like 10,36"), help="[default: 10,36]")
 @click.option("--dtype", default="float32", help="Such as uint8, bfloat16 or complex64.")
 @click.option("--axis", default=-1, help="The axis to permute.")
@@ -89,53 +102,55 @@ def run(
 
     Example: cuperm run --shape 64,4096,768 --axis 1 --dtype bfloat16 --explain
     """
-    from cuperm._commands import options
-    from cuperm._commands import run as command
-
     with refusals(as_json, ValueError):
-        element = options.parse_dtype(dtype, backend)
+        from cuperm._commands import options
+        from cuperm._commands import run as command
+
+        element, machine = options.parse_dtype(dtype, backend), find_machine(device)
         if transpose is None:
+            require_room(machine, shape or (), element.itemsize, options.index_count(shape, axis))
             asked = options.parse_permutation(shape, axis, perm, seed, one_based)
         elif (axis, perm, one_based) != (-1, "random", False):
             raise ValueError("--transpose goes with none of --axis, --perm and --one-based")
         else:
             asked = options.parse_transposition(shape, transpose)
-        machine = find_machine(device)
+        require_room(machine, asked.shape, element.itemsize, 0)
         case = command.run(machine, backend, asked, element, seed)
     lines = report.run_lines(case, explain)
     finish(machine, [case], lines, as_json, kernel_ran=bool(case["name_expression"]))
 
 
-@main.command()
-@click.option("--full", is_flag=True, help="Add random cases, and arrays of over 4 GB.")
+@main.command(cls=Command)
+@click.option("--full", is_flag=True, help="Add 2,000 random cases, and arrays of over 4 GB.")
+@click.option("--seed", default=0, type=click.IntRange(0), help="For the random cases.")
+@click.option("--case", type=click.IntRange(0), metavar="N", help="Run this one case of --full.")
 @device_option
 @json_option
-def check(full: bool, device: str | None, as_json: bool) -> None:
+def check(full: bool, seed: int, case: int | None, device: str | None, as_json: bool) -> None:
     """Check every kernel against NumPy.
 
     Without a GPU, checks the CPU path and compiles the kernels.
 
     Example: cuperm check --full
     """
-    from cuperm._commands import check as command
-
     with refusals(as_json):
+        from cuperm._commands import check as command
+
         machine, found = find_machine(device), versions()
-        listed = command.cases_for(machine, full)
-        cases = [command.check_case(case, machine) for case in progress(listed, str)]
-        if full and machine.gpu:
-            cases += [command.check_huge(*huge) for huge in progress(command.HUGE_CASES, str)]
+        listed = command.checks(machine, full or case is not None, seed, case)
+        cases = [each() for each in progress(listed, lambda _: "")]
         lines = [", ".join(map(" ".join, found.items())), *report.check_lines(cases)]
         compiled = None
-        if not machine.gpu and (missing := why_no_compiler()):
-            lines.append(f"No kernel was compiled: {missing}.")
-        elif not machine.gpu:
-            compiled = command.compile_for_hopper()
-            lines.append(f"{compiled} kernels compile for sm_90.")
+        if not machine.gpu and case is None:
+            if missing := installation.fault():
+                lines.append(f"No kernel was compiled: {missing}.")
+            else:
+                compiled = command.compile_for_hopper()
+                lines.append(f"{compiled} kernels compile for sm_90.")
     finish(machine, cases, lines, as_json, versions=found, compiled_without_running=compiled)
 
 
-@main.command()
+@main.command(cls=Command)
 @click.option("--group", "groups", multiple=True, metavar="NAMES", help="[default: all]")
 @click.option(
     "--peers",
@@ -156,16 +171,16 @@ def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool)
 
     Example: cuperm bench --group rows,calls --peers torch --plot rows.png
     """
-    from cuperm._commands import bench as command
-    from cuperm._commands.peers import PEERS, is_installed
-
     with refusals(as_json):
+        from cuperm._commands import bench as command
+        from cuperm._commands.peers import PEERS, is_installed
+
         wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
         rivals = list(filter(is_installed, wanted))
         jobs = command.jobs(rivals)
         groups = tuple(chosen("--group", ",".join(groups) or "all", [job[0] for job in jobs]))
         if plot:
-            check_plot_path(plot)
+            check_plot(plot, groups)
         machine = find_machine("cuda")
         if missing := [peer for peer in wanted if peer not in rivals]:
             click.echo(f"Not installed, so skipped: {', '.join(missing)}", err=True)
@@ -188,7 +203,9 @@ def chosen(option: str, text: str, known: Iterable[str]) -> list[str]:
     return given
 
 
-def check_plot_path(path: Path) -> None:
+def check_plot(path: Path, groups: Iterable[str]) -> None:
+    if set(groups) <= {"model", "calls", "startup"}:
+        raise UnusableError("--plot draws shares of a copy's speed, and these groups measure none")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise UnusableError(
             f"--plot is {path}; it must be a .png, .svg or .pdf in an existing folder"
@@ -215,6 +232,10 @@ def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[N
         yield
     except (UnusableError, also) as error:
         refuse(str(error), as_json)
+    except ImportError as error:
+        refuse(f"a library does not import ({installation.headline(error)}); reinstall it", as_json)
+    except OSError as error:
+        refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error), as_json)
     except (MemoryError, RuntimeError) as error:
         # torch has a type of its own only for the GPU's memory.
         signs = ("out of memory", "allocate memory", "overflow")
@@ -225,8 +246,7 @@ def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[N
 
 def refuse(message: str, as_json: bool) -> NoReturn:
     if as_json:
-        failure = {"ok": False, "device": None, "kernel_ran": False, "error": message}
-        click.echo(json.dumps(failure | {"cases": []}))
+        click.echo(report.refusal_json(message))
     click.echo(f"Error: {message}.", err=True)
     sys.exit(2)
 

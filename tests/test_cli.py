@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from click.testing import CliRunner
 
 import cli
@@ -72,6 +71,10 @@ def test_run(device, options, shape):
         ("run --perm 1,2,3", "--one-based"),
         ("run --perm 0,1,2 --one-based", "1 to 3"),
         ("run --perm shuffle", "bit-reversal"),
+        ("run --perm missing.txt", "no such file"),
+        ("run --perm .", "directory"),
+        ("check --case 99999", "numbered from 0"),
+        ("bench --group calls --plot plot.png", "measure none"),
         ("run --perm bit-reversal", "power of two"),
         ("run --perm 1,0 --shape 3,3", "2 indices"),
         ("run --transpose 0,2,1", "--shape"),
@@ -91,9 +94,33 @@ def test_refusals_exit_2_with_the_cause(no_gpu, line, message):
     assert message in result.stderr
 
 
-def test_a_refusal_is_json_too(no_gpu):
-    summary = json.loads(invoke("bench --json").stdout)
+@pytest.mark.parametrize("line", ["bench", "run --shape x", "check --nope"])
+def test_a_refusal_is_json_too(no_gpu, line):
+    result = invoke(f"{line} --json")
+    summary = json.loads(result.stdout)
     assert (summary["ok"], summary["kernel_ran"], summary["cases"]) == (False, False, [])
+    assert summary["error"] in result.stderr
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_run_takes_a_file(device, tmp_path):
+    (path := tmp_path / "my order.csv").write_text("index\n3\n1\n2\n")
+    line = ["run", "--json", "--device", device, "--perm", str(path)]
+    assert "--one-based" in invoke(line).stderr
+    (case,) = json.loads(invoke([*line, "--one-based"]).stdout)["cases"]
+    assert (case["ok"], case["shape"]) == (True, [10, 3])
+
+
+def test_a_full_check_prints_the_command_that_repeats_a_failure(monkeypatch):
+    monkeypatch.setattr(cuperm, "permute", lambda x, perm, axis, out=None: cuperm.copy(x, out=out))
+    monkeypatch.setattr(check, "compile_for_hopper", lambda: 0)
+    cases = json.loads(invoke("check --full --seed 7 --device cpu --json").stdout)["cases"]
+    failed = [case for case in cases if not case["ok"]]
+    assert len(cases) > 2000
+    assert all("one-off" in case["name"] for case in failed)
+    again = invoke(failed[-1]["repeat"].removeprefix("cuperm "))
+    assert again.exit_code == 1
+    assert all(failed[-1][key] in again.stdout for key in ("name", "mismatch", "repeat"))
 
 
 def test_without_a_gpu_it_says_that_no_kernel_ran(no_gpu):
@@ -101,15 +128,6 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(no_gpu):
         result = invoke(command)
         assert result.exit_code == 0
         assert "No kernel ran: no NVIDIA driver is installed" in result.stdout
-
-
-@pytest.mark.parametrize("command", ["run", "check"])
-def test_a_gpu_that_torch_cannot_use_is_not_passed_over(monkeypatch, command):
-    monkeypatch.setattr(machine, "_why_no_gpu", lambda: None)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    result = invoke(command)
-    assert result.exit_code == 2
-    assert "CPU-only" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["run", "check"])

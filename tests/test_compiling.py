@@ -7,14 +7,13 @@ import pytest
 
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
-from cuperm._commands.machine import why_no_compiler
-from cuperm._gpu import source
+from cuperm._gpu import installation, source
 from tests.gpus import H100, T4
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
 def test_kernels_compile(architecture):
-    if missing := why_no_compiler():
+    if missing := installation.fault():
         pytest.skip(missing)
     cases = [case for case in quick_cases() if case.itemsize == 2]
     gpu = H100 if architecture >= 90 else T4

@@ -1,6 +1,5 @@
 """The real kernels and the real plans, without a GPU."""
 
-from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -8,7 +7,8 @@ import pytest
 import torch
 
 from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases, random_cases
+from cuperm._commands.cases import quick_cases
+from cuperm._commands.random_cases import random_cases
 from cuperm._planning import arguments
 from cuperm._planning.route import route
 from tests.cpu_cuda import Simulator, needs_compiler
@@ -18,8 +18,7 @@ pytestmark = needs_compiler
 
 CASES = [
     *((case, TINY) for case in quick_cases(fill_bytes=30_000)),
-    *((case, TINY) for case in random_cases(400, seed=0, max_bytes=60_000)),
-    *((replace(case, specialize=True), TINY) for case in random_cases(60, 1, max_bytes=60_000)),
+    *((case, TINY) for case in random_cases(450, seed=0, max_bytes=60_000)),
     # Every order of up to five axes
     *(
         (Case((3, 4, 5, 6, 8)[-rank:], 2 ** (at % 5), axes=axes), ANY_SIZE)

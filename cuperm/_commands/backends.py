@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cuperm._arrays.torch_tensors import RAW_DTYPES, raw
 from cuperm._commands.case import Placed
+from cuperm._commands.options import TORCH_ONLY_DTYPES
 
 
 class TorchBackend:
@@ -66,7 +67,8 @@ class NumpyLikeBackend:
 
     def place(self, arena: Any, placed: Placed, dtype: str | None) -> Any:
         layout = placed.layout
-        dtype = dtype or ("c16" if layout.itemsize == 16 else f"u{layout.itemsize}")
+        if not dtype or dtype in TORCH_ONLY_DTYPES:
+            dtype = "c16" if layout.itemsize == 16 else f"u{layout.itemsize}"
         if self._xp is np:
             return placed.within(arena).view(dtype)
         return self._xp.ndarray(layout.shape, dtype, arena.data + placed.offset, layout.strides)

@@ -59,6 +59,9 @@ class Case:
     add: str | None = None  # a dtype
     z: str = "dense"  # the second operand's view
     perm: str = "random"  # a name from indices.py
+    one_off: bool = False  # plain indices, through cuperm.permute
+    dtype: str | None = None  # of this item size; otherwise, or if the library lacks it, raw words
+    offsets: tuple[int, int] = (0, 0)  # further elements before x and before a separate out
 
     def __str__(self) -> str:
         if self.add:
@@ -66,11 +69,13 @@ class Case:
         elif self.axes:
             operation = f"axes {self.axes}"
         else:
-            order = "compiled in" if self.specialize else "a table"
+            order = "compiled in" if self.specialize else "a one-off" if self.one_off else "a table"
             order = f"Permute.{self.module}" if self.module else order
             operation = f"axis {self.axis}, {self.perm}, {order}"
         out = f", out {self.out}" if self.out else ""
-        return f"{self.shape} of {self.itemsize} B, x {self.x}{out}, {operation}"
+        offsets = f", offsets {self.offsets}" if any(self.offsets) else ""
+        items = self.dtype or f"{self.itemsize} B"
+        return f"{self.shape} of {items}, x {self.x}{out}{offsets}, {operation}"
 
     @property
     def permutes(self) -> bool:
@@ -80,7 +85,7 @@ class Case:
         return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
 
     def order(self) -> Order:
-        return Order(self.indices(), self.specialize)
+        return Order(self.indices(), self.specialize, one_off=self.one_off)
 
     def buffer(self) -> NDArray[np.int64]:
         """What a Permute must hold for `module` to apply `indices`."""
@@ -88,13 +93,14 @@ class Case:
 
     @cached_property
     def arena(self) -> Arena:
-        x, end = self._place(self.x, self.shape, GUARD_BYTES)
+        before_x, before_y = (offset * self.itemsize for offset in self.offsets)
+        x, end = self._place(self.x, self.shape, GUARD_BYTES + before_x)
         y_shape = tuple(self.shape[axis] for axis in self.axes) if self.axes else self.shape
         if self.out in ("x", "shifted"):
-            start = GUARD_BYTES + self.itemsize * (self.out == "shifted")
+            start = GUARD_BYTES + before_x + self.itemsize * (self.out == "shifted")
             y, y_end = self._place(self.x, y_shape, start)
         else:
-            y, y_end = self._place(self.out or "dense", y_shape, end)
+            y, y_end = self._place(self.out or "dense", y_shape, end + before_y)
         if not self.add:
             return Arena((x,), y, max(end, y_end))
         z, end = self._place(self.z, self.shape, max(end, y_end))

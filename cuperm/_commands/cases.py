@@ -1,20 +1,11 @@
 """The cases of `cuperm check`: every kernel, across word sizes, layouts and edges."""
 
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 from math import isqrt, prod
 from typing import Any
 
 from cuperm._commands.case import Case
-
-# Repeats are weights.
-_WRITABLE_VIEWS = [
-    *["dense"] * 4,
-    *["offset", "columns", "padded", "swap01"] * 2,
-    *["stepped", "reversed", "channels_last", "upside_down", "mirrored"],
-]
-_EXTENTS = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 46, 64, 100, 129, 255, 256, 257, 1001, 2051]
 
 
 def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
@@ -128,24 +119,3 @@ def _permutations(fill_bytes: int) -> Iterator[Case]:
         yield many((24, 5, 8), 2, x="channels_last", module=method)
     for shape in ((0, 8), (6, 0, 6), (4, 0), (5, 1)):
         yield Case(shape, 4)
-
-
-def random_cases(count: int, seed: int, max_bytes: int) -> Iterator[Case]:
-    draw = random.Random(seed)
-    while count:
-        shape = tuple(draw.choices(_EXTENTS, k=draw.choice([1, 2, 2, 2, 3, 3, 4, 5])))
-        itemsize = draw.choice([1, 2, 4, 8, 16])
-        if prod(shape) * itemsize > max_bytes:
-            continue
-        x = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
-        aliases = [] if x == "broadcast" else ["x", "x", "x", "shifted"]
-        out = draw.choice([*[None] * 6, *_WRITABLE_VIEWS, *aliases])
-        case = Case(shape, itemsize, draw.choice([-1, draw.randrange(len(shape))]), x, out)
-        operation = draw.choice(["permute", "permute", "transpose", "transpose", "add"])
-        if operation == "transpose":
-            case = replace(case, axes=tuple(draw.sample(range(len(shape)), len(shape))))
-        elif operation == "add" and itemsize < 16:
-            z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 4])
-            case = replace(case, add=f"uint{8 * itemsize}", z=z)
-        yield case
-        count -= 1

@@ -1,8 +1,9 @@
 """`cuperm check`: the cases against NumPy, on the GPU or on the CPU path."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,14 @@ import torch
 import cuperm
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
 from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases, random_cases
+from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine, UnusableError
+from cuperm._commands.random_cases import random_cases
 from cuperm._gpu import source
 from cuperm._planning.plan import H100, Gpu
 from cuperm.nn import Permute
+
+RANDOM_CASES = 2000
 
 # Each has an offset or a count that does not fit in 32 bits, or a long grid.
 HUGE_CASES = [
@@ -27,6 +31,44 @@ HUGE_CASES = [
     ((2, 2**28), 0),
     ((16385, 2**18), 1),
 ]
+
+Check = Callable[[], dict[str, Any]]
+
+
+def checks(machine: Machine, full: bool, seed: int, only: int | None) -> list[Check]:
+    """All of them, or `only` the one with that number."""
+    cases = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
+    huge = HUGE_CASES if full and machine.gpu else []
+    if full:
+        cases += random_cases(RANDOM_CASES, seed, 4_000_000 if machine.gpu else 100_000)
+    listed: list[Check] = [partial(check_case, case, machine) for case in cases]
+    listed += [partial(check_huge, *case) for case in huge]
+    if only is not None and only >= len(listed):
+        raise UnusableError(f"--case is {only}; the cases are numbered from 0 to {len(listed) - 1}")
+    if machine.gpu and only is None:
+        _compile_ahead(cases)
+
+    def numbered(number: int) -> dict[str, Any]:
+        result = listed[number]()
+        options = f"--device {machine.device} --seed {seed} --case {number}"
+        return result if result["ok"] else result | {"repeat": f"cuperm check {options}"}
+
+    return [partial(numbered, n) for n in (range(len(listed)) if only is None else [only])]
+
+
+def _compile_ahead(cases: list[Case]) -> None:
+    """Compiling is most of a check's time, and NVRTC runs beside the interpreter."""
+    from cuperm._gpu import driver
+
+    device = torch.cuda.current_device()
+    gpu = driver.gpu(device)
+    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    try:
+        launches = (launch for case in cases for launch in case.launches(gpu))
+        kernels = {source.name_expression(*launch): launch for launch in launches}
+        list(pool.map(lambda each: driver.Launch(each[0], each[1], device), kernels.values()))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def check_case(case: Case, machine: Machine) -> dict[str, Any]:
@@ -45,8 +87,13 @@ def check_case(case: Case, machine: Machine) -> dict[str, Any]:
 
 
 def _call_of(case: Case, machine: Machine) -> Callable[..., Any]:
-    if not case.permutes:
-        return cuperm.add if case.add else partial(cuperm.transpose, axes=case.axes)
+    if case.add:
+        return cuperm.add
+    if case.axes:
+        is_copy = case.axes == tuple(sorted(case.axes))
+        return cuperm.copy if is_copy else partial(cuperm.transpose, axes=case.axes)
+    if case.one_off:
+        return partial(cuperm.permute, perm=case.indices(), axis=case.axis)
     if case.module:
         layer = Permute(case.buffer(), case.axis).to(machine.device)
         return layer.inverse if case.module == "inverse" else layer
@@ -57,9 +104,10 @@ def _mismatch(
     case: Case, call: Callable[..., Any], backend: Backend, before: Any, wanted: Any
 ) -> str | None:
     arena = backend.from_host(before)
-    inputs, y = [backend.place(arena, x, case.add) for x in case.arena.inputs], case.arena.y
+    dtype, y = case.add or case.dtype, case.arena.y
+    inputs = [backend.place(arena, x, dtype) for x in case.arena.inputs]
     if not case.module:
-        call(*inputs, out=backend.place(arena, y, case.add))
+        call(*inputs, out=backend.place(arena, y, dtype))
         if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
             return mismatch
     # Into fresh memory
@@ -88,14 +136,6 @@ def check_huge(shape: tuple[int, int], axis: int) -> dict[str, Any]:
             mismatch = f"torch: {list(at)} of band {band} is {int(got[at])}, not {int(wanted[at])}"
             return {"name": name, "ok": False, "mismatch": mismatch}
     return {"name": name, "ok": True}
-
-
-def cases_for(machine: Machine, full: bool) -> list[Case]:
-    cases = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
-    if full:
-        drawn = random_cases(300, seed=0, max_bytes=4_000_000 if machine.gpu else 100_000)
-        cases += (replace(case, specialize=at % 10 == 0) for at, case in enumerate(drawn))
-    return cases
 
 
 def compile_for_hopper() -> int:

@@ -2,16 +2,18 @@
 
 import platform
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
 import cuperm
-from cuperm._gpu import libcuda
+from cuperm._gpu import installation, libcuda
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY
+
+_NO_DRIVER, _NO_GPU = "no NVIDIA driver is installed", "the NVIDIA driver shows no GPU"
+_REMEDIES = {_NO_DRIVER: "install one", _NO_GPU: "check nvidia-smi and CUDA_VISIBLE_DEVICES"}
 
 
 class UnusableError(Exception):
@@ -31,7 +33,10 @@ def find_machine(requested: str | None) -> Machine:
         return Machine("cpu", why_no_kernel="--device cpu was given")
     if absence := _why_no_gpu():
         if requested == "cuda":
-            raise UnusableError(f"this needs a CUDA GPU, but {absence}")
+            raise UnusableError(
+                f"this needs a CUDA GPU, but {absence}; {_REMEDIES[absence]}, or try the CPU path "
+                "with cuperm run --device cpu"
+            )
         return Machine("cpu", why_no_kernel=absence)
     return Machine("cuda", gpu=_usable_gpu())
 
@@ -45,17 +50,7 @@ def versions() -> dict[str, str]:
         "numpy": np.__version__,
         "torch": str(torch.__version__),
     }
-    return found | _cupy_builds()
-
-
-def why_no_compiler() -> str | None:
-    try:
-        from cupy.cuda import nvrtc
-
-        nvrtc.getVersion()
-    except Exception as error:  # CuPy's loader has no one type for this
-        return f"CuPy or its compiler, NVRTC, does not load ({_headline(error)})"
-    return None
+    return found | installation.cupy_builds()
 
 
 def _why_no_gpu() -> str | None:
@@ -67,9 +62,9 @@ def _why_no_gpu() -> str | None:
                 "an NVIDIA GPU is present, but the driver's library libcuda does not load; "
                 "reinstall the driver, or pass --device cpu"
             ) from None
-        return "no NVIDIA driver is installed"
+        return _NO_DRIVER
     if status in (_NO_DEVICE, _STUB_LIBRARY):
-        return "the NVIDIA driver shows no GPU"
+        return _NO_GPU
     if status:
         raise UnusableError(
             f"the NVIDIA driver does not start (CUDA error {status}); see what nvidia-smi says, "
@@ -81,26 +76,22 @@ def _why_no_gpu() -> str | None:
 def _usable_gpu() -> str:
     import torch
 
+    problem: str | None
     if torch.version.cuda is None:
         problem = f"torch {torch.__version__} is a CPU-only build; install a CUDA build"
     elif not torch.cuda.is_available():
         problem = f"its driver cannot run torch's CUDA {torch.version.cuda}; update the driver"
-    elif len(builds := _cupy_builds()) > 1:
-        problem = f"{' and '.join(builds)} break each other; uninstall both and install one"
-    elif missing := why_no_compiler():
-        problem = f"{missing}; install cupy-cuda12x and nvidia-cuda-nvrtc-cu12"
-    else:
+    elif not (problem := installation.fault() or _trial()):
         return torch.cuda.get_device_name()
     raise UnusableError(f"a GPU is present, but {problem}, or pass --device cpu")
 
 
-def _cupy_builds() -> dict[str, str]:
-    builds = {}
-    for name in ("cupy", "cupy-cuda12x", "cupy-cuda13x"):
-        for distribution in metadata.distributions(name=name):
-            builds[name] = distribution.version
-    return builds
+def _trial() -> str | None:
+    import torch
 
-
-def _headline(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).split(": ")[0]
+    try:
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        cause = installation.headline(error)
+        return f"torch cannot use it ({cause}); free it, or install a torch that is built for it"
+    return None

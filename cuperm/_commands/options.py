@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from cuperm import Permutation, _files, _rules
+from cuperm._indices import checked_length
 
 REFERENCE_SHAPE = (10, 36)
 
@@ -32,6 +33,12 @@ def parse_transposition(shape: tuple[int, ...] | None, axes: tuple[int, ...]) ->
         raise ValueError(f"--transpose names {len(axes)} axes; give a --shape with as many")
     shape = shape or REFERENCE_SHAPE
     return Reordering(shape, axes=_rules.checked_axes(len(shape), axes))
+
+
+def index_count(shape: tuple[int, ...] | None, axis: int) -> int:
+    """Before any is made."""
+    extents = shape or REFERENCE_SHAPE
+    return checked_length(extents[_rules.axis_within(len(extents), axis)], "the axis's length")
 
 
 def parse_permutation(

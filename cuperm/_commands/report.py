@@ -1,11 +1,18 @@
-"""The commands' results as lines of text."""
+"""The commands' results as text."""
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
 Case = dict[str, Any]
+
+
+def refusal_json(cause: str) -> str:
+    return json.dumps(
+        {"ok": False, "device": None, "kernel_ran": False, "error": cause, "cases": []}
+    )
 
 
 def run_lines(case: Case, explain: bool) -> Iterator[str]:
@@ -35,6 +42,7 @@ def check_lines(cases: list[Case]) -> Iterator[str]:
     for case in cases:
         if not case["ok"]:
             yield f"WRONG    {case['name']}: {case['mismatch']}"
+            yield f"         to repeat it: {case['repeat']}"
         elif "skipped" in case:
             yield f"skipped  {case['name']}: {case['skipped']}"
     ran = [case for case in cases if "skipped" not in case]

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import cupy
 import numpy as np
-from cupy.cuda import driver, nvrtc, runtime
 from numpy.typing import NDArray
 
-from cuperm._gpu import libcuda, source
+from cuperm._gpu import installation, libcuda, source
 from cuperm._planning.plan import Gpu, Plan
+
+with installation.explained():
+    import cupy
+    from cupy.cuda import driver, nvrtc, runtime
 
 PER_THREAD_STREAM: int = runtime.streamPerThread
 PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
@@ -66,7 +68,7 @@ def load_kernel(
     family: str, expression: str, declaration: str, device: int, large_clusters: bool
 ) -> tuple[Any, int]:
     """A compiled kernel, and the context it lives in."""
-    with on_device(device):
+    with on_device(device), installation.explained():
         module = cupy.RawModule(
             code=source.family_source(family) + declaration,
             options=source.OPTIONS,

@@ -1,0 +1,124 @@
+"""Each gets one sentence with its remedy, and exit status 2."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import cli
+from cuperm._commands import memory, run
+from cuperm._gpu import installation, libcuda
+from tests.helpers import run_python
+
+every_command = pytest.mark.parametrize("command", ["run", "check", "bench"])
+
+
+def refusal(line):
+    result = CliRunner().invoke(cli.main, line, catch_exceptions=False)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    return result.stderr
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def driver_answers(monkeypatch, status):
+    monkeypatch.setattr(libcuda, "load", lambda: SimpleNamespace(cuInit=lambda _: status))
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    """On a machine that seems to have a GPU."""
+    driver_answers(monkeypatch, 0)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return monkeypatch
+
+
+@pytest.mark.parametrize("line", ["run --device cuda", "check --device cuda", "bench"])
+def test_no_driver_or_no_gpu(patch, line):
+    patch.setattr(libcuda, "load", raising(OSError("libcuda.so.1")))
+    assert "install" in refusal(line).partition(";")[2]
+    driver_answers(patch, 100)
+    assert "CUDA_VISIBLE_DEVICES" in refusal(line)
+
+
+@every_command
+def test_a_driver_that_fails_or_is_old(patch, command):
+    patch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "update the driver" in refusal(command)
+    driver_answers(patch, 803)
+    assert "nvidia-smi" in refusal(command)
+
+
+@every_command
+def test_a_cpu_only_torch(patch, command):
+    patch.setattr(torch.version, "cuda", None)
+    assert "CPU-only build; install a CUDA build" in refusal(command)
+
+
+@every_command
+def test_no_nvrtc_or_no_cupy(patch, command):
+    broken = SimpleNamespace(getVersion=raising(RuntimeError("libnvrtc.so.12\nand much more")))
+    patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nvrtc=broken))
+    assert "install nvidia-cuda-nvrtc" in refusal(command)
+    patch.setitem(sys.modules, "cupy.cuda", None)
+    assert "install cupy-cuda12x" in refusal(command)
+
+
+@every_command
+def test_two_cupy_builds(patch, command, tmp_path):
+    for name in ("cupy_cuda12x", "cupy_cuda13x"):
+        (folder := tmp_path / f"{name}-14.2.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 14.2.0\n")
+    patch.syspath_prepend(tmp_path)
+    assert "cupy-cuda12x and cupy-cuda13x break each other; uninstall" in refusal(command)
+
+
+@every_command
+def test_a_gpu_that_is_busy(patch, command):
+    patch.setattr(installation, "fault", lambda: None)
+    patch.setattr(torch, "ones", raising(RuntimeError("CUDA error: device is busy\nSearch for...")))
+    assert "(CUDA error: device is busy); free it" in refusal(command)
+
+
+@pytest.mark.parametrize(
+    "options", ["--shape 4000,4000", "--shape 0,9999999", "--shape 4000,4000 --transpose 1,0"]
+)
+def test_a_shape_larger_than_the_hosts_memory(monkeypatch, tmp_path, options):
+    (tmp_path / "memory.max").write_text("100000000\n")
+    monkeypatch.setattr(memory, "GROUP", tmp_path)
+    assert "0.1 GB of free memory; use a smaller --shape" in refusal(f"run --device cpu {options}")
+
+
+def test_a_shape_larger_than_the_gpus_memory(monkeypatch):
+    monkeypatch.setattr(run, "random_tensor", raising(torch.OutOfMemoryError("CUDA out of memory")))
+    assert "use a smaller shape" in refusal("run --device cpu")
+
+
+def test_a_torch_that_does_not_import():
+    code = """
+        import sys, click.testing, cli
+        sys.modules["torch"] = None
+        result = click.testing.CliRunner().invoke(cli.main, "check")
+        print(result.exit_code, result.stderr)
+    """
+    assert run_python(code).startswith("2 Error: a library does not import (import of torch")
+
+
+def test_the_library_names_the_remedy_too():
+    code = """
+        import sys
+        sys.modules["cupy"] = None
+        try:
+            import cuperm._gpu.driver
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run_python(code).endswith("install cupy-cuda12x")
