@@ -7,12 +7,28 @@ from typing import ParamSpec, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Function = TypeVar("Function")
+
+
+def run_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
+def is_imported(name: str) -> bool:
+    """Traced code must not read `sys.modules`: the compiler walks it, and fails if it changes."""
+    return sys.modules.get(name) is not None
 
 
 def is_compiling() -> bool:
     """Whether torch.compile is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+    if not is_imported("torch"):
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -22,8 +38,10 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     @wraps(function)
     def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         # Not `is_compiling`: the compiler may skip this frame and still take up the next.
-        if not disabled and "torch._dynamo.decorators" in sys.modules:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
+        if not disabled and is_imported("torch._dynamo.decorators"):
+            import torch
+
+            disabled.append(torch.compiler.disable(function))
         return (disabled[0] if disabled else function)(*arguments, **options)
 
     return call

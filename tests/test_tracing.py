@@ -2,6 +2,7 @@
 
 import gc
 import io
+import sys
 
 import pytest
 import torch
@@ -84,6 +85,23 @@ def test_a_compiled_call_is_the_first_use(device):
         print([y.tolist() for y in f(torch.arange(3, device="{device}"))])
     """
     assert run_python(code) == "[[2, 0, 1], [1, 2, 0], [0, 1, 2]]"
+
+
+def test_compiling_while_modules_are_being_imported():
+    def import_something(phase, info):  # as another thread might, at any moment
+        added.append(f"imported_{len(added)}")
+        sys.modules[added[-1]] = gc
+
+    p, x, added = Permutation([2, 0, 1]), numbered(3), []
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: p.inverse(x), fullgraph=True, backend="eager")
+    gc.callbacks.append(import_something)
+    try:
+        assert compiled(x).tolist() == [1, 2, 0]
+    finally:
+        gc.callbacks.remove(import_something)
+        for name in added:
+            del sys.modules[name]
 
 
 def test_an_eager_call_does_not_import_the_compiler():

@@ -1,10 +1,10 @@
 """One adapter module for each array library. A library is imported only by its own adapter."""
 
-import sys
 from typing import Any, Protocol
 
 import numpy as np
 
+from cuperm._compiler import is_compiling, is_imported
 from cuperm._order import Order
 
 
@@ -20,27 +20,30 @@ _adapters: dict[type, Adapter] = {}
 
 
 def adapter_for(x: object) -> Adapter:
-    torch = sys.modules.get("torch")
-    # is_compiling(), inlined. The compiler would guard on the cache, and start over as it fills.
-    if torch and torch.compiler.is_dynamo_compiling():
+    if is_compiling():  # the compiler would guard on the cache, and start over as it fills
         return _find_adapter(x)
     return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
 
 
 def _find_adapter(x: object) -> Adapter:
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch is not None and isinstance(x, torch.Tensor):
-        from cuperm._torch import routing
+    if is_imported("torch"):
+        import torch
 
-        return routing
-    if cupy is not None and isinstance(x, cupy.ndarray):
-        from cuperm._arrays import cupy_arrays
+        if isinstance(x, torch.Tensor):
+            from cuperm._torch import routing
 
-        return cupy_arrays
+            return routing
     if isinstance(x, np.ndarray):
         from cuperm._arrays import numpy_arrays
 
         return numpy_arrays
+    if is_imported("cupy"):
+        import cupy
+
+        if isinstance(x, cupy.ndarray):
+            from cuperm._arrays import cupy_arrays
+
+            return cupy_arrays
     raise TypeError(
         f"the input is of type {type(x).__name__}; it must be a torch, CuPy or NumPy array"
     )

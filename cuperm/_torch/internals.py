@@ -1,18 +1,16 @@
-"""Every use of torch's private interface. tests/test_torch_internals.py pins what each one does."""
+"""torch's private interface. tests/test_torch_internals.py pins what each use of it does."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function")
 
 
 def public_current_stream(device: int) -> int:
@@ -65,12 +63,6 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Callab
 def may_be_warming_up_graph() -> bool:
     """False if torch.compile's reduce-overhead mode is not in use."""
     return "torch._inductor.cudagraph_trees" in sys.modules
-
-
-def run_while_tracing(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the seconds of importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 # An autograd function as an operator's autograd kernel. Like a native kernel it serves one level of

@@ -1,6 +1,5 @@
 """DTensors, reordered shard by shard."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,15 @@ import torch
 from torch import Tensor
 
 from cuperm import _rules
+from cuperm._compiler import is_imported
 
 
 def is_dtensor(x: object) -> bool:
-    distributed = sys.modules.get("torch.distributed.tensor")
-    return distributed is not None and isinstance(x, distributed.DTensor)
+    if not is_imported("torch.distributed.tensor"):
+        return False
+    from torch.distributed.tensor import DTensor
+
+    return isinstance(x, DTensor)
 
 
 def on_shards(x: Any, axis: int, reorder: Callable[[Tensor], Tensor]) -> Tensor:

@@ -4,7 +4,6 @@ They go through the registered operators, since a direct launch would be invisib
 this file.
 """
 
-import sys
 from typing import Any
 
 import torch
@@ -12,17 +11,18 @@ from torch import Tensor
 
 from cuperm import _rules
 from cuperm._arrays.torch_tensors import check_tensor
+from cuperm._compiler import is_imported, run_while_tracing
 from cuperm._indices import checked_integer
 from cuperm._order import Order, named
 from cuperm._planning.layout import Layout
-from cuperm._torch import internals, operators
+from cuperm._torch import operators
 from cuperm._torch.sharding import is_dtensor, on_shards
 
 # A compiled graph holds only an order's key, and may run after its Permutation is gone.
 _compiled: set[Order] = set()
 
 
-@internals.run_while_tracing
+@run_while_tracing
 def _prepare(key: str, spelled_out: bool) -> bool:
     if spelled_out:
         named(key).spell_out()
@@ -87,7 +87,7 @@ def into(out: Tensor | None, y: Tensor) -> Tensor:
     return out.copy_(y)
 
 
-@internals.run_while_tracing
+@run_while_tracing
 def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     _rules.check_out_layout(Layout(shape, strides, 1, 0))
     return True
@@ -96,5 +96,4 @@ def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def _is_exporting_onnx() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
-    onnx = sys.modules.get("torch.onnx")
-    return onnx is not None and bool(onnx.is_in_onnx_export())
+    return is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()
