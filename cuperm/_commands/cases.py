@@ -53,6 +53,8 @@ def _transpositions(fill_bytes: int) -> Iterator[Case]:
     side = 32 * (isqrt(10 * fill_bytes) // 32 + 1)
     for rows, columns in ((side, side), (side + 1, side), (side + 1, side + 1)):
         yield Case((rows, columns), 4, axes=(1, 0))
+    yield Case((side * side // 2, 2), 4, axes=(1, 0))
+    yield Case((side // 32 + 1, side, 32), 4, axes=(1, 0, 2))
     yield many((16, 16), 4)
     yield many((3, 3), 4, out="x")
     yield many((2, 2, 16, 32), 2, axes=(0, 3, 1, 4, 2))

@@ -9,7 +9,6 @@ from cuperm._planning.sizes import round_up
 
 RESIDENT_THREADS = 1024  # as in the kernel
 THREAD_BYTES = 128  # of a chunk, with narrow words counted as the registers that they fill
-LONG_RUN = 128  # words; shorter runs lose by the partly written sectors at their ends
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan | None:
@@ -20,10 +19,12 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     if problem.rows * length <= gpu.multiprocessors * 8192:
         return None
     chunk = RESIDENT_THREADS * THREAD_BYTES // max(word, 4)
-    # A random permutation's runs have chunk * chunk / length words. Small chunks overlap better.
-    while chunk * word + 2 * SLOT > gpu.shared_bytes or (
-        chunk > 8192 and (chunk // 2) ** 2 >= LONG_RUN * length
-    ):
+    # A random permutation's runs have chunk * chunk / length words. Small chunks overlap better,
+    # but short runs lose by the partly written sectors at their ends.
+    long_run = 128 if word >= 4 else 64
+    if chunk > 8192 and (chunk // 2) ** 2 >= long_run * length:
+        chunk //= 2
+    while chunk * word + 2 * SLOT > gpu.shared_bytes:
         chunk //= 2
     # This also keeps the tables under 8 bytes an index.
     return _plan_with(problem, gpu, chunk) if chunk**2 >= 2 * length else None
@@ -36,7 +37,9 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> Plan:
     band = min(problem.rows, 4) if 4 * problem.row_bytes > gpu.l2_bytes else 1
     tasks = round_up(problem.rows, band) * tables.chunks
     running = gpu.multiprocessors * RESIDENT_THREADS // threads
-    lead = min(tasks, band * tables.chunks + running // 4)
+    # A longer lead spares the settling blocks their wait, and leaves them less of L2.
+    eighths = 5 if 8 * problem.row_bytes <= gpu.l2_bytes else 3
+    lead = min(tasks, band * tables.chunks + running * eighths // 8)
     divisors = (*arguments.divisor(band, 32), *arguments.divisor(tables.chunks, 32))
     return Plan(
         family="passes",

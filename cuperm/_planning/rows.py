@@ -23,7 +23,8 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     row_bytes, load = problem.row_bytes, problem.rows * problem.row_bytes
     is_ragged, is_bytes = _y_alignment(problem) < SLOT, problem.word == 1
     # Ragged rows repeat their pattern only after this many bytes.
-    has_long_bands = is_ragged and problem.word < 4 and lcm(row_bytes, SLOT) > 2048
+    band_bytes = lcm(row_bytes, SLOT) if is_ragged else 0
+    has_long_bands = problem.word < 4 and band_bytes > 2048
     # A thread's set-up must be spread over more bytes where a pack takes more instructions.
     is_costly = has_long_bands or is_bytes or problem.slice_bytes > problem.word
     columns = 2 if is_costly or is_ragged else 4  # more would cost resident blocks, in registers
@@ -38,8 +39,8 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
         return Tuning(4096, threads, columns, 1, pack_words)
-    # About 48 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
-    tile_bytes = 16384 if has_long_bands else 8192
+    # About 40 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
+    tile_bytes = 16384 if has_long_bands else 8192 if is_costly or band_bytes > 1024 else 5120
     thread_bytes = 128 if has_long_bands and is_bytes else 64 if is_costly else 32
     threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
     return Tuning(tile_bytes, threads, columns, 1, pack_words)

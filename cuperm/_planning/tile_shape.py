@@ -113,6 +113,8 @@ def _pad(set_bytes: int, load_bytes: int, element_bytes: int) -> int:
     unit = max(4, load_bytes)
     if set_bytes % unit:  # a load spans sets
         return 0
+    if load_bytes == SLOT and set_bytes < LINE:  # gaps within a line slow these copies by 12%
+        return 0
     if element_bytes <= unit:
         pad = 0 if set_bytes // unit % 2 else unit
     else:

@@ -33,13 +33,28 @@ def _is_large(problem: Problem, gpu: Gpu) -> bool:
     return problem.rows * problem.row_bytes > gpu.multiprocessors * 2**17
 
 
+def _streams(problem: Problem, groups: Groups) -> bool:
+    """Whether even a small tile is long runs of 16-byte accesses on both sides."""
+    if problem.slice_bytes > problem.word:
+        return problem.word == SLOT and problem.slice_bytes % LINE == 0
+    return problem.word > 1 and any(
+        extent(short) * problem.word <= SLOT <= alignment
+        for short, alignment in ((groups.a, groups.y_alignment), (groups.b, groups.x_alignment))
+    )
+
+
 def _tuning(problem: Problem, groups: Groups, gpu: Gpu) -> Tuning:
+    if _is_large(problem, gpu) and _streams(problem, groups) and not problem.adds:
+        return Tuning(4096, 256, 128, patch_tiles=64)
     is_long = min(2 * extent(groups.a), extent(groups.b)) * problem.slice_bytes >= 256
     if not (_is_large(problem, gpu) and is_long) or problem.slice_bytes > problem.word:
         return Tuning(8192, 256, 128, patch_tiles=8)
     # From here on DRAM is the limit, and it is quickest with few rows open at once: 2% where runs
     # of y are whole sectors, and 20% where each ends in one that another block completes.
     if problem.adds:
+        is_aligned = min(groups.x_alignment, groups.y_alignment) >= SECTOR
+        return Tuning(16384, 512, 256, bytes_in_flight=32768 if is_aligned else 49152)
+    if groups.y_alignment >= SECTOR and problem.word > 1:
         return Tuning(16384, 512, 256, bytes_in_flight=49152)
     if groups.y_alignment >= SECTOR:
         return Tuning(32768, 512, 256, bytes_in_flight=65536)
@@ -91,9 +106,12 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Pla
         shared_bytes = max(shared_bytes, gpu.shared_bytes // resident - RESERVED_BYTES)
 
     walks = problem.slice_bytes // problem.word, str(tile.loads), str(tile.stores), tile.pad
-    in_strips = groups.y_alignment >= SECTOR
-    # Up to 3% faster, but slower where it fetches lines that rows only straddle.
-    prefetches = bool(tuned.bytes_in_flight) and groups.x_alignment >= LINE
+    # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.
+    in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
+    # Up to 6% faster. Lines that rows only straddle must stay in L2 until the next tile along A.
+    sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
+    keeps_lines = groups.x_alignment >= LINE or 8 * sweep_bytes <= gpu.l2_bytes
+    prefetches = bool(tuned.bytes_in_flight) and keeps_lines
     switches = in_strips, prefetches, groups.z_is_staged
     return Plan(
         family="tiles",
