@@ -67,6 +67,14 @@ TITLED = "Ordre mélangé\r\n2\r\n0\r\n1\r\n"
             )
         ),
         "a,b,c\n2,0,1",
+        "column 1,column 2,column 3\n2,0,1",
+        "#NOTE! from run 5\n2\n0\n1",
+        "p = [2 0 1];",
+        "[2; 0; 1]",
+        "np.array(\n    [2, 0, 1],\n    dtype=np.int64,\n)",
+        "np.array([2, 0, 1], np.int32)",
+        "torch.tensor([2, 0, 1], device = torch.device('cuda'))",
+        "[tensor(2, device='cuda:0'), tensor(0, device='cuda:0'), tensor(1, device='cuda:0')]",
         "[2, 0, 1]",
         "(2, 0, 1)",
         "order: [2, 0, 1]",
@@ -131,6 +139,15 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("txt", "...\n0\n1", "line 1: this print-out is cut short"),
         ("txt", "[1, 0", "line 1: a bracket is never closed"),
         ("txt", "\narray([1, 0]", "line 2: a bracket is never closed"),
+        ("txt", "array([1, 0], 2)", "line 1: more follows"),
+        ("txt", "perm: 1 2 0\ninverse:\n2 0 1", "line 1: this line holds a permutation too"),
+        ("txt", "self.p = [2, 3, 1]\nq = [2, 0, 1]", "line 1: this line holds a permutation too"),
+        ("txt", "Out[1]: array([1, 2, 0])\n[2, 0, 1]", "line 1: this line holds a permutation"),
+        ("txt", "[3 0 2;4 1 5]", "line 1: this is a table"),
+        ("csv", "3,0,2;4,1,5", "line 1: this is a table"),
+        ("txt", "(0 1 2)", "line 1: this may be cycle notation"),
+        ("txt", "2D order\n1\n0", "line 1: '2D' is not a number; if this line is a title"),
+        ("csv", "0\n2\n0\n1", "line 3: .*pandas' header"),
         ("txt", "[1, 0] 2", "line 1: more follows"),
         ("txt", "[1, 0]\n[2, 3]", "table"),
         ("txt", "[[0, 1],\n [2, 3]]", "line 1: this is a table"),
@@ -203,6 +220,8 @@ def test_bad_paths(tmp_path):
     for call in (Permutation.load, p.save):
         with pytest.raises(FileNotFoundError, match=r"perm\.txt"):
             call(tmp_path / "nowhere" / "perm.txt")
+        with pytest.raises(NotADirectoryError, match=r"perm\.txt"):
+            call(f"{__file__}/perm.txt")
         with pytest.raises(IsADirectoryError):
             call(tmp_path)
         with pytest.raises(TypeError, match="path is of type int"):

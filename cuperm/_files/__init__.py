@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +19,10 @@ MAX_TEXT_BYTES = 256 * 2**20
 BATCH = 2**16  # indices that are written at once
 
 # Text under one of these names would open nowhere else.
-_OTHER_FORMATS = {".npz", ".pt", ".pth", ".pkl", ".safetensors", ".mat", ".h5", ".xlsx", ".gz"}
+_OTHER_FORMATS = {
+    *(".npz", ".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".pickle", ".mat", ".h5", ".hdf5"),
+    *(".parquet", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".gz", ".bz2", ".xz", ".zst"),
+}
 
 
 def load(path: Path, one_based: bool) -> NDArray[np.int64]:
@@ -115,4 +118,5 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             error.filename = str(path)
         raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -6,6 +6,7 @@ line. Whatever is left must be a number. The patterns never backtrack, so time i
 
 import re
 from functools import partial
+from itertools import groupby
 
 from cuperm._files import cells
 from cuperm._files.found import Found, UnreadableError
@@ -13,7 +14,7 @@ from cuperm._files.found import Found, UnreadableError
 MAX_TITLES = 50  # lines above the numbers
 
 # A spreadsheet's errors, such as #N/A and #REF!, are no comments: an index is missing there.
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?])[^\n]*+")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
 _LINE = re.compile(r"[^\s,;][^\n]*+")
 _NO_TITLE = re.compile(
     r"""[\W_]*+\d | ["']?+(?: \.\.\. | … | \#[A-Z] | (?i:-?inf|nan|n/?a|none|null|true|false)
@@ -26,8 +27,15 @@ _OPENING = re.compile(
         (?=[\s\[]*+(?:[-+'"\d\].]|[\w.]++\())""",
     re.VERBOSE,
 )
-_KEYWORDS = re.compile(r"""(?:\s*+,\s*+\w++=[\w.:'"<>]++)*+\s*+\)""")
+# As in `, np.int32)` and `, device=torch.device('cuda'))`
+_KEYWORDS = re.compile(
+    r"""(?: \s*+,\s*+ [a-z][\w.]*+ (?: \ *+=\ *+ [\w.:'"<>]++ (?:\([\w:'"]*+\))?+ )?+ )*+
+        [\s,]*+\)""",
+    re.VERBOSE,
+)
 _SCALAR = re.compile(r"(?:np\.u?int\d{1,2}|np\.float\d\d|tensor)\(")
+_SCALAR_END = re.compile(r"(?:, \w++=[\w.:']++){0,2}+\)")
+_JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")  # by something other than a semicolon
 _EMPTY_CELL = re.compile(r"[,;][ \t]*+[,;]")
 _EMPTY_INNER_CELL = re.compile(r"[\d.][ \t]*+[,;][ \t]*+[,;][,; \t]*+\S")
 _EMPTY_FIRST_CELL = re.compile(
@@ -49,7 +57,12 @@ def read(source: str) -> Found:
             raise UnreadableError(cause, cells.line_at(body, body.index(ellipsis)))
     opening = _OPENING.match(body, len(body) - len(body.lstrip()))
     body = _without_separators(_inside_brackets(body, opening) if opening else body)
-    values = cells.whole_numbers(body)
+    try:
+        values = cells.whole_numbers(body)
+    except UnreadableError as error:
+        is_first = error.line == cells.line_of(body, 0) and _TWO_LINES.match(body)
+        hint = "; if this line is a title, start it with #" if is_first and not opening else ""
+        raise UnreadableError(f"{error}{hint}", error.line) from None
     if not opening:  # within brackets, lines may wrap
         if not len(values):
             raise UnreadableError("it is empty, or holds nothing but comments")
@@ -57,6 +70,8 @@ def read(source: str) -> Found:
             cause = f"{_TABLE}, or if it is one wrapped list, put it in [ ]"
             raise UnreadableError(cause, cells.line_at(body, pair.start()))
     remark = _check_titles(titles, len(values))
+    if not (titles or opening) and values[0] == 0 and (values == 0).sum() == 2:
+        remark = " (if the first 0 is pandas' header, write the file with header=False)"
     return Found(values, partial(cells.line_of, body), remark)
 
 
@@ -74,12 +89,16 @@ def _split_titles(source: str) -> tuple[dict[int, str], str]:
 
 
 def _check_titles(titles: dict[int, str], length: int) -> str:
-    """Refuses a title that holds the very indices that would make a longer permutation. One number
-    proves nothing, as a title may well give the length. Answers a remark for other messages."""
+    """Refuses a title that holds a permutation, or the indices that would make a longer one. One
+    number proves nothing, as a title may well give the length. Answers a remark for messages."""
     remark = ""
     for line, title in titles.items():
         words = re.split(r"""[\s,;:"'\[\]()]++""", title)
-        numbers = sorted(int(word) for word in words if word.isdecimal() and len(word) < 11)
+        grouped = groupby(words, lambda word: word.isdecimal() and len(word) < 11)
+        runs = [list(map(int, run)) for are_numbers, run in grouped if are_numbers]
+        if any(map(_is_shuffled, runs)):
+            raise UnreadableError("this line holds a permutation too; keep one in a file", line)
+        numbers = sorted(number for run in runs for number in run)
         if len(numbers) < 2:
             continue
         if numbers[0] - length in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1:
@@ -88,12 +107,18 @@ def _check_titles(titles: dict[int, str], length: int) -> str:
     return remark
 
 
+def _is_shuffled(numbers: list[int]) -> bool:
+    """Numbers that only count up may be the names of columns."""
+    counted = list(range(first := min(numbers), first + len(numbers)))
+    return first in (0, 1) and numbers != counted == sorted(numbers)
+
+
 def _inside_brackets(body: str, opening: re.Match[str]) -> str:
     """The items of a list, tuple, array or tensor as Python prints it."""
     start = opening.end()
     end = body.rfind("]" if opening["bracket"] == "[" else ")")
     keywords = _KEYWORDS.match(body, end + 1)
-    if end < start or (opening["call"] and not keywords):
+    if end < start or (opening["call"] and ")" not in body[end:]):
         line = cells.line_at(body, opening.start())
         raise UnreadableError("a bracket is never closed, so the list may be cut short", line)
     last = keywords.end() if keywords and opening["call"] else end + 1
@@ -103,7 +128,10 @@ def _inside_brackets(body: str, opening: re.Match[str]) -> str:
     if "(" in inside:
         bare, scalars = _SCALAR.subn(" ", inside)
         if scalars == bare.count(")"):
-            inside = bare.replace(")", " ")
+            inside = _SCALAR_END.sub(" ", bare)
+    if opening["bracket"] == "(" and "," not in inside and _TWO_CELLS.search(inside):
+        cause = "this may be cycle notation; list the indices themselves, bare or in [ ]"
+        raise UnreadableError(cause, cells.line_at(body, start))
     return _flattened(inside) if "[" in inside else inside
 
 
@@ -122,4 +150,6 @@ def _without_separators(body: str) -> str:
     )
     if gap:
         raise UnreadableError("the row has an empty cell", cells.line_at(body, gap.end()))
+    if ";" in body.strip(",; \t\n") and (pair := _JOINED_CELLS.search(body)):  # MATLAB's rows
+        raise UnreadableError(_TABLE, cells.line_at(body, pair.start()))
     return body.replace(",", " ").replace(";", " ")
