@@ -13,7 +13,7 @@ import click
 
 import cuperm
 from cuperm._commands import report
-from cuperm._commands.machine import Machine, UnusableError, find_machine, versions
+from cuperm._commands.machine import Machine, UnusableError, find_machine, require_torch, versions
 from cuperm._commands.memory import require_room
 from cuperm._gpu import installation
 
@@ -229,6 +229,7 @@ def progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[It
 def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[None]:
     """Turns what the user or the machine must mend into one sentence and exit status 2."""
     try:
+        require_torch()
         yield
     except (UnusableError, also) as error:
         refuse(str(error), as_json)

@@ -102,14 +102,16 @@ def test_a_shape_larger_than_the_gpus_memory(monkeypatch):
     assert "use a smaller shape" in refusal("run --device cpu")
 
 
-def test_a_torch_that_does_not_import():
-    code = """
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "ValueError"])
+def test_a_torch_that_does_not_import(error, tmp_path):
+    (tmp_path / "torch.py").write_text(f"raise {error}('no libcublas')")
+    code = f"""
         import sys, click.testing, cli
-        sys.modules["torch"] = None
+        sys.path.insert(0, "{tmp_path}")
         result = click.testing.CliRunner().invoke(cli.main, "check")
         print(result.exit_code, result.stderr)
     """
-    assert run_python(code).startswith("2 Error: a library does not import (import of torch")
+    assert run_python(code) == "2 Error: torch does not import (no libcublas); reinstall it."
 
 
 def test_the_library_names_the_remedy_too():

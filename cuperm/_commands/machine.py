@@ -27,6 +27,14 @@ class Machine:
     why_no_kernel: str | None = None
 
 
+def require_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except Exception as error:  # its loader of NVIDIA's libraries raises several types
+        cause = installation.headline(error)
+        raise UnusableError(f"torch does not import ({cause}); reinstall it") from None
+
+
 def find_machine(requested: str | None) -> Machine:
     """The GPU if there is one. One that is there but does not work is never passed over."""
     if requested == "cpu":

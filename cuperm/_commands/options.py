@@ -55,7 +55,10 @@ def parse_permutation(
     if perm in named:
         if one_based:
             raise ValueError("--one-based goes with a list or a file of indices")
-        permutation = named[perm](extents[axis])
+        try:
+            permutation = named[perm](extents[axis])
+        except ValueError as error:
+            raise ValueError(f"--perm {perm} needs another --shape, since {error}") from None
     else:
         permutation = _given(perm, one_based, list(named))
         if shape is None:
