@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from cuperm import Permutation, permute
 from cuperm._commands.indices import indices_of
 from cuperm._gpu import source
+from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +32,20 @@ def test_long_rows(dtype, n, kind):
     wanted = taken(x, p)
     assert torch.equal(p(x), wanted)
     assert torch.equal(p(x, out=x), wanted)
+
+
+@pytest.mark.parametrize("specialize", [True, False])
+@pytest.mark.parametrize(("n", "kind"), [(50_257, "random"), (128_256, "pairs"), (2**18, "random")])
+def test_a_gpu_without_clusters(n, kind, specialize, monkeypatch):
+    from cuperm._gpu import driver
+
+    monkeypatch.setattr(driver, "gpu", lambda device: T4)
+    # A kernel that is loaded for that GPU gets too little shared memory for other tests.
+    monkeypatch.setattr(driver, "load_kernel", cache(driver.load_kernel.__wrapped__))
+    p = Permutation(indices_of(kind, n, np.random.default_rng(5)), specialize=specialize)
+    x = positions((40, n)).short() if kind == "pairs" else positions((40, n))
+    assert "kernel: passes" in p.explain(x)
+    assert torch.equal(p(x), taken(x, p))
 
 
 @both_families
@@ -102,6 +118,26 @@ def test_a_graph_replays_after_its_permutation_is_gone(shape, warm_rows):
         graph.replay()
         assert torch.equal(y, wanted + step)
         x += 1
+    assert not any(each.any() for each in garbage)
+
+
+@both_families
+def test_tables_outlive_their_permutation_on_another_stream(shape):
+    p, x = shuffled(shape[1], seed=4), positions(shape)
+    wanted, y = taken(x, p), torch.empty_like(x)
+    before = torch.cuda.memory_allocated()
+    p(x, out=y).zero_()
+    table_bytes = torch.cuda.memory_allocated() - before
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        churn()  # so that the call does not wait in cudaMalloc
+        for _ in range(4):
+            keep_busy()
+        p(x, out=y)
+    del p
+    garbage = [torch.zeros(table_bytes, dtype=torch.uint8, device="cuda") for _ in range(4)]
+    stream.synchronize()
+    assert torch.equal(y, wanted)
     assert not any(each.any() for each in garbage)
 
 

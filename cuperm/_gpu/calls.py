@@ -7,7 +7,7 @@ only where a GPU array is already in hand.
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cuperm import _rules
 from cuperm._gpu import source
@@ -17,12 +17,13 @@ from cuperm._planning.plan import Plan
 from cuperm._planning.route import Route, route
 from cuperm._planning.structure import Structure
 
-if TYPE_CHECKING:
-    from cuperm._gpu.driver import Launch
-
 MAX_CACHED_CALLS = 1024  # in each cache
 
 Cached = TypeVar("Cached")
+
+
+class Runnable(Protocol):
+    def run(self, x: int, y: int, stream: int, table: int = 0) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Request:
     device: int
     inputs: tuple[Layout, ...]  # each with the result's shape
     axis: int | None
-    launch: Callable[[Plan], "Launch"]
+    launch: Callable[[Plan], Runnable]
     new_result: Callable[[], Any]
     structure: Structure | None = None
 
@@ -46,7 +47,7 @@ class Request:
 class Parts:
     """Launches that each start at their own offsets into x and y."""
 
-    launches: list[tuple["Launch", int, int]]
+    launches: list[tuple[Runnable, int, int]]
 
     def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
         for launch, x_offset, y_offset in self.launches:
@@ -57,8 +58,8 @@ class Parts:
 class Call:
     device: int
     new_result: Callable[[], Any]
-    launch: "Launch | Parts | None" = None  # None for an empty array
-    copy_back: "Launch | None" = None
+    launch: Runnable | None = None  # None for an empty array
+    copy_back: Runnable | None = None
     swapped: bool = False
     near: tuple[range, ...] = ()  # for each input, the distances to out at which spans intersect
 

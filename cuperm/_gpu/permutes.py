@@ -1,7 +1,7 @@
 """A permutation of a GPU array."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cuperm import _rules
 from cuperm._gpu import calls
@@ -9,9 +9,6 @@ from cuperm._gpu.library import Library
 from cuperm._order import Order
 from cuperm._planning.layout import SLOT
 from cuperm._planning.plan import Plan
-
-if TYPE_CHECKING:
-    from cuperm._gpu.driver import Launch
 
 
 def permute(library: Library, order: Order, x: Any, address: int, axis: int) -> Any:
@@ -41,13 +38,15 @@ def explain(library: Library, order: Order, x: Any, address: int, axis: int) -> 
 def _request(library: Library, order: Order, x: Any, address: int, axis: int) -> calls.Request:
     layout, device = library.layout(x, address), library.device(x)
 
-    def launch(plan: Plan) -> "Launch":
+    def launch(plan: Plan) -> calls.Runnable:
         from cuperm._gpu import driver, tables
 
-        if not order.needs_table(plan):
-            return driver.Launch(plan, order.kernel_type(plan), device)
-        kind = tables.CountingLaunch if plan.counters else tables.TableLaunch
-        return kind(plan, order, library, device)
+        bare = (
+            tables.TableLaunch(plan, order, library, device)
+            if order.needs_table(plan)
+            else driver.Launch(plan, order.kernel_type(plan), device)
+        )
+        return tables.WithCounters(bare, plan.counters, library, device) if plan.counters else bare
 
     axis = _rules.checked_axis(layout.shape, axis, order.length)
     new_result = library.allocator(x, layout.shape)

@@ -79,18 +79,18 @@ class TableLaunch(driver.Launch):
         self._table.note_use(stream)
 
 
-class CountingLaunch(TableLaunch):
-    """One that also needs counters. Each call has its own, as calls may run at the same time."""
+class WithCounters:
+    """A launch that needs counters. Each call has its own, as calls may run at the same time."""
 
-    def __init__(self, plan: Plan, order: Order, library: Library, device: int) -> None:
-        super().__init__(plan, order, library, device)
-        self._library, self._device, self._nbytes = library, device, 4 * plan.counters
+    def __init__(self, launch: driver.Launch, count: int, library: Library, device: int) -> None:
+        self._launch, self._nbytes = launch, 4 * count
+        self._library, self._device = library, device
 
-    def run(self, x: int, y: int, stream: int, table: int = 0, counters: int = 0) -> None:
+    def run(self, x: int, y: int, stream: int, table: int = 0) -> None:
         with driver.on_device(self._device):
             memory, counters = self._library.allocate(self._nbytes, self._device)
             driver.zero(counters, self._nbytes, stream)
-        super().run(x, y, stream, counters=counters)
+        self._launch.run(x, y, stream, table, counters)
         keep_if_captured(memory, self._library, stream)
 
 
