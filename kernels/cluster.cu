@@ -22,6 +22,7 @@ struct ClusterShape {
 };
 
 constexpr u32 NOWHERE = ~0u;
+constexpr u32 RECEIVER = 1 << 28, SEND = 1 << 18;  // the units of an address's fields
 constexpr int DELIVERIES_BYTES = 128;
 
 // Starts loading bytes of x so that each keeps its address modulo 16.
@@ -98,8 +99,11 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     // A piece's last pack goes nowhere.
     const int pack = (block * PIECES + i / ITEMS) * shape.packs +
                      min(i % ITEMS * THREADS + thread, shape.packs - 1);
-    sends[i] = sends[i].load((const u16*)(tables + shape.sends_at) + pack * PACK);
+    if constexpr (PACK > 1) {
+      sends[i] = sends[i].load((const u16*)(tables + shape.sends_at) + pack * PACK);
+    }
     addresses[i] = __ldg((const u32*)(tables + shape.addresses_at) + pack);
+    if constexpr (PACK == 1) sends[i].word[0] = addresses[i] % RECEIVER / SEND;
   }
   const u32 inbox_bytes = __ldg((const u32*)(tables + shape.totals_at) + block);
   Takes<Word, THREADS, STEPS, RAGGED> takes;
@@ -129,7 +133,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
         keep_packed(addresses[i]);
         if (addresses[i] == NOWHERE) continue;
-        received.send(addresses[i] >> 24, inbox + (addresses[i] & 0xffffff),
+        received.send(addresses[i] / RECEIVER, inbox + addresses[i] % SEND,
                       gather_pack<Word>(staged, sends[i]).access[0]);
       }
       __syncthreads();

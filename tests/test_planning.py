@@ -175,8 +175,8 @@ def test_a_changing_batch_transposes_with_few_kernels(item):
 
 
 @pytest.mark.parametrize("gpu", [H100, T4], ids=["H100", "T4"])
-@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
-@pytest.mark.parametrize("n", [65_537, 240_000, 700_001, 2**21])
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("n", [65_537, 160_000, 240_000, 700_001, 2**21])
 def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     case = Case((4096, n), itemsize)
     (plan,) = plans(case, gpu).plans

@@ -75,6 +75,7 @@ def test_what_is_found_holds_for_every_index(indices, a, b):
         (range(5000), "the identity"),
         (range(5000)[::-1], "a reversal"),
         (np.roll(range(5000), 1234), "a roll by 1,234"),
+        (np.roll(range(5000), 2500), "a roll by 2,500"),
         (np.roll(range(5000), 1), "a roll by 1"),
         (np.roll(range(5000), -1), "a roll by 4,999"),
         (Permutation.interleave(6000, 3), "a transposition of 3 x 2,000"),

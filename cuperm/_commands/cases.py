@@ -24,6 +24,7 @@ def _long_rows(fill_bytes: int) -> Iterator[Case]:
     yield many(70_001, 4, x="offset", perm="nearly roll")
     yield many(250_001, 1, out="x")
     yield many(30_000, 8, specialize=True)
+    yield many(20_000, 16)
     # In two passes
     yield many(900_000, 2)
     yield many(800_001, 4, out="offset")

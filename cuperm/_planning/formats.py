@@ -19,8 +19,10 @@ class Exchange:
 
     takes:     u16 for each word of y, its place in its block's inbox
     sends:     u16 for each word of each pack of each piece, its place in that piece
-    addresses: u32 for each pack, 2^24 times the receiving block plus the byte in its inbox
+    addresses: u32 for each pack, 2^28 times the receiving block plus the byte in its inbox
     totals:    u32 for each block, the bytes that it receives
+
+    A pack of one word has its send in its address, times 2^18, to stay under 8 bytes an index.
     """
 
     length: int
@@ -45,7 +47,8 @@ class Exchange:
     @property
     def starts(self) -> tuple[int, ...]:
         packs = self.blocks * self.pieces * self.packs
-        return _starts(self.length, 2 * packs * SLOT // self.word, 4 * packs)
+        sends = packs * SLOT // self.word if self.word < SLOT else 0
+        return _starts(self.length, 2 * sends, 4 * packs)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Structure:
                 return f"runs of {self.run:,} neighbours" if self.run > 1 else "none"
             case [Strided(axes=[(_, stride)])]:
                 return "the identity" if stride > 0 else "a reversal"
+            case [Strided(axes=[(half, 1), (2, _)])]:
+                return f"a roll by {half:,}"
             case [Strided(axes=axes)]:
                 in_x = sorted(axes, key=lambda axis: -abs(axis[1]))
                 shape = " x ".join(f"{extent:,}" for extent, _ in in_x)

@@ -8,7 +8,7 @@ from cuperm._planning.layout import SLOT
 from cuperm._planning.sizes import BANKS, WARP
 from cuperm._tables.sections import joined
 
-NOWHERE = 2**32 - 1  # as in the kernel
+NOWHERE, RECEIVER, SEND = 2**32 - 1, 2**28, 2**18  # as in the kernel
 
 Numbers = NDArray[np.int64]
 
@@ -30,7 +30,7 @@ def build(indices: Numbers, form: Exchange) -> NDArray[np.uint8]:
     sent = owner // blocks * form.packs + _ranks(owner // blocks)
     landed = _ranks(receiver[owner])
     addresses = np.full(blocks * form.pieces * form.packs, NOWHERE, np.uint32)
-    addresses[sent] = receiver[owner] << 24 | landed * SLOT
+    addresses[sent] = receiver[owner] * RECEIVER + landed * SLOT
     totals = SLOT * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
 
     # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is spared
@@ -46,6 +46,9 @@ def build(indices: Numbers, form: Exchange) -> NDArray[np.uint8]:
     sends[sent[filled], k] = in_piece[by_turns]
     takes = np.empty(form.length, np.uint16)
     takes[by_turns] = landed[filled] * pack + k
+    if pack == 1:
+        addresses |= sends[:, 0].astype(np.uint32) * SEND
+        sends = sends[:0]
     return joined(form.starts, takes, sends, addresses, totals)
 
 
