@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._compiler import untraced
-from cuperm._gpu import source
 from cuperm._indices import checked_indices
+from cuperm._planning import source
 from cuperm._planning.formats import Deal, Exchange
 from cuperm._planning.plan import Plan
 from cuperm._planning.structure import Structure

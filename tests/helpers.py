@@ -13,6 +13,7 @@ from cuperm import Permutation
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 def bits(tensor):

@@ -9,7 +9,7 @@ import cli
 import cuperm
 from cuperm._commands import check, machine, model
 from cuperm._commands.plot import plot
-from tests.helpers import DEVICES, ROOT
+from tests.helpers import ROOT, on_each_device
 
 
 def invoke(line):
@@ -32,7 +32,7 @@ def test_help_has_an_example(command):
     assert "Example: cuperm" in invoke(f"{command} --help").stdout
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_each_device
 @pytest.mark.parametrize(
     ("options", "shape"),
     [
@@ -102,7 +102,7 @@ def test_a_refusal_is_json_too(no_gpu, line):
     assert summary["error"] in result.stderr
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_each_device
 def test_run_takes_a_file(device, tmp_path):
     (path := tmp_path / "my order.csv").write_text("index\n3\n1\n2\n")
     line = ["run", "--json", "--device", device, "--perm", str(path)]

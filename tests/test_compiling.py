@@ -7,7 +7,8 @@ import pytest
 
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
-from cuperm._gpu import installation, source
+from cuperm._gpu import installation
+from cuperm._planning import source
 from tests.gpus import H100, T4
 
 

@@ -10,7 +10,7 @@ import torch
 
 from cuperm import Permutation, permute
 from cuperm._commands.indices import indices_of
-from cuperm._gpu import source
+from cuperm._planning import source
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
 

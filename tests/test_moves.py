@@ -9,9 +9,7 @@ from torch import func
 from torch.testing import assert_close
 
 from cuperm import add, copy, transpose
-from tests.helpers import DEVICES, assert_same_bits, numbered
-
-on_each_device = pytest.mark.parametrize("device", DEVICES)
+from tests.helpers import DEVICES, assert_same_bits, numbered, on_each_device
 
 
 @on_each_device

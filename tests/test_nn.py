@@ -8,10 +8,8 @@ from torch.testing import assert_close
 
 from cuperm import Permutation
 from cuperm.nn import Permute
-from tests.helpers import DEVICES, assert_same_bits, numbered, taken
+from tests.helpers import assert_same_bits, numbered, on_each_device, taken
 from tests.ways import ORDER, UNDO
-
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 def assert_applies(layer, order, device):

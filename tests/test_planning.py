@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cuperm._commands.case import Case
-from cuperm._gpu import source
+from cuperm._planning import source
 from cuperm._planning.arguments import divisor
 from cuperm._planning.layout import Layout, overlap, overlaps_itself
 from cuperm._planning.problem import simplify

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cuperm._commands.case import Case
-from cuperm._gpu import source
+from cuperm._planning import source
 from tests.cpu_cuda import Simulator, needs_compiler
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
 

@@ -5,13 +5,12 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cuperm._arrays import dlpack
+from cuperm._arrays import dlpack, torch_internals
 from cuperm._arrays.torch_tensors import dlpack_address
-from cuperm._torch import internals
-from tests.helpers import DEVICES
+from tests.helpers import on_each_device
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
@@ -29,7 +28,10 @@ def test_both_ways_of_reading_a_capsule_agree():
 @pytest.mark.parametrize("is_inference", [False, True])
 def test_the_direct_allocator_is_torch_empty(shape, is_inference):
     with torch.inference_mode(is_inference):
-        made = internals.allocator(shape, torch.bfloat16, 0)(), torch.empty(shape).bfloat16().cuda()
+        made = (
+            torch_internals.allocator(shape, torch.bfloat16, 0)(),
+            torch.empty(shape).bfloat16().cuda(),
+        )
     ours, theirs = ((y.shape, y.stride(), y.dtype, y.device, y.is_inference()) for y in made)
     assert ours == theirs
 
@@ -38,7 +40,9 @@ def test_the_direct_allocator_is_torch_empty(shape, is_inference):
 def test_the_raw_stream_is_the_current_one():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert (
-            internals.current_stream(0) == internals.public_current_stream(0) == stream.cuda_stream
+            torch_internals.current_stream(0)
+            == torch_internals.public_current_stream(0)
+            == stream.cuda_stream
         )
 
 
@@ -64,7 +68,7 @@ def test_a_watched_tensor_is_not_plain(watch):
     seen = []
 
     def function(x):
-        seen.append(internals.is_plain(x))
+        seen.append(torch_internals.is_plain(x))
         return x + 1
 
     function(torch.ones(2))

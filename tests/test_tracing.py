@@ -13,11 +13,10 @@ from torch.testing import assert_close
 
 from cuperm import Permutation, permute
 from cuperm.nn import Permute
-from tests.helpers import DEVICES, numbered, run_python, taken
+from tests.helpers import numbered, on_each_device, run_python, taken
 from tests.ways import ORDER, UNDO, every_way, reference, spelled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 # How Permutation(ORDER) stands in an exported program
 STORED_ORDER = "v1:constant:u2:AwAAAAQAAQAFAAIA"

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from cuperm import _rules
+from cuperm._arrays import torch_internals
 from cuperm._arrays.dlpack import capsule_address
 from cuperm._gpu import buffers, moves, permutes
 from cuperm._gpu.calls import Call
 from cuperm._gpu.library import Library
 from cuperm._order import Order
 from cuperm._planning.layout import SLOT, Layout
-from cuperm._torch import internals
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
 RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -47,15 +47,15 @@ class _Torch(Library):
     def device(self, x: Tensor) -> int:
         return x.get_device()
 
-    stream = staticmethod(internals.current_stream)
+    stream = staticmethod(torch_internals.current_stream)
 
     def allocator(self, x: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor]:
-        return internals.allocator(shape, x.dtype, x.get_device())
+        return torch_internals.allocator(shape, x.dtype, x.get_device())
 
     address = staticmethod(Tensor.data_ptr)
 
     def allocate(self, nbytes: int, device: int, *, lasting: bool = False) -> tuple[Tensor, int]:
-        if lasting and internals.may_be_warming_up_graph():
+        if lasting and torch_internals.may_be_warming_up_graph():
             # That warm-up gives this thread the graph's own pool, where nothing may outlive it.
             stream = torch.cuda.current_stream(device)
             with ThreadPoolExecutor(1) as other_thread:
@@ -66,7 +66,7 @@ class _Torch(Library):
 
 
 TORCH = _Torch()
-_current_stream = internals.current_stream
+_current_stream = torch_internals.current_stream
 
 
 def repeat(cache: dict[Hashable, Call], x: Tensor, how: Hashable) -> Tensor | None:
@@ -126,9 +126,7 @@ def add(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 def permute_by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
     """Stays in bounds whatever `indices` holds, and never waits for the GPU to see what that is."""
-    check_indices(indices)
-    if indices.is_meta and not x.is_meta:
-        raise ValueError("the indices are on the meta device; load a state_dict first")
+    check_indices(indices, x)
     if indices.dtype != torch.int64 or indices.device != x.device or not indices.is_contiguous():
         indices = indices.to(x.device, torch.int64).contiguous()
     if x.is_conj() or x.is_neg():
@@ -196,12 +194,14 @@ def check_tensor(x: object, name: str) -> None:
         raise TypeError(f"{name} is a {kind} tensor; it must be a plain dense one")
 
 
-def check_indices(indices: Tensor) -> None:
+def check_indices(indices: Tensor, x: Tensor | None = None) -> None:
     """What can be checked without reading them."""
     if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         raise TypeError(f"the indices have dtype {indices.dtype}; they must be integers")
     if indices.ndim != 1:
         raise ValueError(f"the indices have shape {tuple(indices.shape)}; they must be 1-D")
+    if indices.is_meta and x is not None and not x.is_meta:
+        raise ValueError("the indices are on the meta device; load a state_dict first")
 
 
 def raw(x: Tensor) -> Tensor:

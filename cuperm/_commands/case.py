@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from cuperm import _rules
 from cuperm._commands.indices import indices_of
 from cuperm._commands.views import view
-from cuperm._gpu import buffers, source
+from cuperm._gpu import buffers
 from cuperm._order import Order
+from cuperm._planning import source
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.route import Route, route

@@ -16,7 +16,7 @@ from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._commands.random_cases import random_cases
-from cuperm._gpu import source
+from cuperm._planning import source
 from cuperm._planning.plan import H100, Gpu
 from cuperm.nn import Permute
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cuperm import _rules
-from cuperm._gpu import source
 from cuperm._gpu.calls import remember
 from cuperm._gpu.library import Library
-from cuperm._planning import tabulate
+from cuperm._planning import source, tabulate
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.route import route

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from cuperm import _rules
-from cuperm._gpu import source
 from cuperm._gpu.library import Library
+from cuperm._planning import source
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.plan import Plan
 from cuperm._planning.route import Route, route

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._gpu import installation, libcuda, source
+from cuperm._gpu import installation, libcuda
+from cuperm._planning import source
 from cuperm._planning.plan import Gpu, Plan
 
 with installation.explained():

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from cuperm import _rules
-from cuperm._gpu import calls, source
+from cuperm._gpu import calls
 from cuperm._gpu.library import Library
+from cuperm._planning import source
 from cuperm._planning.layout import SLOT, Layout
 
 Axes = tuple[int, ...]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._torch import internals
+from cuperm._arrays import torch_internals
 
 Operator = Callable[..., Tensor]
 
@@ -37,11 +37,11 @@ def linear_operator(
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator: Operator = getattr(torch.ops.cuperm, name).default
 
-    class Reorder(internals.OperatorFunction):
+    class Reorder(torch_internals.OperatorFunction):
         @staticmethod
-        def forward(ctx: Any, modes: internals.GradModes, *arguments: Any) -> Tensor:
+        def forward(ctx: Any, modes: torch_internals.GradModes, *arguments: Any) -> Tensor:
             rest = arguments[operands:]
-            with internals.below_autograd(modes):
+            with torch_internals.below_autograd(modes):
                 # A copy, since the indices may change before the backward pass. Saving them
                 # instead would fail at every write, even DistributedDataParallel's of equal values.
                 if modes.backward and arguments[0].requires_grad:
@@ -55,14 +55,15 @@ def linear_operator(
 
         @staticmethod
         def jvp(ctx: Any, _modes: None, *tangents: Tensor | None) -> Tensor:
-            with internals.forward_mode_enabled():  # or a jvp around this one would see a constant
+            # Otherwise a jvp around this one would see a constant.
+            with torch_internals.forward_mode_enabled():
                 return operator(*tangents[:operands], *ctx.rest)
 
     def differentiated(*arguments: Any) -> Tensor:
-        modes = internals.grad_modes()
-        if any(map(internals.may_need_derivative, arguments[:operands])):
-            return internals.apply_in_operator(Reorder, modes, *arguments)
-        with internals.below_autograd(modes):
+        modes = torch_internals.grad_modes()
+        if any(map(torch_internals.may_need_derivative, arguments[:operands])):
+            return torch_internals.apply_in_operator(Reorder, modes, *arguments)
+        with torch_internals.below_autograd(modes):
             return operator(*arguments)
 
     def vmapped(_info: object, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:

@@ -25,9 +25,7 @@ def _by_plain_indices(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> T
 def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
     torch_tensors.check_tensor(x, "x")
     if isinstance(order, Tensor):
-        torch_tensors.check_indices(order)
-        if order.is_meta and not x.is_meta:
-            raise ValueError("the indices are on the meta device; load a state_dict first")
+        torch_tensors.check_indices(order, x)
     length = named(order).length if isinstance(order, str) else order.shape[0]
     _rules.checked_axis(x.shape, axis, length)
     return x.new_empty(x.shape)

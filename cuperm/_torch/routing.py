@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
+from cuperm._arrays.torch_internals import is_batched_gradient, is_plain
 from cuperm._arrays.torch_tensors import explain, repeat
 from cuperm._gpu import moves
 from cuperm._order import Order
 from cuperm._torch import traced
-from cuperm._torch.internals import is_batched_gradient, is_plain
 
 __all__ = ["add", "explain", "permute", "permute_by_buffer", "permute_once", "transpose"]
 

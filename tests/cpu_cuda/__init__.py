@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from cuperm._commands.case import GUARD_BYTES, Placed
-from cuperm._gpu import source
+from cuperm._planning import source
 from cuperm._planning.layout import Layout
 
 HERE = Path(__file__).parent
