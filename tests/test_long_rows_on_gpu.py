@@ -2,7 +2,6 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 import pytest
@@ -37,11 +36,7 @@ def test_long_rows(dtype, n, kind):
 @pytest.mark.parametrize("specialize", [True, False])
 @pytest.mark.parametrize(("n", "kind"), [(50_257, "random"), (128_256, "pairs"), (2**18, "random")])
 def test_a_gpu_without_clusters(n, kind, specialize, monkeypatch):
-    from cuperm._gpu import driver
-
-    monkeypatch.setattr(driver, "gpu", lambda device: T4)
-    # A kernel that is loaded for that GPU gets too little shared memory for other tests.
-    monkeypatch.setattr(driver, "load_kernel", cache(driver.load_kernel.__wrapped__))
+    monkeypatch.setattr("cuperm._gpu.driver.gpu", lambda device: T4)
     p = Permutation(indices_of(kind, n, np.random.default_rng(5)), specialize=specialize)
     x = positions((40, n)).short() if kind == "pairs" else positions((40, n))
     assert "kernel: passes" in p.explain(x)
