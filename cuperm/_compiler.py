@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -22,13 +22,23 @@ def is_imported(name: str) -> bool:
     return sys.modules.get(name) is not None
 
 
+_is_dynamo_compiling: Any = None
+
+
+@run_while_tracing
+def _finds_torch() -> bool:
+    """Keeps what it finds, since an import statement would be 5% of a small call."""
+    global _is_dynamo_compiling
+    if _is_dynamo_compiling is None and is_imported("torch"):
+        import torch
+
+        _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+    return _is_dynamo_compiling is not None
+
+
 def is_compiling() -> bool:
     """Whether torch.compile is tracing the caller."""
-    if not is_imported("torch"):
-        return False
-    import torch
-
-    return torch.compiler.is_dynamo_compiling()
+    return _finds_torch() and _is_dynamo_compiling()
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
