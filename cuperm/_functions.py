@@ -52,8 +52,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
     """
     adapter = adapter_for(x)
     if axes is None:
-        rank = x.ndim  # type: ignore[attr-defined]
-        order = (1, 0) if rank == 2 else tuple(range(rank - 1, -1, -1))  # a range is 3% of a call
+        order = tuple(range(x.ndim - 1, -1, -1))  # type: ignore[attr-defined]
     elif isinstance(axes, _SEQUENCES):
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
