@@ -49,10 +49,12 @@ __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes,
 
 template <int COUNT, int SIZE>
 __device__ __forceinline__ void keep_packed(Pack<u16, COUNT> (&packs)[SIZE]) {
+  if constexpr (COUNT > 1) {
 #pragma unroll
-  for (int i = 0; i < SIZE; ++i) {
+    for (int i = 0; i < SIZE; ++i) {
 #pragma unroll
-    for (int k = 0; k < COUNT / 2; ++k) keep_packed(packs[i].reg[k]);
+      for (int k = 0; k < COUNT / 2; ++k) keep_packed(packs[i].reg[k]);
+    }
   }
 }
 

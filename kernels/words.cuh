@@ -43,7 +43,8 @@ struct Pack {
   union {
     Word word[COUNT];
     Access access[ACCESSES];
-    u32 reg[(BYTES + 3) / 4];
+    // Bytes that are never set would move the whole pack from registers to local memory.
+    typename WordOf<(BYTES < 4 ? BYTES : 4)>::Type reg[(BYTES + 3) / 4];
   };
 
   // For bytes that no thread of this launch writes before this one has read them.

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
 from cuperm._gpu import installation
@@ -21,6 +22,20 @@ def test_kernels_compile(architecture):
     families = {plan.family for case in cases for plan, _ in case.launches(gpu)}
     assert len(families) == (7 if gpu is H100 else 6)
     assert compile_kernels(cases, gpu, architecture) >= 10
+
+
+def test_narrow_words_stay_out_of_local_memory(monkeypatch):
+    """A pack that lands there costs up to nine tenths of a kernel's speed."""
+    if missing := installation.fault():
+        pytest.skip(missing)
+    strict = ("-Xptxas=--warn-on-local-memory-usage", "-Xptxas=--warning-as-error")
+    monkeypatch.setattr(source, "OPTIONS", (*source.OPTIONS, *strict))
+    cases = [
+        *(case for case in quick_cases() if case.itemsize == 1),
+        Case((1000, 514, 64), 1, axes=(0, 2, 1)),  # stored in pairs
+        *(Case((200, n), size, module="forward") for n in (70_000, 70_001) for size in (1, 2)),
+    ]
+    assert compile_kernels(cases, H100, 90) >= 10
 
 
 def test_headers_are_pasted_in_once():

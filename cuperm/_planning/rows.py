@@ -29,13 +29,17 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     is_costly = has_long_bands or is_bytes or problem.slice_bytes > problem.word
     columns = 2 if is_costly or is_ragged else 4  # more would cost resident blocks, in registers
     pack_words = 8 if is_ragged else 16  # 16 ragged indices take three wide loads
+    has_wide_indices = problem.permuted.extent > 2**16
+    if has_wide_indices:  # more of them would spill from the registers
+        columns, pack_words = (1, 8) if is_ragged else (2, 4 * problem.word)
 
     parts = min(8 if row_bytes <= 65536 else 4, gpu.multiprocessors // problem.rows)
     if parts > 1 and row_bytes > 16384 and not in_place:
         # The gather from one long row takes longer than loading that row again on an idle SM.
-        return Tuning(row_bytes, 256 if row_bytes <= 65536 else 512, 2, parts, pack_words)
-    if 2 * row_bytes > gpu.shared_bytes:  # alone on its SM
-        return Tuning(row_bytes, MAX_THREADS, 2, 1, pack_words)
+        threads = 256 if row_bytes <= 65536 else 512
+        return Tuning(row_bytes, threads, min(columns, 2), parts, pack_words)
+    if 2 * row_bytes > gpu.shared_bytes or has_wide_indices:  # alone on its SM, or nearly
+        return Tuning(row_bytes, MAX_THREADS, min(columns, 2), 1, pack_words)
     if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
         return Tuning(4096, threads, columns, 1, pack_words)
