@@ -61,4 +61,13 @@ struct Span {
   __device__ __forceinline__ bool holds(Int offset, int bytes) const {
     return offset >= begin && offset + bytes <= end;
   }
+
+  // Copies the words that it holds of a 16-byte slot at one of its ends.
+  template <class Word>
+  __device__ __forceinline__ void copy_part(char* to, const char* array, Int offset) const {
+#pragma unroll 1
+    for (int k = 0; k < 16; k += sizeof(Word)) {
+      if (holds(offset + k, sizeof(Word))) *(Word*)(to + k) = *(const Word*)(array + offset + k);
+    }
+  }
 };

@@ -47,10 +47,7 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
     if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
       return copy_async<16>(to + within, x + run + within);
     }
-#pragma unroll 1
-    for (int k = within; k < within + 16; k += sizeof(Word)) {
-      if (shape.x_span.holds(run + k, sizeof(Word))) *(Word*)(to + k) = *(const Word*)(x + run + k);
-    }
+    shape.x_span.template copy_part<Word>(to + within, x, run + within);
   };
   if (tile.x_is_dense) {
 #pragma unroll 1

@@ -43,6 +43,7 @@ struct TilesShape {
   GroupShape<Int, A::RANK> a;
   GroupShape<Int, B::RANK> b;
   GroupShape<Int, M::RANK> m;
+  Span<Int> x_span;
 };
 
 // The part of a group that this block's tile covers.
@@ -105,21 +106,25 @@ __device__ __forceinline__ void load_if(bool exists, Access& value, const char* 
 
 // PAD:       bytes after each set of staged rows that one pack of y reads across. It makes the sets
 //            an odd number of accesses apart, so that neighbouring threads use different banks.
+// RAGGED:    rows of x start anywhere, so a row is staged as the aligned 16-byte slots that cover
+//            it, and lies in them at the same skew as in x.
 // IN_STRIPS: a warp writes 128 bytes of each of several rows of y, whose words lie side by side in
 //            the tile. This must not split sectors, whose halves would then be written far apart.
 // PREFETCH:  see copy_async.
 // Z_STAGED:  an addend is laid out like x and staged beside it; otherwise it is read in y's order.
 template <class Word, class Order, class Int, class A, class B, class M, int RUN, class In,
-          class Out, int PAD, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED, int THREADS>
+          class Out, int PAD, bool RAGGED, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED,
+          int THREADS>
 __global__ void __launch_bounds__(THREADS)
     tiles(const char* x, char* y, const void* indices,
           const __grid_constant__ TilesShape<Int, A, B, M> shape) {
   constexpr int WORD = sizeof(Word);
-  constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, WORDS = X_ROW * B::TILE * M::TILE;
+  constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, X_ROWS = B::TILE * M::TILE;
+  constexpr u32 PITCH = RAGGED ? (X_ROW + 2 * In::PACK - 2) / In::PACK * In::PACK : X_ROW;  // words
   constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::PACK == 0;  // a pack of y, in the tile
   constexpr u32 SET = IS_COLUMN ? Out::PACK : 1;
-  constexpr u32 TILE_BYTES = (WORDS * WORD + B::TILE * M::TILE / SET * PAD + 15) / 16 * 16;
-  constexpr u32 LOADS = WORDS / In::PACK, STORES = WORDS / Out::PACK;
+  constexpr u32 TILE_BYTES = (X_ROWS * PITCH * WORD + X_ROWS / SET * PAD + 15) / 16 * 16;
+  constexpr u32 LOADS = X_ROWS * PITCH / In::PACK, STORES = X_ROWS * X_ROW / Out::PACK;
   constexpr int LOAD_ITEMS = (LOADS + THREADS - 1) / THREADS;
   constexpr int STORE_ITEMS = (STORES + THREADS - 1) / THREADS;
   constexpr bool ADDS_DIRECT = Order::ADDS && !Z_STAGED;
@@ -150,7 +155,13 @@ __global__ void __launch_bounds__(THREADS)
 
   const auto slot = [](u32 word, u32 in_b, u32 in_m) {
     const u32 row = in_m * B::TILE + in_b;
-    return (row * X_ROW + word) * WORD + row / SET * PAD;
+    return (row * PITCH + word) * WORD + row / SET * PAD;
+  };
+  const auto x_row = [&](u32 in_b, u32 in_m) {
+    return b[in_b].x + m[in_m].x + a.first * RUN * WORD;
+  };
+  const auto skew = [&](u32 in_b, u32 in_m) -> u32 {
+    return RAGGED ? ((u64)x + x_row(in_b, in_m)) % 16 : 0;
   };
   const auto store_order = [](u32 i) {
     constexpr u32 STRIP = 128 / OutPack::BYTES, ROWS = A::TILE * M::TILE;
@@ -173,7 +184,7 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int item = 0; item < LOAD_ITEMS; ++item) {
       const u32 i = item * THREADS + thread;
-      const Cell cell = cell_of<In, X_ROW, B::TILE, M::TILE>(i * In::PACK);
+      const Cell cell = cell_of<In, PITCH, B::TILE, M::TILE>(i * In::PACK);
       if (i < LOADS) visit(item, cell, a.has(cell.word / RUN) & b.has(cell.other) & m.has(cell.m));
     }
   };
@@ -192,21 +203,35 @@ __global__ void __launch_bounds__(THREADS)
       });
     }
   };
+  const auto stage_ragged = [&] {
+    const int row_bytes = min((Int)A::TILE, shape.a.extent - a.first) * RUN * WORD;
+    each_load([&](int, Cell cell, bool) {
+      const int within = cell.word * WORD - skew(cell.other, cell.m);
+      const Int from = x_row(cell.other, cell.m) + within;
+      const bool exists = (within < row_bytes) & b.has(cell.other) & m.has(cell.m);
+      const bool is_whole = shape.x_span.holds(from, 16);
+      char* to = staged + slot(cell.word, cell.other, cell.m);
+      copy_async<16, PREFETCH>(to, x + from, exists & is_whole);
+      if (exists & !is_whole) shape.x_span.template copy_part<Word>(to, x, from);
+    });
+  };
   const auto unstage = [&](const char* tile, u32 word, Cell cell) {
     OutPack pack;
 #pragma unroll
     for (int k = 0; k < Out::PACK; ++k) {
       const Cell at = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word + k);
-      const u32 byte = IS_COLUMN ? slot(cell.other, cell.word, cell.m) + k * X_ROW * WORD
+      const u32 byte = IS_COLUMN ? slot(cell.other, cell.word, cell.m) + k * PITCH * WORD
                                  : slot(at.other * RUN + at.word % RUN, at.word / RUN, at.m);
-      pack.word[k] = *(const Word*)(tile + byte);
+      const u32 skewed = IS_COLUMN ? skew(cell.word + k, cell.m) : skew(at.word / RUN, at.m);
+      pack.word[k] = *(const Word*)(tile + byte + skewed);
     }
     return pack;
   };
 
   const char* z = (const char*)indices;
   OutPack addends[STORE_ITEMS] = {};
-  stage(x, &Offsets<Int>::x, shape.a.axes[0].x_stride, staged);
+  if constexpr (RAGGED) stage_ragged();
+  else stage(x, &Offsets<Int>::x, shape.a.axes[0].x_stride, staged);
   if constexpr (Z_STAGED) stage(z, &Offsets<Int>::z, shape.a.axes[0].z_stride, staged + TILE_BYTES);
   if constexpr (ADDS_DIRECT) {
     each_store([&](int item, u32, Cell cell, bool exists) {

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 from cuperm import Permutation
+from cuperm._commands.random_cases import random_cases
+from tests.gpus import ANY_SIZE
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -37,6 +40,13 @@ def taken(x, p, axis=-1):
 
 def shuffled(n, specialize=True, seed=0):
     return Permutation(np.random.default_rng(seed).permutation(n), specialize=specialize)
+
+
+def tiled_cases(count, max_bytes):
+    """Random cases that, planned for ANY_SIZE, get the tiles of large arrays."""
+    cases = random_cases(100 * count, seed=1, max_bytes=max_bytes)
+    tiled = (c for c in cases if any(plan.family == "tiles" for plan in c.route(ANY_SIZE).plans))
+    return list(islice(tiled, count))
 
 
 def keep_busy():

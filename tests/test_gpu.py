@@ -13,8 +13,8 @@ from cuperm._commands import check
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine
-from tests.gpus import T4
-from tests.helpers import assert_same_bits, churn, keep_busy, numbered, shuffled, taken
+from tests.gpus import ANY_SIZE, T4
+from tests.helpers import assert_same_bits, churn, keep_busy, numbered, shuffled, taken, tiled_cases
 
 pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("specialize", [True, False])
@@ -27,6 +27,13 @@ def test_plans_for_a_smaller_gpu(monkeypatch):
     edges = [Case((50, n), 4, x="offset", out=out) for n in (16_380, 16_385) for out in ("x", None)]
     for case in [*list(quick_cases())[::5], *edges]:
         result = check.check_case(case, Machine("cuda", "T4"))
+        assert result["ok"], result
+
+
+def test_the_tiles_of_large_arrays_in_any_layout(monkeypatch):
+    monkeypatch.setattr("cuperm._gpu.driver.gpu", lambda device: ANY_SIZE)
+    for case in tiled_cases(150, max_bytes=1_000_000):
+        result = check.check_case(case, Machine("cuda", "H100"))
         assert result["ok"], result
 
 

@@ -13,6 +13,7 @@ from cuperm._planning import arguments
 from cuperm._planning.route import route
 from tests.cpu_cuda import Simulator, needs_compiler
 from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, T4, TINY
+from tests.helpers import tiled_cases
 
 pytestmark = needs_compiler
 
@@ -25,6 +26,7 @@ CASES = [
         for rank in range(1, 6)
         for at, axes in enumerate(permutations(range(rank)))
     ),
+    *((case, ANY_SIZE) for case in tiled_cases(80, max_bytes=100_000)),
     # Blocks that share a row
     *((Case((2, n), 2, out=out), FEW) for n in (12_000, 12_001) for out in (None, "offset", "x")),
     # Long rows: more rows than clusters, and the lopsided exchanges of a near pattern
@@ -66,25 +68,29 @@ def test_kernel_matches_numpy(simulator, case, gpu):
     assert simulator.fault(case, gpu) is None
 
 
-@pytest.mark.parametrize("case", [case for case, _ in CASES if case.module], ids=str)
-def test_a_corrupt_buffer_stays_in_bounds(simulator, case):
+@pytest.mark.parametrize(
+    "call", [call for call in CASES if call[0].module], ids=lambda c: str(c[0])
+)
+def test_a_corrupt_buffer_stays_in_bounds(simulator, call):
+    case, gpu = call
     corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], case.shape[case.axis])
     (x,), y, size = case.arena.inputs, case.arena.y, case.arena.size
     arena = np.zeros(size, np.uint8)
     x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
-    is_from_x = y.within(simulator.run(case, TINY, arena, buffer=corrupt)) == mark
+    is_from_x = y.within(simulator.run(case, gpu, arena, buffer=corrupt)) == mark
     # A kernel that scatters by such a buffer leaves parts of the result unwritten.
-    assert is_from_x.any() if case.route(TINY).plans[0].scatters else is_from_x.all()
+    assert is_from_x.any() if case.route(gpu).plans[0].scatters else is_from_x.all()
 
 
 def test_64_bit_offsets_give_the_same_result(tmp_path, monkeypatch):
     monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
     monkeypatch.setattr("cuperm._commands.case.route", route.__wrapped__)
     cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
+    cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
     launches = [launch for case in cases for launch in case.launches(TINY)]
     assert all("i64" in plan.constants for plan, _ in launches)
     simulator = Simulator(tmp_path, launches)
-    assert [simulator.fault(case, TINY) for case in cases] == [None] * 3
+    assert [simulator.fault(case, TINY) for case in cases] == [None] * len(cases)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -14,6 +14,7 @@ pytestmark = needs_compiler
 ROWS = Case((301, 63), 4), TINY
 TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
 MANY_AXES = Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
+RAGGED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
 SLICES = Case((5, 515), 4, axis=0), TINY
 MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
 GATHER = Case((3, 255), 4, x="stepped"), TINY
@@ -26,6 +27,8 @@ OFF_BY_ONE = [
     ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
     ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
+    ("tiles", RAGGED, "(within < row_bytes)", "(within + WORD < row_bytes)"),
+    ("tiles", RAGGED, "x_span.holds(from, 16)", "x_span.holds(from, WORD)"),
     ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
     ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
     ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),

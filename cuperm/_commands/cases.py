@@ -38,9 +38,9 @@ def _long_rows(fill_bytes: int) -> Iterator[Case]:
 
 
 def _transpositions(fill_bytes: int) -> Iterator[Case]:
-    def many(item: tuple[int, ...], itemsize: int, **options: Any) -> Case:
+    def many(item: tuple[int, ...], itemsize: int, fills: int = 1, **options: Any) -> Case:
         """A batch of items, which by default have their two axes exchanged."""
-        batch = max(fill_bytes // (prod(item) * itemsize), 1) + 1
+        batch = max(fills * fill_bytes // (prod(item) * itemsize), 1) + 1
         return replace(Case((batch, *item), itemsize, axes=(0, 2, 1)), **options)
 
     for size in (1, 2, 4, 8, 16):
@@ -55,6 +55,13 @@ def _transpositions(fill_bytes: int) -> Iterator[Case]:
     for rows, columns in ((side, side), (side + 1, side), (side + 1, side + 1)):
         yield Case((rows, columns), 4, axes=(1, 0))
     yield Case((side * side // 2, 2), 4, axes=(1, 0))
+    for size in (1, 2):
+        yield many((259, 131), size, x="offset", fills=40)  # ragged rows
+        yield many((256, 49), size, fills=40)  # short rows that one load spans
+        yield many((259, 128), size, fills=40)  # narrow stores
+    yield many((9, 40, 11), 2, axes=(0, 2, 1, 3), fills=40)
+    yield Case((side + 1, side + 1), 4, axis=0, x="transposed")
+    yield Case((side + 1, side + 1), 4, axis=1, x="transposed")
     yield Case((side // 32 + 1, side, 32), 4, axes=(1, 0, 2))
     yield many((16, 16), 4)
     yield many((3, 3), 4, out="x")

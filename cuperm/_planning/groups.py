@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd, inf, prod
 
-from cuperm._planning.layout import LINE
+from cuperm._planning.layout import LINE, SECTOR
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
 
 # A group that has reached this extent wastes little on its last, partial tile.
@@ -66,7 +66,11 @@ def split(problem: Problem) -> Groups:
         group, axis = min(growing, key=lambda pair: extent(tuple(pair[0])))
         group.append(axis)
         rest = [other for other in rest if other is not axis]
-    rest.sort(key=lambda axis: min(nearness(axis.x_stride), nearness(axis.y_stride)))
+    # Following y gains up to 6%. Shorter runs of x share sectors, and longer ones gain nothing.
+    if 2 * SECTOR <= extent(tuple(a)) * problem.slice_bytes < 2048:
+        rest.sort(key=lambda axis: nearness(axis.y_stride))
+    else:
+        rest.sort(key=lambda axis: min(nearness(axis.x_stride), nearness(axis.y_stride)))
     return Groups(
         a=tuple(a),
         b=tuple(b),

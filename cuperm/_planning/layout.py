@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 # The widest load or store, in bytes. An address matters to a plan only modulo this.
 SLOT = 16
+SECTOR = 32  # bytes that L2 moves at least
 LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
 
 # NumPy's overlap solver is exponential at worst. This much work takes a few milliseconds.

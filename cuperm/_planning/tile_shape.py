@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from math import gcd, isqrt, prod
 
 from cuperm._planning.groups import Groups, extent, nearness
-from cuperm._planning.layout import LINE, SLOT
+from cuperm._planning.layout import LINE, SECTOR, SLOT
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.sizes import WARP, round_up
+from cuperm._planning.tile_tuning import RAGGED_LOADS, Tuning
 
 # A tile's extents come from a list, so that a changing shape meets few kernels.
 FEW_EXTENTS = sorted({*range(1, 9), *(2**k for k in range(15))})
@@ -35,30 +36,50 @@ class TileShape:
     shared_bytes: int
 
 
-def tile_shape(
-    problem: Problem,
-    groups: Groups,
-    nbytes: int,
-    threads: int,
-    y_run_bytes: int,
-    extents: list[int],
-) -> TileShape:
+def tile_shape(problem: Problem, groups: Groups, tuned: Tuning, is_large: bool) -> TileShape:
+    tile = _shaped(problem, groups, tuned, MANY_EXTENTS if is_large else FEW_EXTENTS)
+    length = extent(groups.a)
+    if is_large and length < RAGGED_LOADS and tile.loads.pack * problem.word <= 4:
+        # Short rows that follow each other load in wide packs, if the tile takes them exactly.
+        exact = _shaped(problem, groups, tuned, sorted({*MANY_EXTENTS, length}))
+        return exact if exact.loads.pack > tile.loads.pack else tile
+    return tile
+
+
+def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int]) -> TileShape:
     word, run = problem.word, problem.slice_bytes // problem.word
-    capacity = max(4, nbytes // problem.slice_bytes)
+    capacity = max(4, tuned.tile_bytes // problem.slice_bytes)
     while True:
-        side = isqrt(capacity) if run > 1 else min(y_run_bytes // word, 2 * isqrt(capacity))
+        side = isqrt(capacity) if run > 1 else min(tuned.y_run_bytes // word, 2 * isqrt(capacity))
         a, b, m = box = _box(groups, capacity, side, extents)
         loads, stores = _walks(problem, groups, box)
+        if tuned.is_ragged:
+            loads = replace(loads, pack=SLOT // word)
+        elif run == 1 and stores.pack * word < 4 and b >= WARP and groups.x_alignment >= LINE:
+            # Rows staged 16 bytes at a time would start in only 8 of the 32 banks.
+            loads = replace(loads, pack=min(loads.pack, 4 // word))
         accesses = prod(box) * run // min(loads.pack, stores.pack)
-        if accesses <= threads * MAX_ITEMS or capacity < 8:
+        if accesses <= tuned.threads * MAX_ITEMS or capacity < 8:
             break
         capacity //= 2
+    pitch = a * problem.slice_bytes
+    if tuned.is_ragged:
+        pitch = round_up(pitch + SLOT - word, SLOT)
     rows_in_set = stores.pack if run == 1 and b % stores.pack == 0 else 1
+    set_bytes = rows_in_set * pitch
+    # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more to bank conflicts,
+    # unless they are stored in strips.
+    stays_dense = (
+        loads.pack * word == stores.pack * word == SLOT
+        and set_bytes < LINE
+        and (word >= 4 or groups.y_alignment >= SECTOR)
+    )
     pad = 0
-    if b * run % stores.pack == 0:
-        pad = _pad(rows_in_set * a * problem.slice_bytes, loads.pack * word, problem.slice_bytes)
-    shared_bytes = round_up(prod(box) * problem.slice_bytes + b * m // rows_in_set * pad, SLOT)
-    return TileShape(box, loads, stores, min(threads, round_up(accesses, WARP)), pad, shared_bytes)
+    if b * run % stores.pack == 0 and not stays_dense:
+        pad = _pad(set_bytes, loads.pack * word, problem.slice_bytes)
+    shared_bytes = round_up(b * m * pitch + b * m // rows_in_set * pad, SLOT)
+    threads = min(tuned.threads, round_up(accesses, WARP))
+    return TileShape(box, loads, stores, threads, pad, shared_bytes)
 
 
 def _box(groups: Groups, capacity: int, side: int, extents: list[int]) -> tuple[int, int, int]:
@@ -112,8 +133,6 @@ def _pad(set_bytes: int, load_bytes: int, element_bytes: int) -> int:
     """Bytes after each set of rows, so that the next set starts in the next banks."""
     unit = max(4, load_bytes)
     if set_bytes % unit:  # a load spans sets
-        return 0
-    if load_bytes == SLOT and set_bytes < LINE:  # gaps within a line slow these copies by 12%
         return 0
     if element_bytes <= unit:
         pad = 0 if set_bytes // unit % 2 else unit
