@@ -112,20 +112,6 @@ def test_the_state_dict_is_one_plain_tensor():
     assert {key: value.tolist() for key, value in loaded.items()} == {"indices": ORDER}
 
 
-def test_a_stored_pickle_opens():
-    stored = bytes.fromhex(
-        "8004957f000000000000007d94288c0461786973944affffffff8c055f6e616d65948c047065726d"
-        "948c085f696e697469616c948c0663757065726d948c0b5065726d75746174696f6e949394298194"
-        "7d94288c07696e646963657394431803000000000000000400000001000000050000000200000094"
-        "8c0a7370656369616c697a6594897562752e"
-    )
-    layer = Permute.__new__(Permute)
-    layer.__setstate__(vars(torch.nn.Module()) | pickle.loads(stored))
-    layer.register_buffer("perm", torch.zeros(6, dtype=torch.int64))
-    layer.reset_parameters()
-    assert_applies(layer, ORDER, "cpu")
-
-
 @on_each_device
 def test_construction_on_the_meta_device(device):
     with torch.device("meta"):

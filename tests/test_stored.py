@@ -1,0 +1,47 @@
+"""What earlier releases wrote still opens and runs. Never write these samples again."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from cuperm.nn import Permute
+from tests.helpers import assert_same_bits, numbered, on_each_device
+from tests.ways import ORDER, UNDO
+
+V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
+
+pytestmark = on_each_device
+
+
+def test_a_pickled_model(device):
+    model = pickle.loads((V1 / "model.pickle").read_bytes()).to(device)
+    x = numbered(2, 6, 3, device=device)
+    assert_same_bits(model(x), x[:, ORDER])
+    model[0].perm.zero_()
+    model[0].reset_parameters()
+    assert_same_bits(model[0].inverse(x), x[:, UNDO])
+
+
+def test_a_state_dict(device):
+    model = torch.nn.Sequential(Permute(range(6), name="perm")).to(device)
+    model.load_state_dict(torch.load(V1 / "state_dict.pt"), strict=True)
+    x = numbered(2, 6, device=device)
+    assert_same_bits(model(x), x[:, ORDER])
+
+
+def test_a_pickled_function(device):
+    x = numbered(2, 6, device=device)
+    assert_same_bits(pickle.loads((V1 / "transpose.pickle").read_bytes())(x), x.T)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_program_with_all_five_operators(device):
+    program = torch.export.load(V1 / "program.pt2")
+    assert len({node.target for node in program.graph.nodes if node.op == "call_function"}) == 5
+    x = numbered(3, 6, device=device).requires_grad_()
+    got = program.module().to(device)(x, torch.arange(6, device=device).roll(1))
+    wanted = (x[:, ORDER][:, ORDER].roll(1, 1) + x).T
+    assert_same_bits(got, wanted)
+    assert_same_bits(*(torch.autograd.grad(y, x, wanted.detach())[0] for y in (got, wanted)))
