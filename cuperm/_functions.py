@@ -7,6 +7,10 @@ import numpy as np
 
 from cuperm._arrays import adapter_for
 from cuperm._indices import checked_integer
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import ByOrder
+from cuperm._ops.views import Transpose
+from cuperm._order import Order
 from cuperm._permutation import Array, Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
@@ -29,7 +33,11 @@ def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None =
     if axis is None:
         _refuse_axis_order(x, perm)
         axis = -1
-    result: Array = adapter.permute_once(perm, x, checked_integer(axis, "axis"), out)
+    axis = checked_integer(axis, "axis")
+    if hasattr(adapter, "permute_once"):
+        return adapter.permute_once(perm, x, axis, out)  # type: ignore[no-any-return]
+    order = Order.for_one_call(perm, is_capturing=adapter.is_capturing(x))
+    result: Array = adapter.apply(ByOrder(order, axis, False), x, None, out)
     return result
 
 
@@ -57,7 +65,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    result: Array = adapter.transpose(x, order, out)
+    result: Array = adapter.apply(Transpose(order), x, None, out)
     return result
 
 
@@ -68,7 +76,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    result: Array = adapter_for(x).transpose(x, tuple(range(x.ndim)), out)  # type: ignore[attr-defined]
+    result: Array = adapter_for(x).apply(Transpose(tuple(range(x.ndim))), x, None, out)  # type: ignore[attr-defined]
     return result
 
 
@@ -81,5 +89,5 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    result: Array = adapter_for(a).add(a, b, out)
+    result: Array = adapter_for(a).apply(Add(), a, b, out)
     return result

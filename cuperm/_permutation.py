@@ -11,6 +11,7 @@ from cuperm import _files
 from cuperm._arrays import adapter_for
 from cuperm._compiler import is_compiling, untraced
 from cuperm._indices import checked_flag, checked_indices, checked_integer, checked_length
+from cuperm._ops.lookups import ByOrder
 from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
@@ -64,12 +65,15 @@ class Permutation:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        result: Array = adapter_for(x).permute(self._order, self._inverted, x, axis, out)
+        result: Array = adapter_for(x).apply(
+            ByOrder(self._order, axis, self._inverted), x, None, out
+        )
         return result
 
     def explain(self, x: Any, axis: int = -1) -> str:
         """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
-        kernels = adapter_for(x).explain(self._applied, x, checked_integer(axis, "axis"))
+        op = ByOrder(self._order, checked_integer(axis, "axis"), self._inverted)
+        kernels = adapter_for(x).explain(op, x)
         return f"{kernels}\nstructure found: {self._applied.structure}"
 
     @property

@@ -1,6 +1,10 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.cpu_cuda import HAS_COMPILER, simulating
+from tests.cpu_cuda.programs import Programs
+from tests.gpus import TINY
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +28,37 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
             stop("torch sees no CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    if not HAS_COMPILER:
+        pytest.skip("needs g++ on Linux")
+    return Programs(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def simulated(programs):
+    """CPU arrays run the kernels, on this device."""
+    with simulating(programs, TINY) as device:
+        yield device
+
+
+@pytest.fixture
+def device(request):
+    """What to tell torch, for a parameter of `on_each_path`."""
+    if request.param != "simulated":
+        return request.param
+    request.getfixturevalue("simulated")
+    return "cpu"
+
+
+@pytest.fixture
+def plan_for(monkeypatch):
+    """Makes the real GPU pass for another."""
+    from cuperm._gpu import driver
+
+    return lambda gpu: monkeypatch.setattr(driver.device(0), "gpu", gpu)
 
 
 @pytest.fixture

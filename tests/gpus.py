@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cuperm._planning.plan import H100, Gpu
+from cuperm._planning.hardware import H100, Gpu
 
 __all__ = ["ANY_SIZE", "CRAMPED", "CRAMPED_CLUSTERS", "FEW", "H100", "T4", "TINY"]
 

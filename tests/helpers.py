@@ -17,6 +17,8 @@ from tests.gpus import ANY_SIZE
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
+# The same, and the kernels on the CPU
+on_each_path = pytest.mark.parametrize("device", [*DEVICES, "simulated"], indirect=True)
 
 
 def bits(tensor):
@@ -34,6 +36,11 @@ def numbered(*shape, device="cpu", dtype=torch.float32):
     return torch.arange(torch.Size(shape).numel(), device=device).reshape(shape).to(dtype)
 
 
+def scaled(device, *shape):
+    """The simulated GPU is so small that shorter arrays take the paths of long ones."""
+    return shape if device == "cuda" else tuple(n // 10 if n > 300 else n for n in shape)
+
+
 def taken(x, p, axis=-1):
     return x.index_select(axis, torch.tensor(p.indices, device=x.device))
 
@@ -42,10 +49,14 @@ def shuffled(n, specialize=True, seed=0):
     return Permutation(np.random.default_rng(seed).permutation(n), specialize=specialize)
 
 
+def families(case, gpu):
+    return [launch.plan.family for launch in case.program(gpu).launches]
+
+
 def tiled_cases(count, max_bytes):
     """Random cases that, planned for ANY_SIZE, get the tiles of large arrays."""
     cases = random_cases(100 * count, seed=1, max_bytes=max_bytes)
-    tiled = (c for c in cases if any(plan.family == "tiles" for plan in c.route(ANY_SIZE).plans))
+    tiled = (c for c in cases if "tiles" in families(c, ANY_SIZE))
     return list(islice(tiled, count))
 
 

@@ -2,14 +2,13 @@
 
 import re
 
-import numpy as np
 import pytest
 
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
-from cuperm._gpu import installation
-from cuperm._planning import source
+from cuperm._gpu import installation, source
+from cuperm._planning.program import TABLE_PADDING
 from tests.gpus import H100, T4
 
 
@@ -19,7 +18,7 @@ def test_kernels_compile(architecture):
         pytest.skip(missing)
     cases = [case for case in quick_cases() if case.itemsize == 2]
     gpu = H100 if architecture >= 90 else T4
-    families = {plan.family for case in cases for plan, _ in case.launches(gpu)}
+    families = {kernel.family for case in cases for kernel in case.kernels(gpu)}
     assert len(families) == (7 if gpu is H100 else 6)
     assert compile_kernels(cases, gpu, architecture) >= 10
 
@@ -47,11 +46,11 @@ def test_headers_are_pasted_in_once():
 
 def test_python_and_cuda_pad_tables_alike():
     padding = re.search(r"TABLE_PADDING = (\d+);", source.family_source("rows"))[1]
-    assert int(padding) == source.TABLE_PADDING
+    assert int(padding) == TABLE_PADDING
 
 
 @pytest.mark.parametrize(
     ("n", "start"), [(3, "Literal<2, 1, 0>"), (1024, "Literal<1023, "), (1025, "Named<order_")]
 )
 def test_the_permutation_is_in_the_name_expression(n, start):
-    assert source.compiled_in(np.arange(n)[::-1]).name.startswith(start)
+    assert start in Case((2, n), 4, perm="reverse", specialize=True).kernels(H100)[0].expression

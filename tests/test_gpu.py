@@ -2,13 +2,13 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 
 import numpy as np
 import pytest
 import torch
 
 from cuperm import Permutation, add, permute, transpose
-from cuperm._arrays import torch_tensors
 from cuperm._commands import check
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
@@ -20,18 +20,16 @@ pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("specialize", [True, False])
 
 
-def test_plans_for_a_smaller_gpu(monkeypatch):
-    from cuperm._gpu import driver
-
-    monkeypatch.setattr(driver, "gpu", lambda *_: T4)
+def test_plans_for_a_smaller_gpu(plan_for):
+    plan_for(T4)
     edges = [Case((50, n), 4, x="offset", out=out) for n in (16_380, 16_385) for out in ("x", None)]
     for case in [*list(quick_cases())[::5], *edges]:
         result = check.check_case(case, Machine("cuda", "T4"))
         assert result["ok"], result
 
 
-def test_the_tiles_of_large_arrays_in_any_layout(monkeypatch):
-    monkeypatch.setattr("cuperm._gpu.driver.gpu", lambda device: ANY_SIZE)
+def test_the_tiles_of_large_arrays_in_any_layout(plan_for):
+    plan_for(ANY_SIZE)
     for case in tiled_cases(150, max_bytes=1_000_000):
         result = check.check_case(case, Machine("cuda", "H100"))
         assert result["ok"], result
@@ -85,13 +83,15 @@ def test_a_cupy_graph_keeps_its_temporary(cupy):
 def test_first_use_inside_a_capture():
     x, on_gpu = numbered(4, 50, device="cuda"), torch.arange(50, device="cuda")
     p = shuffled(50, True, seed=5)
+    warm = shuffled(50, False, seed=6)
+    warm(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = p(x)
+        y = warm.inverse(p(x))
         for refused in (lambda: shuffled(50, False)(x), lambda: permute(x, on_gpu)):
             with pytest.raises(RuntimeError, match="once before the capture"):
                 refused()
     graph.replay()
-    assert_same_bits(y, taken(x, p))
+    assert_same_bits(y, taken(taken(x, p), warm.inverse))
 
 
 def test_a_table_outlives_its_permutation_on_another_stream():
@@ -152,7 +152,7 @@ def test_libraries_do_not_mix(cupy):
         (3, True, "Literal<2, 1, 0>"),
         (1024, True, "Literal<1023, 1022,"),
         (1025, True, "Named<order_"),
-        (65537, True, "Strided<65536, 65537, -1>"),
+        (65537, True, "Identity"),
         (65537, False, "Identity"),
         (3, False, "RunTime<u16>"),
     ],
@@ -173,14 +173,15 @@ def test_add_refuses_arrays_that_are_not_aligned(cupy):
             add(a, x, out=out)
 
 
-def test_a_repeated_torch_call_takes_the_inlined_path(monkeypatch):
-    """`torch_tensors.repeat` spells out the cache's key itself, and would miss in silence."""
-    p, x = shuffled(36, True), numbered(10, 36, device="cuda")
-    p(x), transpose(x)
-    for general in ("permute", "transpose"):
-        monkeypatch.delattr(torch_tensors, general)
-    assert_same_bits(p(x), taken(x, p))
-    assert_same_bits(transpose(x), x.T)
+@pytest.mark.parametrize("outer", [(), (3,)])
+def test_every_batch_size_in_turn(cupy, outer):
+    p, buffer = shuffled(130, True), numbered(3 * 2100 * 130, device="cuda")
+    for rows in range(1, 2100):
+        x = buffer[: prod(outer) * rows * 130].view(*outer, rows, 130)
+        assert torch.equal(p(x), wanted := taken(x, p))
+        assert torch.equal(torch.from_dlpack(p(cupy.from_dlpack(x))), wanted)
+        assert torch.equal(p(y := x.clone(), out=y), wanted)
+        assert torch.equal(transpose(x, (*range(len(outer)), -1, -2)), x.mT)
 
 
 def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):

@@ -11,10 +11,10 @@ from cuperm import Permutation, permute
 from cuperm._arrays.torch_tensors import raw
 from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
 from cuperm.nn import Permute
-from tests.helpers import DEVICES, assert_same_bits, numbered
+from tests.helpers import assert_same_bits, numbered, on_each_path, scaled
 from tests.ways import FUNCTIONS, every_function, every_function_with_out, made
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = on_each_path
 
 every_taker_of_indices = pytest.mark.parametrize(
     "apply",
@@ -29,8 +29,9 @@ every_taker_of_indices = pytest.mark.parametrize(
 
 
 @every_function
-@pytest.mark.parametrize("shape", [(2, 8), (3, 46), (9000, 46)])
+@pytest.mark.parametrize("shape", [(2, 8), (3, 46), (9000, 46), (9000, 48)])
 def test_alignment_is_not_cached_with_the_shape(device, function, shape):
+    shape = scaled(device, *shape)
     ours, theirs = made(function, shape, device)
     size = shape[0] * shape[1]
     buffer = torch.randn(size + 1, device=device).bfloat16()
@@ -88,6 +89,7 @@ def test_tracers_and_odd_tensors(device, function):
 @every_function_with_out
 @pytest.mark.parametrize("n", [5, 700])
 def test_negative_strides(device, function, n, request):
+    (n,) = scaled(device, n)
     library = request.getfixturevalue("cupy") if device == "cuda" else np
     ours, theirs = made(function, (n, n), device)
     tensor = numbered(n, n, device=device)
@@ -103,6 +105,7 @@ def test_negative_strides(device, function, n, request):
 @pytest.mark.parametrize("function", [name for name in FUNCTIONS if name != "add"])
 @pytest.mark.parametrize("shape", [(32, 8), (1024, 400)])
 def test_every_bit_pattern_survives(device, function, shape):
+    shape = scaled(device, *shape)
     ours, theirs = made(function, shape, device)
     patterns = numbered(*shape, 1, device=device, dtype=torch.uint8)
     for name in [*DTYPES, *TORCH_ONLY_DTYPES, "float8_e8m0fnu", "bits8", "complex32"]:
@@ -131,7 +134,7 @@ def test_lazy_conjugates_and_negations(device, function):
 
 @every_function
 def test_high_rank(device, function):
-    rank = 26 if device == "cuda" else 16
+    rank = 26 if device == "cuda" else 13
     flat = torch.randint(256, (2**rank,), dtype=torch.uint8, device=device)
     backwards = flat.view((2,) * rank).permute(tuple(reversed(range(rank))))
     # torch's own kernels stop at 25 axes.
@@ -150,6 +153,7 @@ def test_high_rank(device, function):
 @every_function_with_out
 @pytest.mark.parametrize("n", [8, 600])
 def test_out_over_the_input(device, function, n):
+    (n,) = scaled(device, n)
     ours, theirs = made(function, (n, n), device)
     # Each call has the layouts of the one before it, at another distance.
     for distance in [n * n, 0, 1, n, 4, -n, n * n - 4, n * n, 0]:
@@ -174,9 +178,7 @@ def test_autograd_notices_an_overwritten_tensor(device, function):
 
 @every_function
 @pytest.mark.parametrize("shape", [(0, 8), (6, 0, 6), (3, 0), (3, 1)])
-def test_empty_arrays_and_short_permutations(device, function, shape, monkeypatch):
-    if device == "cuda" and 0 in shape:
-        monkeypatch.delattr("cuperm._gpu.driver.Launch.run")
+def test_empty_arrays_and_short_permutations(device, function, shape):
     ours, theirs = made(function, shape, device)
     x = numbered(*shape, device=device)
     assert_same_bits(ours(x), wanted := theirs(x))

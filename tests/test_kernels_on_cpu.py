@@ -1,21 +1,22 @@
-"""The real kernels and the real plans, without a GPU."""
+"""The real executor, plans and kernels, without a GPU."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 import pytest
 import torch
 
+from cuperm import add
 from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.random_cases import random_cases
 from cuperm._planning import arguments
-from cuperm._planning.route import route
-from tests.cpu_cuda import Simulator, needs_compiler
+from cuperm.nn import Permute
+from tests.cpu_cuda import fault, run, simulating
+from tests.cpu_cuda.libraries import POISON
 from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, T4, TINY
 from tests.helpers import tiled_cases
-
-pytestmark = needs_compiler
 
 CASES = [
     *((case, TINY) for case in quick_cases(fill_bytes=30_000)),
@@ -58,48 +59,51 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def simulator(tmp_path_factory):
-    launches = [launch for case, gpu in CASES for launch in case.launches(gpu)]
-    return Simulator(tmp_path_factory.mktemp("kernels"), launches)
+def built(programs):
+    programs.build(kernel for case, gpu in CASES for kernel in case.kernels(gpu))
+    return programs
 
 
 @pytest.mark.parametrize(("case", "gpu"), CASES, ids=[str(case) for case, _ in CASES])
-def test_kernel_matches_numpy(simulator, case, gpu):
-    assert simulator.fault(case, gpu) is None
+def test_kernel_matches_numpy(built, case, gpu):
+    assert fault(built, case, gpu) is None
 
 
 @pytest.mark.parametrize(
     "call", [call for call in CASES if call[0].module], ids=lambda c: str(c[0])
 )
-def test_a_corrupt_buffer_stays_in_bounds(simulator, call):
+def test_a_corrupt_buffer_stays_in_bounds(built, call):
     case, gpu = call
-    corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], case.shape[case.axis])
-    (x,), y, size = case.arena.inputs, case.arena.y, case.arena.size
-    arena = np.zeros(size, np.uint8)
+    layer, n = Permute(case.buffer(), case.axis), case.shape[case.axis]
+    corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], n)
+    layer.indices.copy_(torch.tensor(corrupt))
+    (x,), y = case.arena.inputs, case.arena.y
+    arena = np.zeros(case.arena.size, np.uint8)
     x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
-    is_from_x = y.within(simulator.run(case, gpu, arena, buffer=corrupt)) == mark
-    # A kernel that scatters by such a buffer leaves parts of the result unwritten.
-    assert is_from_x.any() if case.route(gpu).plans[0].scatters else is_from_x.all()
+    with simulating(built, gpu):
+        after = y.within(run(case, arena, layer.inverse if case.module == "inverse" else layer))
+    # A kernel that scatters by such a buffer leaves parts of the result as they were allocated.
+    is_unwritten = after == np.void(bytes([POISON]) * case.itemsize)
+    scatters = case.program(gpu).launches[-1].plan.scatters
+    assert ((after == mark) | (is_unwritten & scatters)).all()
+    assert not is_unwritten.all()
 
 
-def test_64_bit_offsets_give_the_same_result(tmp_path, monkeypatch):
+def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
     monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
-    monkeypatch.setattr("cuperm._commands.case.route", route.__wrapped__)
+    gpu = replace(TINY, clusters=lambda blocks: 1)  # which no cached plan is for
     cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
     cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
-    launches = [launch for case in cases for launch in case.launches(TINY)]
-    assert all("i64" in plan.constants for plan, _ in launches)
-    simulator = Simulator(tmp_path, launches)
-    assert [simulator.fault(case, TINY) for case in cases] == [None] * len(cases)
+    for case in cases:
+        with simulating(programs, gpu) as device:
+            before, wanted = case.contents()
+            assert case.mismatch(run(case, before), wanted) is None
+        assert "i64" in device.launched[0].expression
 
 
+@pytest.mark.usefixtures("simulated")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_floats_round_as_torch_does(tmp_path, dtype):
-    case = Case((256, 256), 2, add=str(dtype).removeprefix("torch."), z="transposed")
-    before = np.random.default_rng(0).integers(256, size=case.arena.size, dtype=np.uint8)
-    after = Simulator(tmp_path, case.launches(TINY)).run(case, TINY, before)
-    a, b, got = (
-        torch.tensor(placed.within(after).view("i2")).view(dtype)
-        for placed in (*case.arena.inputs, case.arena.y)
-    )
-    torch.testing.assert_close(got, a + b, rtol=0, atol=0, equal_nan=True)
+def test_narrow_floats_round_as_torch_does(dtype):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randint(256, (2, 256, 512), generator=generator).byte().view(dtype)
+    torch.testing.assert_close(add(a, b.T), a + b.T, rtol=0, atol=0, equal_nan=True)

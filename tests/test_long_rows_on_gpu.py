@@ -9,7 +9,6 @@ import torch
 
 from cuperm import Permutation, permute
 from cuperm._commands.indices import indices_of
-from cuperm._planning import source
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
 
@@ -35,8 +34,8 @@ def test_long_rows(dtype, n, kind):
 
 @pytest.mark.parametrize("specialize", [True, False])
 @pytest.mark.parametrize(("n", "kind"), [(50_257, "random"), (128_256, "pairs"), (2**18, "random")])
-def test_a_gpu_without_clusters(n, kind, specialize, monkeypatch):
-    monkeypatch.setattr("cuperm._gpu.driver.gpu", lambda device: T4)
+def test_a_gpu_without_clusters(n, kind, specialize, plan_for):
+    plan_for(T4)
     p = Permutation(indices_of(kind, n, np.random.default_rng(5)), specialize=specialize)
     x = positions((40, n)).short() if kind == "pairs" else positions((40, n))
     assert "kernel: passes" in p.explain(x)
@@ -74,8 +73,7 @@ def test_a_pattern_takes_no_table(kind):
 
 
 @both_families
-def test_a_one_off_is_not_planned(shape, monkeypatch):
-    monkeypatch.delattr(source, "PLANNED")
+def test_a_one_off_on_long_rows(shape):
     p, x = shuffled(shape[1]), positions(shape)
     assert_same_bits(permute(x, p.indices), taken(x, p))
 

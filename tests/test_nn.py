@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from cuperm import Permutation
 from cuperm.nn import Permute
-from tests.helpers import assert_same_bits, numbered, on_each_device, taken
+from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path, scaled, taken
 from tests.ways import ORDER, UNDO
 
 
@@ -18,7 +18,7 @@ def assert_applies(layer, order, device):
     assert_same_bits(layer.inverse(x[:, order]), x)
 
 
-@on_each_device
+@on_each_path
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
@@ -35,6 +35,7 @@ def assert_applies(layer, order, device):
     ],
 )
 def test_every_kernel_in_both_directions(device, shape, axis):
+    shape = scaled(device, shape[0]) + shape[1:]
     p, x = Permutation.random(shape[axis], seed=0), torch.randn(shape, device=device).half()
     layer = Permute(p, axis).to(device)
     assert_same_bits(layer(x), taken(x, p, axis))

@@ -9,12 +9,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from cuperm._commands.case import Case
-from cuperm._planning import source
+from cuperm._gpu.source import Indices
 from cuperm._planning.arguments import divisor
 from cuperm._planning.layout import Layout, overlap, overlaps_itself
+from cuperm._planning.piece import Finish, Lookup, Piece
 from cuperm._planning.problem import simplify
-from cuperm._planning.route import route
+from cuperm._planning.schedule import schedule
 from tests.gpus import H100, T4
+from tests.helpers import families
 
 VIEWS = ["dense", "offset", "columns", "padded", "swap01", "reversed", "stepped", "mirrored"]
 
@@ -35,10 +37,6 @@ def layout_pairs(draw):
 def byte_offsets(layout):
     places = np.indices((*layout.shape, layout.itemsize))
     return np.tensordot((*layout.strides, 1), places, 1)
-
-
-def plans(case, gpu=H100):
-    return case.route(gpu)
 
 
 @settings(max_examples=300)
@@ -98,7 +96,7 @@ def test_magic_division_is_exact(bits, data):
     st.sampled_from([H100, T4]),
 )
 def test_every_plan_is_within_cudas_limits(case, gpu):
-    assert_within_limits(plans(case, gpu), gpu)
+    assert_within_limits(case.program(gpu), gpu)
 
 
 @settings(max_examples=500)
@@ -114,11 +112,12 @@ def test_every_plan_is_within_cudas_limits(case, gpu):
 def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
     shape, axes = transposition
     x = Layout(shape, shape, itemsize, 0).fresh().transposed(axes)
-    assert_within_limits(route((x,) * operands, x.fresh(), None, T4), T4)
+    finish = Finish(x, "Float32") if operands == 2 else None
+    assert_within_limits(schedule(Piece(x, x.fresh(), finish=finish), T4), T4)
 
 
-def assert_within_limits(found, gpu):
-    for plan in filter(None, (*found.plans, found.copy_back)):
+def assert_within_limits(program, gpu):
+    for plan, *_ in program.launches:
         assert 1 <= plan.grid[0] < 2**31
         assert 1 <= plan.grid[1] < 2**16
         assert 32 <= plan.block[0] * plan.block[1] <= 1024
@@ -141,6 +140,7 @@ def assert_within_limits(found, gpu):
         (Case((2048, 100_000), 2, out="x"), "cluster"),
         (Case((1, 128_256), 2), "gather"),
         (Case((2048, 128_256), 2, module="forward"), "gather"),
+        (Case((2048, 128_256), 2, one_off=True), "gather"),
         (Case((128, 2**20), 4), "passes"),
         (Case((1, 2**20), 4), "gather"),
         (Case((128, 2**20), 16), "gather"),
@@ -148,30 +148,29 @@ def assert_within_limits(found, gpu):
     ids=str,
 )
 def test_the_family_chosen(case, family):
-    assert plans(case).plans[0].family == family
+    assert families(case, H100) == [family]
 
 
 def test_a_temporary_only_where_memory_is_truly_shared():
-    assert plans(Case((1, 4096), 2, out="x")).copy_back is None
-    assert plans(Case((9, 30, 512), 2, axis=1, x="offset", out="x")).copy_back is None
-    assert plans(Case((9, 4096), 2, out="shifted")).copy_back
-    assert plans(Case((9, 2**21), 2, out="x")).copy_back
+    assert not Case((1, 4096), 2, out="x").program(H100).scratch
+    assert not Case((9, 30, 512), 2, axis=1, x="offset", out="x").program(H100).scratch
+    assert Case((9, 4096), 2, out="shifted").program(H100).scratch
+    assert len(Case((9, 2**21), 2, out="x").program(H100).launches) == 2
     half = Layout((100, 8), (64, 4), 4, 0)
-    assert route((half,), half, 1, H100, (32,)).copy_back is None
+    assert not schedule(Piece(half, half, Lookup(1)), H100, (32, None)).scratch
 
 
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
 def test_batch_sizes_share_a_few_kernels(n, itemsize):
     batches = [*range(1, 601), *(3**k for k in range(6, 13))]
-    found = (plans(Case((batch, n), itemsize)).plans[0] for batch in batches)
-    assert len({source.name_expression(plan, source.run_time(n)) for plan in found}) <= 5
+    assert len({Case((batch, n), itemsize).kernels(H100)[0] for batch in batches}) <= 5
 
 
 @pytest.mark.parametrize("item", [(4096,), (64, 48), (3, 32, 32)])
 def test_a_changing_batch_transposes_with_few_kernels(item):
     axes = (1, 0) if len(item) == 1 else (0, *range(2, len(item) + 1), 1)
-    found = (plans(Case((batch, *item), 4, axes=axes)).plans[0] for batch in range(1, 601))
-    assert len({source.name_expression(plan, source.IDENTITY) for plan in found}) <= 12
+    cases = (Case((batch, *item), 4, axes=axes) for batch in range(1, 601))
+    assert len({case.kernels(H100)[0] for case in cases}) <= 12
 
 
 @pytest.mark.parametrize("gpu", [H100, T4], ids=["H100", "T4"])
@@ -179,6 +178,6 @@ def test_a_changing_batch_transposes_with_few_kernels(item):
 @pytest.mark.parametrize("n", [65_537, 160_000, 240_000, 700_001, 2**21])
 def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     case = Case((4096, n), itemsize)
-    (plan,) = plans(case, gpu).plans
-    assert case.order().table(plan).nbytes <= 8 * n
-    assert plans(replace(case, shape=(301, n), x="offset"), gpu).plans[0].tables == plan.tables
+    (table,) = case.program(gpu).tables
+    assert Indices.of(case.op().applied, table).values().nbytes <= 8 * n
+    assert replace(case, shape=(301, n), x="offset").program(gpu).tables == (table,)

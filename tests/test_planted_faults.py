@@ -1,15 +1,18 @@
-"""The CPU kernel tests bite: each family fails with an off-by-one, and with a barrier missing."""
+"""The CPU tests bite: on an off-by-one or a missing barrier in each family, and on the executor."""
 
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
 
 from cuperm._commands.case import Case
-from cuperm._planning import source
-from tests.cpu_cuda import Simulator, needs_compiler
+from cuperm._gpu import call as executor
+from cuperm._gpu import source
+from cuperm._ops.op import Cache, Op
+from tests import test_hard_inputs
+from tests.cpu_cuda import fault
+from tests.cpu_cuda.device import KernelError
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
-
-pytestmark = needs_compiler
 
 ROWS = Case((301, 63), 4), TINY
 TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
@@ -59,7 +62,7 @@ FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text
 
 
 @pytest.mark.parametrize(("family", "call", "right", "wrong"), FAULTS)
-def test_a_planted_fault_is_caught(tmp_path, family, call, right, wrong):
+def test_a_planted_fault_is_caught(programs, family, call, right, wrong):
     case, gpu = call
     sound = source.family_source(family)
     assert right in sound
@@ -67,10 +70,34 @@ def test_a_planted_fault_is_caught(tmp_path, family, call, right, wrong):
     def plant(text):
         return text.replace(right, wrong) if text == sound else text
 
-    assert Simulator(tmp_path, case.launches(gpu), plant).fault(case, gpu)
+    assert fault(programs.edited(plant), case, gpu)
 
 
-def test_without_a_fault_those_calls_are_right(tmp_path):
+def test_without_a_fault_those_calls_are_right(programs):
     calls = list(dict.fromkeys(call for _, call, *_ in FAULTS))
-    simulator = Simulator(tmp_path, [each for case, gpu in calls for each in case.launches(gpu)])
-    assert [simulator.fault(*call) for call in calls] == [None] * len(calls)
+    programs.build(kernel for case, gpu in calls for kernel in case.kernels(gpu))
+    assert [fault(programs, *call) for call in calls] == [None] * len(calls)
+
+
+@pytest.mark.usefixtures("simulated")
+def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
+    class Forgetful(OrderedDict):
+        def get(self, key):
+            return next((self[k] for k in self if (k[:3], k[4]) == (key[:3], key[4])), None)
+
+    cache = Cache()
+    cache.calls = Forgetful()
+    monkeypatch.setattr(Op, "cache", cache)
+    with pytest.raises(KernelError, match="misaligned"):
+        test_hard_inputs.test_alignment_is_not_cached_with_the_shape("cpu", "table", (9000, 48))
+
+
+def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):
+    def forgetful(*how):
+        program = executor.schedule(*how)
+        return program._replace(launches=program.launches[:1])
+
+    case = Case((9, 64), 4, out="shifted")
+    assert fault(programs, case, TINY) is None
+    monkeypatch.setattr(executor, "_schedule_once", forgetful)
+    assert fault(programs, case, TINY)

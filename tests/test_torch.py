@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cuperm import Permutation, permute
-from tests.helpers import DEVICES, assert_same_bits, numbered, taken
+from tests.helpers import assert_same_bits, numbered, on_each_path, taken
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = on_each_path
 
 P = Permutation.random(8, seed=1)
 
@@ -26,7 +26,9 @@ def test_result_is_contiguous_whatever_the_input(device):
 
 
 def test_meta_tensors(device):
-    y = P(torch.empty(8, 3, device="meta").T)
+    x = numbered(8, 3, device=device).T
+    P(x)  # the same layout, with memory
+    y = P(x.to("meta"))
     assert (y.shape, y.is_meta, y.is_contiguous()) == ((3, 8), True, True)
 
 

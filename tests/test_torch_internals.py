@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuperm._arrays import dlpack, torch_internals
-from cuperm._arrays.torch_tensors import dlpack_address
+from cuperm._arrays.torch_tensors import library
+from cuperm._planning.layout import dense_strides
 from tests.helpers import on_each_device
 
 
@@ -14,7 +15,7 @@ from tests.helpers import on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
-    assert dlpack_address(x) == x.data_ptr()
+    assert library.describe(x)[1] == x.data_ptr()
 
 
 def test_both_ways_of_reading_a_capsule_agree():
@@ -29,7 +30,7 @@ def test_both_ways_of_reading_a_capsule_agree():
 def test_the_direct_allocator_is_torch_empty(shape, is_inference):
     with torch.inference_mode(is_inference):
         made = (
-            torch_internals.allocator(shape, torch.bfloat16, 0)(),
+            torch_internals.allocator(0)(shape, dense_strides(shape), torch.bfloat16),
             torch.empty(shape).bfloat16().cuda(),
         )
     ours, theirs = ((y.shape, y.stride(), y.dtype, y.device, y.is_inference()) for y in made)

@@ -1,88 +1,65 @@
-"""CuPy arrays, as the launcher sees them."""
+"""CuPy arrays, as the executor sees them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import cupy
 
 from cuperm import _rules
-from cuperm._gpu import driver, moves, permutes
-from cuperm._gpu.library import Library
-from cuperm._order import Order
-from cuperm._planning.layout import SLOT, Layout
+from cuperm._gpu import call, driver
+from cuperm._gpu.protocols import Device, Library
+from cuperm._ops.op import Op
 
 _current_device = cupy.cuda.runtime.getDevice
 
 
 class _Cupy(Library):
     reserves_captured_memory = False
+    address = staticmethod(attrgetter("data.ptr"))
 
-    def signature(self, x: Any) -> tuple[Hashable, ...]:
-        return x.shape, x.strides, x.dtype, x.data.device_id
+    def describe(self, x: Any) -> tuple[tuple[Any, ...], int, int]:
+        memory = x.data
+        # Its memory cannot shrink under it.
+        return (x.shape, x.strides, x.dtype, memory.device_id), memory.ptr, 2**63
 
-    def layout(self, x: Any, address: int) -> Layout:
-        _rules.check_numpy_dtype(x.dtype)
-        return Layout(x.shape, x.strides, x.itemsize, address % SLOT)
+    def stride_unit(self, dtype: Any) -> int:
+        _rules.check_numpy_dtype(dtype)
+        return 1
 
-    def device(self, x: Any) -> int:
-        return int(x.data.device_id)
+    def device(self, named: int) -> Device:
+        return driver.device(named)
 
-    def stream(self, device: int) -> int:
-        stream: int = cupy.cuda.get_current_stream(device).ptr
+    def stream(self, index: int) -> int:
+        stream: int = cupy.cuda.get_current_stream(index).ptr
         return stream
 
-    def allocator(self, x: Any, shape: tuple[int, ...]) -> Callable[[], Any]:
-        dtype, device = x.dtype, x.data.device_id
-
-        def allocate() -> Any:
-            if _current_device() == device:
+    def allocator(self, index: int) -> Callable[..., Any]:
+        def allocate(shape: tuple[int, ...], _: tuple[int, ...], dtype: Any) -> Any:
+            if _current_device() == index:
                 return cupy.ndarray(shape, dtype)
-            with driver.on_device(device):
+            with driver.device(index).current():
                 return cupy.ndarray(shape, dtype)
 
         return allocate
 
-    address = staticmethod(attrgetter("data.ptr"))
-
-    def allocate(self, nbytes: int, device: int, *, lasting: bool = False) -> tuple[Any, int]:
-        memory = cupy.cuda.alloc(nbytes)
-        return memory, memory.ptr
+    def allocate(self, nbytes: int, index: int, *, lasting: bool = False) -> tuple[Any, int]:
+        memory = self.allocator(index)((nbytes,), (1,), "u1")
+        return memory, memory.data.ptr
 
 
 _CUPY = _Cupy()
 
 
-def permute(order: Order, inverse: bool, x: Any, axis: int, out: Any) -> Any:
-    order = order.inverse if inverse else order
-    if out is None:
-        return permutes.permute(_CUPY, order, x, x.data.ptr, axis)
-    _rules.check_out(x, x.shape, out, cupy.ndarray)
-    permutes.permute_into(_CUPY, order, x, x.data.ptr, axis, out, out.data.ptr)
-    return out
+def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
+    if op.operand or out is not None:
+        _rules.check_library(cupy.ndarray, op.operand, operand, out)
+    return call.execute(_CUPY, op, x, operand, out)
 
 
-def permute_once(indices: Any, x: Any, axis: int, out: Any) -> Any:
-    is_capturing = driver.is_capturing(_CUPY.stream(x.data.device_id))
-    return permute(Order.for_one_call(indices, is_capturing=is_capturing), False, x, axis, out)
+def explain(op: Op, x: Any) -> str:
+    return call.explain(_CUPY, op, x)
 
 
-def transpose(x: Any, axes: tuple[int, ...], out: Any) -> Any:
-    if out is None:
-        return moves.transpose(_CUPY, x, x.data.ptr, axes)
-    _rules.check_out(x, _rules.transposed_shape(x.shape, axes), out, cupy.ndarray)
-    moves.transpose_into(_CUPY, x, x.data.ptr, axes, out, out.data.ptr)
-    return out
-
-
-def add(a: Any, b: Any, out: Any) -> Any:
-    _rules.check_operands(a, b, cupy.ndarray)
-    if out is None:
-        out = _CUPY.allocator(a, a.shape)()
-    _rules.check_out(a, a.shape, out, cupy.ndarray)
-    moves.add_into(_CUPY, [(a, a.data.ptr), (b, b.data.ptr)], out, out.data.ptr)
-    return out
-
-
-def explain(order: Order, x: Any, axis: int) -> str:
-    return permutes.explain(_CUPY, order, x, x.data.ptr, axis)
+def is_capturing(x: Any) -> bool:
+    return driver.device(x.data.device_id).is_capturing(_CUPY.stream(x.data.device_id))

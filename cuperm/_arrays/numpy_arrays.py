@@ -7,51 +7,47 @@ from numpy.typing import NDArray
 
 from cuperm import _rules
 from cuperm._compiler import untraced
-from cuperm._order import Order
+from cuperm._ops.op import Op
 from cuperm._planning.layout import Layout
 
 
-@untraced
-def permute(order: Order, inverse: bool, x: NDArray[Any], axis: int, out: Any) -> Any:
-    _check(order, x, axis)
-    return _into(out, x.take((order.inverse if inverse else order).indices, axis))
+class _Primitives:
+    def take(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
+        return x.take(indices, axis)
+
+    def transpose(self, x: NDArray[Any], axes: tuple[int, ...]) -> Any:
+        return x.transpose(axes).copy(order="C")
+
+    def add(self, a: NDArray[Any], b: NDArray[Any]) -> Any:
+        with np.errstate(all="ignore"):  # a GPU overflows in silence too
+            return np.asanyarray(np.add(a, b, order="C"))
 
 
 @untraced
-def permute_once(indices: Any, x: NDArray[Any], axis: int, out: Any) -> Any:
-    return permute(Order.for_one_call(indices, is_capturing=False), False, x, axis, out)
-
-
-@untraced
-def transpose(x: NDArray[Any], axes: tuple[int, ...], out: Any) -> Any:
-    _rules.check_numpy_dtype(x.dtype)
-    moved = x.transpose(_rules.checked_axes(x.ndim, axes))
-    return _into(out, moved.copy(order="C"))
-
-
-@untraced
-def add(a: NDArray[Any], b: NDArray[Any], out: Any) -> Any:
-    _rules.check_operands(a, b, np.ndarray)
-    with np.errstate(all="ignore"):  # a GPU overflows in silence too
-        return _into(out, np.asanyarray(np.add(a, b, order="C")))
-
-
-def explain(order: Order, x: NDArray[Any], axis: int) -> str:
-    _check(order, x, axis)
-    return "no kernel: x is a NumPy array, so numpy.take reorders it"
-
-
-def _check(order: Order, x: NDArray[Any], axis: int) -> None:
-    _rules.check_numpy_dtype(x.dtype)
-    _rules.checked_axis(x.shape, axis, order.length)
-
-
-def _into(out: Any, y: NDArray[Any]) -> Any:
+def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
+    _check(op, x, operand, out)
+    y = op.eager(_Primitives(), x, operand)
     if out is None:
         return y
-    _rules.check_out(y, y.shape, out, np.ndarray)
-    _rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; it must be writable")
     out[...] = y
     return out
+
+
+def explain(op: Op, x: NDArray[Any]) -> str:
+    _check(op, x, None, None)
+    return "no kernel: x is a NumPy array, so NumPy reorders it"
+
+
+def is_capturing(x: NDArray[Any]) -> bool:
+    return False
+
+
+def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:
+    _rules.check_numpy_dtype(x.dtype)
+    _rules.check_library(np.ndarray, op.operand, operand, out)
+    shape = op.result(x, operand)
+    if out is not None:
+        _rules.check_like(x, shape, out, "out")
+        _rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
+        if not out.flags.writeable:
+            raise ValueError("out is read-only; it must be writable")

@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from math import prod
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +23,9 @@ current_stream: Callable[[int], int] = getattr(
 
 # Such a gradient, from `is_grads_batched`, passes `is_plain` but has no memory.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+# Autograd's stand-in for zeros, which has no memory either
+is_zero_tensor = Tensor._is_zerotensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
@@ -46,18 +48,18 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
-    """What makes contiguous tensors, if it can as compiled code does: without the dispatcher."""
-    public = partial(torch.empty, shape, dtype=dtype, device=torch.device("cuda", device))
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if direct is None:
-        return public
-    strides = tuple(prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-    on_current = partial(direct, shape, strides, dtype)
+@cache
+def allocator(index: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """What makes tensors on a GPU, if it can as compiled code does: without the dispatcher."""
+
+    def public(shape: tuple[int, ...], _: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=torch.device("cuda", index))
+
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", public)
     if torch.cuda.device_count() == 1:
-        return on_current
+        return direct
     current_device = torch._C._cuda_getDevice
-    return lambda: on_current() if current_device() == device else public()
+    return lambda *how: (direct if current_device() == index else public)(*how)
 
 
 def may_be_warming_up_graph() -> bool:

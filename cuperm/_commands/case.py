@@ -12,15 +12,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm import _rules
 from cuperm._commands.indices import indices_of
 from cuperm._commands.views import view
-from cuperm._gpu import buffers
+from cuperm._gpu import source
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import ByBuffer, ByOrder
+from cuperm._ops.op import Op
+from cuperm._ops.views import Transpose
 from cuperm._order import Order
-from cuperm._planning import source
+from cuperm._planning.hardware import Gpu
 from cuperm._planning.layout import SLOT, Layout
-from cuperm._planning.plan import Gpu, Plan
-from cuperm._planning.route import Route, route
+from cuperm._planning.program import Program
+from cuperm._planning.schedule import schedule
 from cuperm._planning.sizes import round_up
 
 GUARD_BYTES = 64
@@ -78,15 +81,18 @@ class Case:
         items = self.dtype or f"{self.itemsize} B"
         return f"{self.shape} of {items}, x {self.x}{out}{offsets}, {operation}"
 
-    @property
-    def permutes(self) -> bool:
-        return not (self.axes or self.add)
-
     def indices(self) -> NDArray[np.int64]:
         return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
 
-    def order(self) -> Order:
-        return Order(self.indices(), self.specialize, one_off=self.one_off)
+    def op(self) -> Op:
+        if self.add:
+            return Add()
+        if self.axes:
+            return Transpose(self.axes)
+        if self.module:
+            return ByBuffer(self.axis, self.module == "inverse")
+        order = Order(self.indices(), self.specialize, one_off=self.one_off)
+        return ByOrder(order, self.axis, False)
 
     def buffer(self) -> NDArray[np.int64]:
         """What a Permute must hold for `module` to apply `indices`."""
@@ -121,26 +127,15 @@ class Case:
         self.arena.y.within(after)[...] = result
         return before, after
 
-    def route(self, gpu: Gpu) -> Route:
-        inputs, y = self.arena.inputs, self.arena.y
-        layouts = tuple(x.layout.transposed(self.axes) if self.axes else x.layout for x in inputs)
-        axis = self.axis % len(self.shape) if self.permutes else None
-        distances = tuple(y.offset - x.offset for x in inputs)
-        structure = self.order().known_structure if self.permutes and not self.module else None
-        return route(layouts, y.layout, axis, gpu, distances, structure)
-
-    def launches(self, gpu: Gpu) -> list[tuple[Plan, source.OrderType]]:
+    def program(self, gpu: Gpu, op: Op | None = None) -> Program:
         """What the call would run on such a GPU."""
-        x = self.arena.inputs[0].layout
-        if not x.nbytes:
-            return []
-        if self.module:
-            return buffers.steps(x, self.axis % len(self.shape), self.module == "inverse", gpu)
-        found = self.route(gpu)
-        kind = source.plus(_rules.number_type(self.add)) if self.add else source.IDENTITY
-        kinds = map(self.order().kernel_type, found.plans) if self.permutes else [kind]
-        copy_back = [(found.copy_back, source.IDENTITY)] if found.copy_back else []
-        return [*zip(found.plans, kinds, strict=True), *copy_back]
+        (x, *z), y = self.arena.inputs, self.arena.y
+        piece = (op or self.op()).lower(x.layout, z[0].layout if z else None, y.layout, self.add)
+        return schedule(piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if z else None))
+
+    def kernels(self, gpu: Gpu) -> list[source.Kernel]:
+        op = self.op()
+        return source.kernels(self.program(gpu, op), op.applied)
 
     def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
         """The first difference between two arenas, in words."""

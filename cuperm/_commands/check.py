@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from cuperm._commands.case import Case
 from cuperm._commands.cases import quick_cases
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._commands.random_cases import random_cases
-from cuperm._planning import source
-from cuperm._planning.plan import H100, Gpu
+from cuperm._gpu import source
+from cuperm._planning.hardware import H100, Gpu
 from cuperm.nn import Permute
 
 RANDOM_CASES = 2000
@@ -60,20 +60,17 @@ def _compile_ahead(cases: list[Case]) -> None:
     """Compiling is most of a check's time, and NVRTC runs beside the interpreter."""
     from cuperm._gpu import driver
 
-    device = torch.cuda.current_device()
-    gpu = driver.gpu(device)
+    device = driver.device(torch.cuda.current_device())
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
     try:
-        launches = (launch for case in cases for launch in case.launches(gpu))
-        kernels = {source.name_expression(*launch): launch for launch in launches}
-        list(pool.map(lambda each: driver.Launch(each[0], each[1], device), kernels.values()))
+        list(pool.map(device.launcher, {k for case in cases for k in case.kernels(device.gpu)}))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def check_case(case: Case, machine: Machine) -> dict[str, Any]:
     """Runs a case in each library that can express it."""
-    arenas = case.contents()
+    before, wanted = case.contents()
     backends: list[Backend] = []
     arrays = (*case.arena.inputs, case.arena.y)
     if all(stride >= 0 for each in arrays for stride in each.layout.strides):  # as torch needs
@@ -81,12 +78,13 @@ def check_case(case: Case, machine: Machine) -> dict[str, Any]:
     if not case.module:
         backends.append(NumpyLikeBackend(machine.device))
     for backend in backends:
-        if mismatch := _mismatch(case, _call_of(case, machine), backend, *arenas):
-            return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
+        for after in arenas_after(case, call_of(case, machine.device), backend, before):
+            if mismatch := case.mismatch(after, wanted):
+                return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
     return {"name": str(case), "ok": True}
 
 
-def _call_of(case: Case, machine: Machine) -> Callable[..., Any]:
+def call_of(case: Case, device: str) -> Callable[..., Any]:
     if case.add:
         return cuperm.add
     if case.axes:
@@ -95,26 +93,26 @@ def _call_of(case: Case, machine: Machine) -> Callable[..., Any]:
     if case.one_off:
         return partial(cuperm.permute, perm=case.indices(), axis=case.axis)
     if case.module:
-        layer = Permute(case.buffer(), case.axis).to(machine.device)
+        layer = Permute(case.buffer(), case.axis).to(device)
         return layer.inverse if case.module == "inverse" else layer
     return partial(cuperm.Permutation(case.indices(), specialize=case.specialize), axis=case.axis)
 
 
-def _mismatch(
-    case: Case, call: Callable[..., Any], backend: Backend, before: Any, wanted: Any
-) -> str | None:
+def arenas_after(
+    case: Case, call: Callable[..., Any], backend: Backend, before: Any
+) -> Iterator[Any]:
+    """After a call with `out`; and unless the case names that, as if a fresh result lay there."""
     arena = backend.from_host(before)
     dtype, y = case.add or case.dtype, case.arena.y
     inputs = [backend.place(arena, x, dtype) for x in case.arena.inputs]
     if not case.module:
         call(*inputs, out=backend.place(arena, y, dtype))
-        if (mismatch := case.mismatch(backend.bytes_of(arena), wanted)) or case.out:
-            return mismatch
-    # Into fresh memory
-    got = wanted.copy()
-    fresh = backend.bytes_of(call(*inputs))
-    got[y.offset : y.offset + len(fresh)] = fresh
-    return case.mismatch(got, wanted)
+        yield backend.bytes_of(arena)
+    if not case.out:
+        fresh = backend.bytes_of(call(*inputs))
+        after = backend.bytes_of(arena).copy()
+        after[y.offset : y.offset + len(fresh)] = fresh
+        yield after
 
 
 def check_huge(shape: tuple[int, int], axis: int) -> dict[str, Any]:
@@ -148,8 +146,8 @@ def compile_kernels(cases: Iterable[Case], gpu: Gpu, architecture: int) -> int:
 
     families: dict[str, dict[str, str]] = defaultdict(dict)
     for case in cases:
-        for plan, order in case.launches(gpu):
-            families[plan.family][source.name_expression(plan, order)] = order.declaration
+        for kernel in case.kernels(gpu):
+            families[kernel.family][kernel.expression] = kernel.declaration
     for family, kernels in families.items():
         code = source.family_source(family) + "".join(set(kernels.values()))
         if errors := driver.compile_errors(code, list(kernels), architecture):

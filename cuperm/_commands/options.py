@@ -63,7 +63,7 @@ def parse_permutation(
         permutation = _given(perm, one_based, list(named))
         if shape is None:
             extents[axis] = len(permutation)
-    _rules.checked_axis(extents, axis, len(permutation))
+    _rules.check_axis(extents, axis, len(permutation))
     return Reordering(tuple(extents), permutation, axis)
 
 

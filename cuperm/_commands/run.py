@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 import cuperm
-from cuperm._arrays.torch_tensors import TORCH
+from cuperm._arrays import adapter_for
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
 from cuperm._commands.machine import Machine
 from cuperm._commands.options import Reordering
 from cuperm._commands.timing import Work, wall_times
-from cuperm._gpu import moves
+from cuperm._ops.views import Transpose
 
 LARGE_BYTES = 1_000_000  # below this, a call's time says nothing about bandwidth
 
@@ -40,9 +40,7 @@ def run(
             "cuperm": lambda: cuperm.transpose(x, asked.axes),
             "reference": lambda: backend.transpose(plain, asked.axes),
         }
-        explanation = f"no kernel: x is on the CPU, so {backend.name} reorders it"
-        if machine.gpu:
-            explanation = moves.explain(TORCH, tensor, tensor.data_ptr(), asked.axes)
+        explanation = adapter_for(x).explain(Transpose(asked.axes), x)
     if nbytes >= LARGE_BYTES:
         rivals["copy"] = tensor.clone
 

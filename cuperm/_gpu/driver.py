@@ -1,4 +1,4 @@
-"""Compiling and launching through CuPy. Every use of CuPy's low-level bindings is here."""
+"""A CUDA device, through CuPy: compiling, launching, and what else the executor needs."""
 
 import ctypes
 import struct
@@ -8,85 +8,31 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._gpu import installation, libcuda
-from cuperm._planning import source
-from cuperm._planning.plan import Gpu, Plan
+from cuperm._gpu import installation, libcuda, source
+from cuperm._gpu.protocols import Launcher, Size
+from cuperm._planning.hardware import Gpu
 
 with installation.explained():
     import cupy
     from cupy.cuda import driver, nvrtc, runtime
 
-PER_THREAD_STREAM: int = runtime.streamPerThread
 PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
 
 _CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
 _LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+_ARGUMENT_BYTES = 4096  # CUDA's limit
 
 _current_context = driver.ctxGetCurrent
 _launch_kernel = driver.launchKernel
-
-
-@contextmanager
-def on_device(device: int) -> Iterator[None]:
-    """Makes `device` current. Unlike cupy.cuda.Device, it starts no context on the previous one."""
-    previous = _current_context()
-    runtime.setDevice(device)
-    try:
-        yield
-    finally:
-        if previous or device:
-            driver.ctxSetCurrent(previous)
-
-
-@cache
-def gpu(device: int) -> Gpu:
-    def attribute(which: int) -> int:
-        return int(runtime.deviceGetAttribute(which, device))
-
-    shared_bytes = attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin)
-
-    @cache
-    def clusters(blocks: int) -> int:
-        if not attribute(_CLUSTER_LAUNCH):
-            return 0
-        probe, _ = load_kernel("probe", "probe", "", device, True)
-        with on_device(device):
-            return libcuda.resident_clusters(probe.ptr, blocks, shared_bytes)
-
-    return Gpu(
-        multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
-        shared_bytes=shared_bytes,
-        l2_bytes=attribute(runtime.cudaDevAttrL2CacheSize),
-        clusters=clusters,
-    )
-
-
-@cache  # unbounded: a CUDA graph may hold any kernel that has ever run
-def load_kernel(
-    family: str, expression: str, declaration: str, device: int, large_clusters: bool
-) -> tuple[Any, int]:
-    """A compiled kernel, and the context it lives in."""
-    with on_device(device), installation.explained():
-        module = cupy.RawModule(
-            code=source.family_source(family) + declaration,
-            options=source.OPTIONS,
-            name_expressions=[expression],
-        )
-        kernel = module.get_function(expression)
-        kernel.max_dynamic_shared_size_bytes = gpu(device).shared_bytes
-        if large_clusters:
-            driver.funcSetAttribute(kernel.kernel.ptr, _LARGE_CLUSTERS, 1)
-        return kernel.kernel, _current_context()
 
 
 class _ArgumentSlots(threading.local):
     """Room for a launch's arguments. Each thread has its own, as launching releases the GIL."""
 
     def __init__(self) -> None:
-        values = ctypes.create_string_buffer(4096)  # CUDA's limit
+        values = ctypes.create_string_buffer(_ARGUMENT_BYTES)
         first = ctypes.addressof(values)
         # The shape is the fourth argument, but lies last here as its size varies.
         self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
@@ -94,78 +40,114 @@ class _ArgumentSlots(threading.local):
 
 
 _slots = _ArgumentSlots()
+_write_arguments = struct.Struct(f"PPPP{_ARGUMENT_BYTES - 32}s").pack_into
 
 
-class Launch:
-    """A plan and its compiled kernel.
-
-    Calling a RawKernel converts each argument through NumPy, which alone would make a call slower
-    than torch.index_select. This writes the arguments' bytes and calls the driver.
-    """
-
-    def __init__(self, plan: Plan, order: source.OrderType, device: int) -> None:
-        expression = source.name_expression(plan, order)
-        kernel, self._context = load_kernel(
-            plan.family, expression, order.declaration, device, plan.cluster > PORTABLE_CLUSTER
+class CudaDevice:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.launcher = cache(self._launcher)  # unbounded: a graph may hold any kernel that has run
+        self.gpu = Gpu(
+            multiprocessors=self._attribute(runtime.cudaDevAttrMultiProcessorCount),
+            shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
+            clusters=cache(self._resident_clusters),
         )
-        self._geometry = (kernel.ptr, *plan.grid, *plan.block, plan.shared_bytes)
-        self._shape = plan.shape
-        self._write = struct.Struct(f"PPPP{len(plan.shape)}s").pack_into
+        self._shared_bytes = self.gpu.shared_bytes
 
-    def run(self, x: int, y: int, stream: int, table: int = 0, counters: int = 0) -> None:
-        """For a sum, `table` is the address of the second operand."""
-        values, pointers = _slots.both
-        self._write(values, 0, x, y, table, counters, self._shape)
-        kernel, across, down, width, height, shared_bytes = self._geometry
-        previous = _current_context()
-        # They differ on a thread's first CUDA call, and for an array on another GPU.
-        if previous != self._context:
-            driver.ctxSetCurrent(self._context)
-        try:
-            _launch_kernel(
-                kernel, across, down, 1, width, height, 1, shared_bytes, stream, pointers, 0
+    def _attribute(self, which: int) -> int:
+        return int(runtime.deviceGetAttribute(which, self.index))
+
+    def _resident_clusters(self, blocks: int) -> int:
+        if not self._attribute(_CLUSTER_LAUNCH):
+            return 0
+        with self.current():
+            probe = self._load(source.Kernel("probe", "probe", cluster=blocks))
+            return libcuda.resident_clusters(probe.ptr, blocks, self._shared_bytes)
+
+    def _load(self, kernel: source.Kernel) -> Any:
+        with installation.explained():
+            module = cupy.RawModule(
+                code=source.family_source(kernel.family) + kernel.declaration,
+                options=source.OPTIONS,
+                name_expressions=[kernel.expression],
             )
+            function = module.get_function(kernel.expression)
+        function.max_dynamic_shared_size_bytes = self._shared_bytes
+        if kernel.cluster > PORTABLE_CLUSTER:
+            driver.funcSetAttribute(function.kernel.ptr, _LARGE_CLUSTERS, 1)
+        return function.kernel
+
+    def _launcher(self, kernel: source.Kernel) -> Launcher:
+        """Calling a RawKernel converts each argument through NumPy, which alone would make a call
+        slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
+        with self.current():
+            function, context = self._load(kernel), _current_context()
+
+        def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
+            across, down, width, height, shared, shape = size
+            values, pointers = _slots.both
+            _write_arguments(values, 0, x, y, indices, extra, shape)
+            previous = _current_context()
+            # They differ on a thread's first CUDA call, and for an array on another GPU.
+            if previous != context:
+                driver.ctxSetCurrent(context)
+            try:
+                _launch_kernel(
+                    function.ptr, across, down, 1, width, height, 1, shared, stream, pointers, 0
+                )
+            finally:
+                if previous != context:
+                    driver.ctxSetCurrent(previous)
+
+        return launch
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Unlike cupy.cuda.Device, it starts no context on the previous device."""
+        previous = _current_context()
+        runtime.setDevice(self.index)
+        try:
+            yield
         finally:
-            if previous != self._context:
+            if previous or self.index:
                 driver.ctxSetCurrent(previous)
 
+    def zero(self, address: int, nbytes: int, stream: int) -> None:
+        with self.current():
+            runtime.memsetAsync(address, 0, nbytes, stream)
 
-def is_capturing(stream: int) -> bool:
-    # The default stream cannot be captured, and asking about it fails during another's capture.
-    return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
+    def upload(self, values: NDArray[Any], address: int, stream: int, *, wait: bool) -> None:
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, stream)
+        if wait:
+            runtime.streamSynchronize(stream)
 
+    def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
+        with libcuda.beside_capture():
+            memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
+            self.upload(values, memory.ptr, stream.ptr, wait=True)
+        return memory, memory.ptr
 
-def upload(values: NDArray[np.unsignedinteger], address: int, stream: int, *, wait: bool) -> None:
-    """Copies to the current device. CUDA has read `values` by the time this returns."""
-    runtime.memcpyAsync(
-        address, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice, stream
-    )
-    if wait:
-        runtime.streamSynchronize(stream)
+    def is_capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured, and asking about it fails during another's capture.
+        return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
 
-
-def upload_beside_capture(values: NDArray[np.unsignedinteger]) -> tuple[Any, int]:
-    """Copies to new memory on the current device, outside the graph: its owner and address."""
-    with libcuda.beside_capture():
-        memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
-        upload(values, memory.ptr, stream.ptr, wait=True)
-    return memory, memory.ptr
-
-
-def zero(address: int, nbytes: int, stream: int) -> None:
-    runtime.memsetAsync(address, 0, nbytes, stream)
+    def marker(self) -> "_Marker":
+        return _Marker(self)
 
 
-class Marker:
-    """A point in a stream's work."""
+device = cache(CudaDevice)
 
-    def __init__(self, device: int) -> None:
+
+class _Marker:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
-        with on_device(device):
+        with device.current():
             self._event = cupy.cuda.Event(disable_timing=True)
 
     def place(self, stream: int) -> None:
-        with on_device(self._device):
+        with self._device.current():
             runtime.eventRecord(self._event.ptr, stream)
 
     def is_passed(self) -> bool:

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable
 
 from cuperm._planning.problem import Axis
+from cuperm._planning.varying import followed
 
 # Under this, a count or an offset still fits in an i32 after a block's worth is added to it.
 NARROW_LIMIT = 2**31 - 2**16
@@ -15,16 +16,20 @@ def integer_bits(count: int, *spans: tuple[int, int]) -> int:
 
 
 def packed(bits: int, fields: Iterable[int]) -> bytes:
-    """Signed or unsigned fields of one width."""
-    values = [field % 2**bits for field in fields]
-    return struct.pack(f"<{len(values)}{'I' if bits == 32 else 'Q'}", *values)
+    values = tuple(fields)
+    return followed(struct.Struct(f"<{len(values)}{'i' if bits == 32 else 'q'}").pack)(*values)
 
 
 def divisor(value: int, bits: int) -> tuple[int, int, int]:
-    """The fields of a Divisor: Granlund and Montgomery's multiplier, less its top bit."""
-    shift = (value - 1).bit_length()
-    magic = (2**shift - value) * 2**bits // value + 1
-    return value, magic - (magic >> bits - 1 << bits), shift  # signed, like the field
+    """The fields of a Divisor."""
+    return value, _magic(value, bits), (value - 1).bit_length()
+
+
+@followed
+def _magic(value: int, bits: int) -> int:
+    """Granlund and Montgomery's multiplier, less its top bit."""
+    magic = ((1 << (value - 1).bit_length()) - value << bits) // value + 1
+    return magic - (magic >> bits - 1 << bits)  # signed, like the field
 
 
 def axes(walked: Iterable[Axis], bits: int) -> list[int]:

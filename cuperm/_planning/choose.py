@@ -1,8 +1,9 @@
 """Which kernel family takes a problem."""
 
 from cuperm._planning import cluster, gather, long_rows, passes, rows, slices, tiles
-from cuperm._planning.plan import Gpu, Plan
+from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
 
 # Under this for each SM, the direct gather has finished before a staged tile is in (on an H100).
 SMALL_BYTES = 2048

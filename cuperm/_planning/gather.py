@@ -1,12 +1,13 @@
 """Plans for kernels/gather.cu. The constants were measured on an H100."""
 
-from math import gcd, prod
+from math import prod
 
 from cuperm._planning import arguments
+from cuperm._planning.hardware import Gpu
 from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.sizes import ceil_div
+from cuperm._planning.program import Plan
+from cuperm._planning.sizes import ceil_div, gcd
 
 THREADS = 256
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import gcd, inf, prod
+from math import prod
 
 from cuperm._planning.layout import LINE, SECTOR
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
+from cuperm._planning.sizes import gcd
 
 # A group that has reached this extent wastes little on its last, partial tile.
 LONG_ENOUGH = 2048
@@ -28,9 +29,9 @@ def extent(group: tuple[Axis, ...]) -> int:
     return prod(axis.extent for axis in group)
 
 
-def nearness(stride: int) -> float:
+def nearness(stride: int) -> int:
     """For sorting, fastest first. A broadcast axis is never worth following."""
-    return abs(stride) or inf
+    return abs(stride) or 2**64
 
 
 def fastest(problem: Problem, stride: Callable[[Axis], int]) -> Axis:
@@ -49,7 +50,7 @@ def split(problem: Problem) -> Groups:
 
     def continuation(group: list[Axis]) -> Axis | None:
         so_far, first = extent(tuple(group)), group[0]
-        if so_far >= LONG_ENOUGH or so_far % WHOLE_TILES == 0:
+        if not rest or so_far >= LONG_ENOUGH or so_far % WHOLE_TILES == 0:
             return None
         for axis in rest:
             follows = (

@@ -1,9 +1,8 @@
 """Where an array's elements lie in memory, and whether any two of them coincide."""
 
-from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +16,7 @@ LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
 _OVERLAP_WORK = 100_000
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     itemsize: int
@@ -31,6 +29,8 @@ class Layout:
     @property
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, as offsets from the first element."""
+        if 0 in self.shape:
+            return 0, 0
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
 
@@ -45,8 +45,15 @@ class Layout:
 
     def fresh(self) -> "Layout":
         """The layout of a new C-contiguous array of this shape."""
-        strides = (prod(self.shape[a + 1 :]) * self.itemsize for a in range(len(self.shape)))
-        return Layout(self.shape, tuple(strides), self.itemsize, 0)
+        return Layout(self.shape, dense_strides(self.shape, self.itemsize), self.itemsize, 0)
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(extent, 1)
+    return tuple(reversed(strides))
 
 
 def overlap(x: Layout, y: Layout, distance: int) -> bool:
@@ -56,6 +63,8 @@ def overlap(x: Layout, y: Layout, distance: int) -> bool:
 
 def overlaps_itself(layout: Layout) -> bool:
     """Whether two elements may share a byte."""
+    if _is_nested(layout):
+        return False
     rest = _stand_in(layout, 0)
     # Two colliding elements can be moved until one is at 0 on the first axis where they differ.
     while rest.ndim and rest.size:
@@ -65,12 +74,22 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
+def _is_nested(layout: Layout) -> bool:
+    """Whether each axis steps over all the faster ones. This spares most arrays the solver."""
+    reach = layout.itemsize
+    for stride, n in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+        if n > 1 and stride < reach:
+            return False
+        reach += (n - 1) * stride
+    return True
+
+
 def _stand_in(layout: Layout, offset: int) -> NDArray[Any]:
     """An array at a made-up address, for NumPy's solver. Nothing may read it."""
     interface = {
         "version": 3,
-        "shape": layout.shape,
-        "strides": layout.strides,
+        "shape": tuple(map(int, layout.shape)),
+        "strides": tuple(map(int, layout.strides)),
         "typestr": f"|V{layout.itemsize}",
         "data": (2**60 + offset, True),
     }

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from cuperm._planning.hardware import BANKS, WARP
 from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.sizes import BANKS, WARP
 from cuperm._planning.structure import Strided, Structure
 
 
 def as_copies(
     x: Layout, y: Layout, axis: int, views: Sequence[Strided]
-) -> Iterator[tuple[Problem, tuple[int, int]]]:
+) -> Iterator[tuple[Problem, int, int]]:
     """A copy for each view, and the bytes past x's and y's addresses at which it starts."""
     done = 0
     for view in views:
@@ -20,7 +20,7 @@ def as_copies(
             dense.append((extent, stride))
             stride *= extent
         copy = simplify(_viewed(x, axis, view), _viewed(y, axis, Strided(done, (*dense,))), None)
-        yield copy, (view.first * x.strides[axis], done * y.strides[axis])
+        yield copy, view.first * x.strides[axis], done * y.strides[axis]
         done += view.length
 
 

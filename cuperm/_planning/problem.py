@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 
 from cuperm._planning.layout import SLOT, Layout
+from cuperm._planning.sizes import gcd
 
 
 @dataclass(frozen=True)

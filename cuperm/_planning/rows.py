@@ -1,13 +1,14 @@
 """Plans for kernels/rows.cu. The constants were measured on an H100."""
 
 from dataclasses import dataclass
-from math import gcd, lcm, prod
+from math import lcm, prod
 
 from cuperm._planning import arguments
+from cuperm._planning.hardware import MAX_BLOCKS, MAX_THREADS, WARP, Gpu
 from cuperm._planning.layout import SLOT
-from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.sizes import MAX_BLOCKS, MAX_THREADS, WARP, ceil_div, round_up
+from cuperm._planning.program import Plan
+from cuperm._planning.sizes import ceil_div, gcd, round_up
 
 
 @dataclass(frozen=True)

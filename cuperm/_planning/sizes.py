@@ -1,15 +1,21 @@
-"""CUDA's fixed sizes, and rounding to them."""
+"""Rounding and alignment."""
 
-WARP = 32
-BANKS = 32  # of shared memory, each 4 bytes wide
-MAX_THREADS = 1024
-MAX_BLOCKS = 2**31 - 1
-RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
+import math
+
+from cuperm._planning.varying import followed
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def gcd(*numbers: int) -> int:
+    """Unlike `math.gcd`, it leaves a plan good for every batch size that gives the same answer."""
+    return int(_gcd(*numbers))
+
+
+_gcd = followed(math.gcd)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import gcd, isqrt, prod
+from math import isqrt, prod
 
 from cuperm._planning.groups import Groups, extent, nearness
+from cuperm._planning.hardware import WARP
 from cuperm._planning.layout import LINE, SECTOR, SLOT
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.sizes import WARP, round_up
+from cuperm._planning.sizes import gcd, round_up
 from cuperm._planning.tile_tuning import RAGGED_LOADS, Tuning
 
 # A tile's extents come from a list, so that a changing shape meets few kernels.
@@ -93,9 +94,9 @@ def _box(groups: Groups, capacity: int, side: int, extents: list[int]) -> tuple[
 
 def _fitted(length: int, room: int, extents: list[int]) -> int:
     """A tile's extent near `room` that wastes few threads on the last tile."""
-    whole = next((n for n in extents if n >= length), None)
-    if whole and whole <= room * 3 // 2:
-        return whole
+    wholes = [n for n in extents if n <= room * 3 // 2]
+    if wholes and length <= wholes[-1]:
+        return next(n for n in wholes if n >= length)
     usual = 1 << max(1, room).bit_length() - 1
     choices = [n for n in (usual, usual * 3 // 2, usual * 3 // 4) if n in extents]
     good = (n for n in choices if round_up(length, n) * 4 <= length * 5)

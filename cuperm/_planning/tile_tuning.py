@@ -1,12 +1,12 @@
 """The measured rules for kernels/tiles.cu, from some thousand random shapes on H100s."""
 
 from dataclasses import dataclass, replace
-from math import gcd
 
 from cuperm._planning.groups import Groups, extent
+from cuperm._planning.hardware import Gpu
 from cuperm._planning.layout import LINE, SECTOR, SLOT
-from cuperm._planning.plan import Gpu
 from cuperm._planning.problem import Problem
+from cuperm._planning.sizes import gcd
 
 # A row of x that takes this many narrow loads is quicker as the aligned slots that cover it.
 RAGGED_LOADS = 64

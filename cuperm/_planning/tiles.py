@@ -5,10 +5,11 @@ from math import prod
 
 from cuperm._planning import arguments
 from cuperm._planning.groups import Groups, extent, is_transposition, split
+from cuperm._planning.hardware import RESERVED_BYTES, Gpu
 from cuperm._planning.layout import LINE, SECTOR
-from cuperm._planning.plan import Gpu, Plan
 from cuperm._planning.problem import Problem
-from cuperm._planning.sizes import RESERVED_BYTES, ceil_div
+from cuperm._planning.program import Plan
+from cuperm._planning.sizes import ceil_div
 from cuperm._planning.tile_shape import tile_shape
 from cuperm._planning.tile_tuning import Tuning, is_large, tuning
 
@@ -56,7 +57,8 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Pla
         if (len(group) > 1 or position >= 0) and length <= TABLE_LIMIT:
             shared_bytes += length * 3 * bits // 8
     if tuned.bytes_in_flight:  # asking for more shared memory is the way to limit resident blocks
-        resident = max(2, round(tuned.bytes_in_flight / (prod(tile.extents) * problem.slice_bytes)))
+        tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
+        resident = max(2, round(tuned.bytes_in_flight / tile_bytes))
         shared_bytes = max(shared_bytes, gpu.shared_bytes // resident - RESERVED_BYTES)
 
     walks = problem.slice_bytes // problem.word, str(tile.loads), str(tile.stores), tile.pad

@@ -5,21 +5,24 @@ from torch import Tensor
 
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import ByBuffer, ByOrder
+from cuperm._ops.views import Transpose
 from cuperm._order import Order, named
 from cuperm._torch.linear import Operator, linear_operator
 
 
-def _directed(order: Order, inverse: bool) -> Order:
-    return order.inverse if inverse else order
+def _by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
+    return torch_tensors.run(ByBuffer(axis, inverse), x, indices, None)
 
 
 def _by_name(x: Tensor, order: str, axis: int, inverse: bool) -> Tensor:
-    return torch_tensors.permute(_directed(named(order), inverse), x, axis)
+    return torch_tensors.run(ByOrder(named(order), axis, inverse), x, None, None)
 
 
 def _by_plain_indices(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
     order = Order.for_one_call(indices, is_capturing=torch_tensors.is_capturing(x))
-    return torch_tensors.permute(_directed(order, inverse), x, axis)
+    return torch_tensors.run(ByOrder(order, axis, inverse), x, None, None)
 
 
 def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
@@ -27,7 +30,7 @@ def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
     if isinstance(order, Tensor):
         torch_tensors.check_indices(order, x)
     length = named(order).length if isinstance(order, str) else order.shape[0]
-    _rules.checked_axis(x.shape, axis, length)
+    _rules.check_axis(x.shape, axis, length)
     return x.new_empty(x.shape)
 
 
@@ -68,9 +71,7 @@ def _permutation_operator(name: str, order: str, kernel: Operator, *tags: torch.
 permute = _permutation_operator("permute", "str order", _by_name)
 
 # For Permute's buffer, which is read on the device and trusted
-permute_by_buffer = _permutation_operator(
-    "permute_by_buffer", "Tensor indices", torch_tensors.permute_by_buffer
-)
+permute_by_buffer = _permutation_operator("permute_by_buffer", "Tensor indices", _by_buffer)
 
 # For plain indices, which the host reads and checks: a graph's replay would skip that.
 permute_checked = _permutation_operator(
@@ -80,7 +81,7 @@ permute_checked = _permutation_operator(
 
 def _fake_transpose(x: Tensor, axes: list[int]) -> Tensor:
     torch_tensors.check_tensor(x, "x")
-    return x.new_empty(_rules.transposed_shape(x.shape, axes))
+    return x.new_empty(Transpose(tuple(axes)).result(x, None))
 
 
 def _transposed_back(operator: Operator, gradient: Tensor, axes: list[int]) -> tuple[Tensor]:
@@ -97,7 +98,7 @@ def _batched_transpose(
 
 transpose = linear_operator(
     "transpose(Tensor x, int[] axes) -> Tensor",
-    kernel=lambda x, axes: torch_tensors.transpose(x, tuple(axes)),
+    kernel=lambda x, axes: torch_tensors.run(Transpose(tuple(axes)), x, None, None),
     fake=_fake_transpose,
     adjoint=_transposed_back,
     batched=_batched_transpose,
@@ -105,7 +106,7 @@ transpose = linear_operator(
 
 
 def _fake_add(a: Tensor, b: Tensor) -> Tensor:
-    _rules.check_operands(a, b, Tensor)
+    Add().result(a, b)
     return a.new_empty(a.shape)
 
 
@@ -121,7 +122,7 @@ def _batched_add(
 
 add = linear_operator(
     "add(Tensor a, Tensor b) -> Tensor",
-    kernel=torch_tensors.add,
+    kernel=lambda a, b: torch_tensors.run(Add(), a, b, None),
     fake=_fake_add,
     adjoint=lambda _operator, gradient: (gradient, gradient),
     batched=_batched_add,

@@ -11,12 +11,15 @@ from torch.compiler import is_dynamo_compiling
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
 from cuperm._arrays.torch_internals import is_batched_gradient, is_plain
-from cuperm._arrays.torch_tensors import explain, repeat
-from cuperm._gpu import moves
+from cuperm._arrays.torch_tensors import explain, is_capturing, run
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import ByBuffer, ByOrder
+from cuperm._ops.op import Op
+from cuperm._ops.views import Transpose
 from cuperm._order import Order
 from cuperm._torch import traced
 
-__all__ = ["add", "explain", "permute", "permute_by_buffer", "permute_once", "transpose"]
+__all__ = ["apply", "explain", "is_capturing", "permute_by_buffer", "permute_once"]
 
 Step = Callable[[Tensor], Tensor]
 
@@ -35,6 +38,12 @@ class Reorder(torch.autograd.Function):
         return undo(gradient), None, None, None
 
 
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+    if isinstance(op, ByOrder):
+        return permute(op.order, op.inverse, x, op.axis, out)
+    return transpose(x, op.axes, out) if isinstance(op, Transpose) else add(x, operand, out)
+
+
 def permute(order: Order, inverse: bool, x: Tensor, axis: int, out: Tensor | None) -> Tensor:
     if out is not None:
         torch_tensors.check_tensor(x, "x")
@@ -44,16 +53,12 @@ def permute(order: Order, inverse: bool, x: Tensor, axis: int, out: Tensor | Non
     if x.requires_grad and torch.is_grad_enabled():
         y: Tensor = Reorder.apply(
             x,
-            partial(torch_tensors.permute, order.inverse if inverse else order, axis=axis),
+            partial(run, ByOrder(order, axis, inverse), operand=None, out=None),
             partial(permute, order, not inverse, axis=axis, out=None),
             partial(traced.permute, order=order, axis=axis, inverse=not inverse),
         )
         return y
-    if inverse:
-        order = order.inverse
-    if out is None and (repeated := repeat(order.calls, x, axis)) is not None:
-        return repeated
-    return torch_tensors.permute(order, x, axis, out)
+    return run(ByOrder(order, axis, inverse), x, None, out)
 
 
 def permute_once(indices: Any, x: Tensor, axis: int, out: Tensor | None) -> Tensor:
@@ -77,36 +82,34 @@ def permute_by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> T
         kept = indices.clone()  # the buffer may change before the backward pass
         y: Tensor = Reorder.apply(
             x,
-            partial(torch_tensors.permute_by_buffer, indices=kept, axis=axis, inverse=inverse),
+            partial(run, ByBuffer(axis, inverse), operand=kept, out=None),
             partial(permute_by_buffer, indices=kept, axis=axis, inverse=not inverse),
             partial(
                 traced.permute_by, indices=kept, axis=axis, inverse=not inverse, is_buffer=True
             ),
         )
         return y
-    return torch_tensors.permute_by_buffer(x, indices, axis, inverse)
+    return run(ByBuffer(axis, inverse), x, indices, None)
 
 
 def transpose(x: Tensor, axes: tuple[int, ...], out: Tensor | None) -> Tensor:
     if out is not None:
         torch_tensors.check_tensor(x, "x")
-        _check_out(_rules.transposed_shape(x.shape, axes), out, x)
+        _check_out(Transpose(axes).result(x, None), out, x)
     if _needs_operator(x) or (out is not None and _needs_operator(out)):
         return traced.into(out, traced.transpose(x, axes))
-    if out is None and (repeated := repeat(moves.cache, x, axes)) is not None:
-        return repeated
-    return torch_tensors.transpose(x, axes, out)
+    return run(Transpose(axes), x, None, out)
 
 
 def add(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     torch_tensors.check_tensor(a, "a")
     torch_tensors.check_tensor(b, "b")
-    _rules.check_operands(a, b, Tensor)
+    Add().result(a, b)
     if out is not None:
         _check_out(a.shape, out, a, b)
     if _needs_operator(a) or _needs_operator(b) or (out is not None and _needs_operator(out)):
         return traced.into(out, traced.add(a, b))
-    return torch_tensors.add(a, b, out)
+    return run(Add(), a, b, out)
 
 
 def _needs_operator(x: Tensor) -> bool:
@@ -115,7 +118,7 @@ def _needs_operator(x: Tensor) -> bool:
 
 def _check_out(shape: Sequence[int], out: Tensor, *inputs: Tensor) -> None:
     torch_tensors.check_tensor(out, "out")
-    _rules.check_out(inputs[0], shape, out, Tensor)
+    _rules.check_like(inputs[0], tuple(shape), out, "out")
     if torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, out)):
         raise RuntimeError(
             "out= does not support automatic differentiation, but "

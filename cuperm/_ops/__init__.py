@@ -1,0 +1,1 @@
+"""What can be asked for, whatever the array library and the device."""

@@ -1,0 +1,69 @@
+"""Operations that pick places along one axis."""
+
+from typing import Any
+
+from cuperm import _rules
+from cuperm._ops.op import Array, Op, Primitives, Shape
+from cuperm._order import Order
+from cuperm._planning.layout import Layout
+from cuperm._planning.piece import Lookup, Piece
+
+
+class AlongAxis(Op):
+    def __init__(self, axis: int, inverse: bool) -> None:
+        self.axis, self.inverse = axis, inverse
+
+    @property
+    def settings(self) -> tuple[int, bool]:
+        return self.axis, self.inverse
+
+    def adjoint(self) -> Op:
+        return self._with(self.axis, not self.inverse)
+
+    def batched(self, rank: int) -> Op:
+        return self._with(_rules.axis_within(rank, self.axis) + 1, self.inverse)
+
+    def _with(self, axis: int, inverse: bool) -> Op:
+        return type(self)(axis, inverse)
+
+
+class ByOrder(AlongAxis):
+    """Permutes by fixed indices."""
+
+    order: Order
+
+    def __init__(self, order: Order, axis: int, inverse: bool) -> None:
+        self.order, self.axis, self.inverse = order, axis, inverse
+
+    def _with(self, axis: int, inverse: bool) -> Op:
+        return ByOrder(self.order, axis, inverse)
+
+    @property
+    def applied(self) -> Order:
+        return self.order.inverse if self.inverse else self.order
+
+    def result(self, x: Array, operand: None) -> Shape:
+        _rules.check_axis(x.shape, self.axis, self.order.length)
+        return tuple(x.shape)
+
+    def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
+        return Piece(x, y, Lookup(self.axis % len(x.shape), self.applied.known_structure))
+
+    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+        return library.take(x, self.applied.indices, self.axis)
+
+
+class ByBuffer(AlongAxis):
+    """Permutes by the operand, which is read on the device and may hold anything."""
+
+    operand = "indices"
+
+    def result(self, x: Array, indices: Array) -> Shape:
+        _rules.check_axis(x.shape, self.axis, indices.shape[0])
+        return tuple(x.shape)
+
+    def lower(self, x: Layout, indices: Layout, y: Layout, dtype: object) -> Piece:
+        return Piece(x, y, Lookup(self.axis % len(x.shape), None, True, self.inverse))
+
+    def eager(self, library: Primitives, x: Any, indices: Any) -> Any:
+        return library.take(x, indices.argsort() if self.inverse else indices, self.axis)

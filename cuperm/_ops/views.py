@@ -1,0 +1,35 @@
+"""Operations that copy a view."""
+
+from typing import Any
+
+from cuperm import _rules
+from cuperm._ops.op import Array, Op, Primitives, Shape
+from cuperm._planning.layout import Layout
+from cuperm._planning.piece import Piece
+
+
+class Transpose(Op):
+    """A copy is the one that keeps every axis in its place."""
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    @property
+    def settings(self) -> tuple[tuple[int, ...]]:
+        return (self.axes,)
+
+    def result(self, x: Array, operand: None) -> Shape:
+        return tuple([x.shape[axis] for axis in _rules.checked_axes(len(x.shape), self.axes)])
+
+    def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
+        return Piece(x.transposed(self.axes), y)
+
+    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+        return library.transpose(x, self.axes)
+
+    def adjoint(self) -> Op:
+        from_front = _rules.checked_axes(len(self.axes), self.axes)
+        return Transpose(tuple([from_front.index(axis) for axis in range(len(from_front))]))
+
+    def batched(self, rank: int) -> Op:
+        return Transpose((0, *[axis + 1 for axis in _rules.checked_axes(rank, self.axes)]))

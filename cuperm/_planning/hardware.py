@@ -1,0 +1,28 @@
+"""What a planner is told about a GPU, and CUDA's fixed sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+WARP = 32
+BANKS = 32  # of shared memory, each 4 bytes wide
+MAX_THREADS = 1024
+MAX_BLOCKS = 2**31 - 1
+RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+    l2_bytes: int
+    # How many clusters of so many blocks run at once, if each block has an SM to itself. It is a
+    # function because the answer takes a compilation, which only long rows are worth.
+    clusters: Callable[[int], int] = lambda blocks: 0
+
+
+H100 = Gpu(
+    multiprocessors=132,
+    shared_bytes=232_448,
+    l2_bytes=50 * 2**20,
+    clusters={2: 66, 4: 30, 8: 15, 16: 7}.__getitem__,
+)

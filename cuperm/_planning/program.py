@@ -1,0 +1,82 @@
+"""What to run, as plain data: the planner's answer, and all that the executor is told."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+TABLE_PADDING = 32  # as in kernels/orders.cuh
+
+
+class Format(Protocol):
+    """A family's own way to hold the indices."""
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A family's answer: one launch, less its addresses and its indices."""
+
+    family: str  # the kernel's name, and its file's
+    reason: str
+    word: int  # in bytes
+    constants: tuple[int | bool | str, ...]  # the template arguments after Word and Order
+    grid: tuple[int, int]
+    block: tuple[int, int]
+    shared_bytes: int
+    shape: bytes  # the kernel's argument after the arrays and the indices
+    fixed: tuple[int, ...] = ()  # further template arguments, if the indices are compiled in
+    cluster: int = 1  # blocks in one
+    counters: int = 0  # zeroed u32 that the kernel needs
+    scatters: bool = False  # it wants the inverse of the indices
+    tables: Format | None = None  # it wants them in this format
+
+
+class Ref(NamedTuple):
+    """An address that is known only when the program runs."""
+
+    space: Literal["x", "y", "operand", "scratch", "table"]
+    number: int = 0  # which scratch or table
+    offset: int = 0  # in bytes
+
+
+class Scratch(NamedTuple):
+    """Memory for one call. Each has its own, as calls may run at the same time."""
+
+    nbytes: int
+    is_zeroed: bool = False
+
+
+class Table(NamedTuple):
+    """What is made from the operation's fixed indices, and kept with them."""
+
+    by_runs: bool = False  # one index for each run of neighbours
+    inverse: bool = False
+    format: Format | None = None
+
+
+class Launch(NamedTuple):
+    plan: Plan
+    x: Ref
+    y: Ref
+    indices: Ref | None = None
+    extra: Ref | None = None  # counters
+    lookup: str = "Identity"  # a type of kernels/orders.cuh; a table names its own
+
+
+class Program(NamedTuple):
+    launches: tuple[Launch, ...] = ()
+    scratch: tuple[Scratch, ...] = ()
+    tables: tuple[Table, ...] = ()
+
+
+def index_type(length: int) -> np.dtype[np.unsignedinteger]:
+    return np.dtype(np.uint16 if length <= 2**16 else np.uint32)
+
+
+def plain_table(indices: NDArray[np.int64]) -> NDArray[Any]:
+    """The format of every family that has none of its own."""
+    padding = np.resize(indices[:TABLE_PADDING], TABLE_PADDING)
+    return np.concatenate([indices, padding], dtype=index_type(len(indices)), casting="unsafe")

@@ -1,0 +1,113 @@
+"""The executor's Device. A launch is a process that gets a copy of the memory that it points to."""
+
+import ctypes
+import os
+import struct
+import subprocess
+import weakref
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+
+GUARD_BYTES = 64
+ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
+
+
+class KernelError(Exception):
+    """A kernel did what a GPU would not forgive, or would forgive only by luck."""
+
+
+def _memory(begin, end):
+    return np.frombuffer((ctypes.c_char * (end - begin)).from_address(begin), np.uint8)
+
+
+class CpuDevice:
+    index = 0
+
+    def __init__(self, programs, gpu, backwards):
+        self.gpu, self._programs, self._backwards = gpu, programs, backwards
+        self.launched, self.uploads, self.capturing = [], 0, False
+        self._spans = []
+
+    def allow(self, owner, begin, end):
+        """Kernels may touch these bytes for as long as their owner lives."""
+        self._spans = [span for span in self._spans if span[0]() is not None]
+        self._spans.append((weakref.ref(owner), begin, end))
+
+    def launcher(self, kernel):
+        return partial(self._launch, kernel)
+
+    def _launch(self, kernel, size, stream, *pointers):
+        self.launched.append(kernel)
+        spans = self._spans_around(pointers)
+        # In the process, each span lies between guards and keeps its alignment.
+        starts, end = [], 0
+        for begin, stop in spans:
+            starts.append(end + GUARD_BYTES + (begin - end) % 64)
+            end = starts[-1] + stop - begin
+        arena = np.zeros(end + GUARD_BYTES, np.uint8)
+        places = [
+            slice(at, at + stop - begin) for at, (begin, stop) in zip(starts, spans, strict=True)
+        ]
+        for place, span in zip(places, spans, strict=True):
+            arena[place] = _memory(*span)
+        offsets = [
+            next((at + p - b for at, (b, e) in zip(starts, spans, strict=True) if b <= p < e), -1)
+            for p in pointers
+        ]
+        after = self._run(kernel, size, offsets, places, arena)
+        for place, span in zip(places, spans, strict=True):
+            _memory(*span)[:] = after[place]
+            after[place] = 0
+        if after.any():
+            raise KernelError("a write fell just outside an array")
+
+    def _spans_around(self, pointers):
+        """The live spans that hold a pointer, merged where they meet."""
+        live = sorted(span[1:] for span in self._spans if span[0]() is not None)
+        if stray := [p for p in pointers if p and not any(b <= p < e for b, e in live)]:
+            raise KernelError(f"{stray[0]:#x} is in no live array")
+        merged = []
+        for begin, end in live:
+            if not any(begin <= p < end for p in pointers):
+                continue
+            if merged and begin <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([begin, end])
+        return merged
+
+    def _run(self, kernel, size, offsets, places, arena):
+        (program, number), (*geometry, shape) = self._programs.find(kernel), size
+        fields = [number, *geometry, kernel.cluster, kernel.family == "passes", self._backwards]
+        fields += [*offsets, len(arena), len(shape), len(places)]
+        fields += [edge for place in places for edge in (place.start, place.stop)]
+        ran = subprocess.run(
+            [program],
+            input=struct.pack(f"{len(fields)}q", *fields) + arena.tobytes() + shape,
+            capture_output=True,
+            env=os.environ | ENVIRONMENT,
+            timeout=120,
+        )
+        if ran.returncode:
+            raise KernelError(ran.stderr.decode()[:3000])
+        return np.frombuffer(ran.stdout, np.uint8).copy()
+
+    def current(self):
+        return nullcontext()
+
+    def zero(self, address, nbytes, stream):
+        ctypes.memset(address, 0, nbytes)
+
+    def upload(self, values, address, stream, *, wait):
+        self.uploads += 1
+        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+
+    def upload_beside_capture(self, values):
+        memory = values.copy()
+        self.allow(memory, memory.ctypes.data, memory.ctypes.data + memory.nbytes)
+        return memory, memory.ctypes.data
+
+    def is_capturing(self, stream):
+        return self.capturing

@@ -1,0 +1,83 @@
+"""Array libraries whose arrays are on a CpuDevice. They tell it which memory a kernel may touch."""
+
+from math import prod
+
+import numpy as np
+import torch
+
+from cuperm import _rules
+from cuperm._arrays.torch_tensors import TorchLibrary
+from cuperm._gpu import call
+from cuperm._planning.layout import Layout
+
+POISON = 0xA5
+
+
+class _OnCpuDevice:
+    def __init__(self, device):
+        self._device = device
+
+    def describe(self, x):
+        (shape, strides, dtype, _), address, room = self.describe_itself(x)
+        in_bytes = tuple(self.stride_unit(dtype) * stride for stride in strides)
+        begin, end = Layout(tuple(shape), in_bytes, dtype.itemsize, 0).span
+        self._device.allow(x, address + begin, address + min(end, room))
+        return (shape, strides, dtype, self._device), address, room
+
+    def device(self, named):
+        return named
+
+    def stream(self, index):
+        return 0
+
+    def allocator(self, index):
+        def allocate(shape, strides, dtype):
+            self.describe(fresh := self.poisoned(shape, strides, dtype))
+            return fresh
+
+        return allocate
+
+
+class SimulatedTorch(_OnCpuDevice, TorchLibrary):
+    describe_itself = TorchLibrary.describe
+
+    def has_kernels(self, x):
+        return x.is_cpu
+
+    def poisoned(self, shape, strides, dtype):
+        fresh = torch.empty_strided(shape, strides, dtype=dtype)
+        fresh.untyped_storage().fill_(POISON)
+        return fresh
+
+
+class SimulatedNumpy(_OnCpuDevice):
+    """Stands in for CuPy, whose strides are in bytes and may be negative."""
+
+    reserves_captured_memory = False
+
+    def describe_itself(self, x):
+        return (x.shape, x.strides, x.dtype, None), self.address(x), 2**62
+
+    def stride_unit(self, dtype):
+        _rules.check_numpy_dtype(dtype)
+        return 1
+
+    def address(self, x):
+        return x.ctypes.data
+
+    def poisoned(self, shape, strides, dtype):
+        return np.full(prod(shape) * dtype.itemsize, POISON, "u1").view(dtype).reshape(shape)
+
+    def allocate(self, nbytes, index, *, lasting=False):
+        memory = self.allocator(index)((nbytes,), (1,), np.dtype("u1"))
+        return memory, self.address(memory)
+
+    def apply(self, op, x, operand, out):
+        _rules.check_library(np.ndarray, op.operand, operand, out)
+        return call.execute(self, op, x, operand, out)
+
+    def explain(self, op, x):
+        return call.explain(self, op, x)
+
+    def is_capturing(self, x):
+        return self._device.capturing

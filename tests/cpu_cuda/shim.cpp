@@ -1,0 +1,270 @@
+// Runs one launch on a CPU: one fiber for each thread, switching where it waits.
+//
+// It is harsher than a GPU. Shared memory starts as poison; a launch runs blocks and threads in
+// either order; and of the blocks that run together, each gets as far ahead as its waits let it.
+#include <sanitizer/asan_interface.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "shim.h"
+
+Dimensions threadIdx, blockIdx, blockDim, gridDim;
+
+namespace shim {
+
+constexpr int POISON = 0xA5, STACK_BYTES = 32768;
+
+struct Copy {
+  char* to;
+  int bytes;
+  char value[16];
+};
+
+struct Fiber {
+  ucontext_t context;
+  std::function<bool()> may_go_on;
+  std::vector<Copy> copies;
+  size_t barriers, cluster_barriers;  // that it has arrived at
+  bool done;
+};
+
+struct Block {
+  Dimensions index;
+  std::vector<Fiber> fibers;
+  char *stacks, *shared;
+  size_t arrivals, ended;
+};
+
+static ucontext_t scheduler;
+static Launcher kernel;
+static Arguments arguments;
+static std::vector<Block> together;
+static Block* block;
+static Fiber* running;
+static size_t cluster_arrivals, copies_in_flight;
+static bool has_swept;  // once through the blocks that run together
+static bool gives_way;  // the sweep starts again
+
+void require(bool condition, const char* message) {
+  if (condition) return;
+  fprintf(stderr, "%s\n", message);
+  exit(1);
+}
+
+inline void wait_until(std::function<bool()> condition) {
+  if (condition()) return;
+  running->may_go_on = condition;
+  swapcontext(&running->context, &scheduler);
+}
+
+inline void run_fiber() {
+  kernel(arguments);
+  require(running->copies.empty(), "a thread ended with copies in flight");
+  running->done = true;
+  ++block->ended;
+}
+
+inline void start(Block& each, unsigned at, size_t shared_bytes) {
+  each.index = {at % gridDim.x, at / gridDim.x};
+  each.arrivals = each.ended = 0;
+  memset(each.shared, POISON, shared_bytes);
+  char* stack = each.stacks;
+  for (Fiber& fiber : each.fibers) {
+    fiber.may_go_on = nullptr;
+    fiber.barriers = fiber.cluster_barriers = fiber.done = 0;
+    fiber.context.uc_stack = {stack, 0, STACK_BYTES};
+    fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, run_fiber, 0);
+    stack += STACK_BYTES;
+  }
+}
+
+// Runs a block until all its threads wait, and says whether any ran.
+inline bool advance(Block& each, bool backwards) {
+  block = &each;
+  blockIdx = each.index;
+  bool has_run = false;
+  for (bool again = true; again; has_run |= again) {
+    again = false;
+    for (unsigned i = 0; i < each.fibers.size(); ++i) {
+      const unsigned t = backwards ? each.fibers.size() - 1 - i : i;
+      running = &each.fibers[t];
+      if (running->done || (running->may_go_on && !running->may_go_on())) continue;
+      threadIdx = {t % blockDim.x, t / blockDim.x};
+      swapcontext(&scheduler, &running->context);
+      if (gives_way) return true;
+      again = true;
+    }
+  }
+  return has_run;
+}
+
+inline void launch(Dimensions grid, Dimensions shape, size_t shared_bytes, unsigned at_once,
+                   bool backwards) {
+  const unsigned blocks = grid.x * grid.y, threads = shape.x * shape.y;
+  require(blocks > 0 && threads > 0 && threads <= 1024, "CUDA would refuse this grid or block");
+  gridDim = grid;
+  blockDim = shape;
+  together.resize(min(at_once, blocks));
+  for (Block& each : together) {
+    each.fibers.resize(threads);
+    each.stacks = (char*)malloc((size_t)threads * STACK_BYTES);
+    each.shared = (char*)malloc(shared_bytes);
+    for (Fiber& fiber : each.fibers) getcontext(&fiber.context);
+  }
+  for (unsigned b = 0; b < blocks; b += at_once) {
+    const unsigned count = min(at_once, blocks - b), first = backwards ? blocks - b - count : b;
+    together.resize(count);
+    for (unsigned i = 0; i < count; ++i) start(together[i], first + i, shared_bytes);
+    cluster_arrivals = has_swept = 0;
+    // Every other sweep goes the other way, so that the last block to start gets ahead too.
+    for (bool has_run = true, down = backwards; has_run; down = !down, has_swept = true) {
+      has_run = false;
+      for (unsigned i = 0; i < count; i = std::exchange(gives_way, false) ? 0 : i + 1) {
+        has_run |= advance(together[down ? count - 1 - i : i], backwards);
+      }
+    }
+    for (Block& each : together) require(each.ended == threads, "a thread waits forever");
+    require(copies_in_flight == 0, "a block ended with copies in flight");
+  }
+}
+
+}  // namespace shim
+
+void __syncthreads() {
+  const size_t everyone = ++shim::running->barriers * shim::block->fibers.size();
+  ++shim::block->arrivals;
+  shim::wait_until([everyone] { return shim::block->arrivals >= everyone; });
+}
+
+char* shared_memory() { return shim::block->shared; }
+
+void start_copy(std::vector<shim::Copy>& copies, char* to, const void* from, int bytes) {
+  shim::require(((size_t)to | (size_t)from) % bytes == 0, "an asynchronous copy is misaligned");
+  memcpy(copies.emplace_back(shim::Copy{to, bytes}).value, from, bytes);
+  memset(to, shim::POISON, bytes);
+  ++shim::copies_in_flight;
+}
+
+void land(std::vector<shim::Copy>& copies) {
+  for (const shim::Copy& copy : copies) memcpy(copy.to, copy.value, copy.bytes);
+  shim::copies_in_flight -= copies.size();
+  copies.clear();
+}
+
+void start_copy(char* to, const void* from, int bytes) {
+  start_copy(shim::running->copies, to, from, bytes);
+}
+
+void wait_for_copies() { land(shim::running->copies); }
+
+// Holds the block back until the others have their tickets.
+unsigned take_ticket(unsigned* counter) {
+  const unsigned ticket = (*counter)++;
+  shim::wait_until([] { return shim::has_swept; });
+  return ticket;
+}
+
+// The waiting blocks go on at once, before this block's other threads.
+void count_up(unsigned* counter) {
+  ++*counter;
+  shim::gives_way = true;
+}
+
+void wait_for_count(const unsigned* counter, unsigned wanted) {
+  shim::wait_until([=] { return *counter >= wanted; });
+}
+
+void cluster_arrive() {
+  ++shim::running->cluster_barriers;
+  ++shim::cluster_arrivals;
+}
+
+void cluster_wait() {
+  const size_t threads = shim::together.size() * shim::block->fibers.size();
+  const size_t everyone = shim::running->cluster_barriers * threads;
+  shim::wait_until([=] { return shim::cluster_arrivals >= everyone; });
+}
+
+struct Delivery::State {
+  std::vector<shim::Copy> copies;
+  long long expected = -1;
+  unsigned round = 0;
+};
+
+void Delivery::open() { state = new State; }
+
+void Delivery::expect(unsigned bytes) {
+  shim::require(state->expected < 0, "a delivery is expected twice in one round");
+  state->expected = bytes;
+}
+
+// As on the GPU, only the round's parity is compared.
+void Delivery::wait(unsigned round) {
+  const auto is_due = [this] { return 16 * (long long)state->copies.size() == state->expected; };
+  const auto is_over = [=] { return (state->round ^ round) % 2; };
+  shim::wait_until([=] { return is_over() || is_due(); });
+  if (is_over()) return;
+  land(state->copies);
+  state->expected = -1;
+  ++state->round;
+}
+
+void Delivery::load(char* to, const char* from, unsigned bytes) {
+  shim::require(bytes % 16 == 0, "a bulk copy is not whole slots");
+  for (unsigned k = 0; k < bytes; k += 16) start_copy(state->copies, to + k, from + k, 16);
+}
+
+void Delivery::send(unsigned block, char* to, uint4 value) {
+  shim::Block& peer = shim::together.at(block);
+  shim::require(peer.ended == 0, "a block has ended before a write to it");
+  const auto there = [&](void* here) { return peer.shared + ((char*)here - shared_memory()); };
+  start_copy(((Delivery*)there(this))->state->copies, there(to), &value, 16);
+}
+
+// Standard input: a Request, the spans of the arena that may be touched, the arena, and the
+// kernel's shape argument. Standard output: the arena afterwards.
+struct Request {
+  long long kernel, across, down, width, height, shared_bytes, cluster, waits, backwards;
+  long long x, y, indices, extra;  // offsets in the arena, or -1
+  long long arena_bytes, shape_bytes, spans;
+};
+
+struct Span {
+  long long begin, end;
+};
+
+static char* read_bytes(size_t size) {
+  char* bytes = (char*)aligned_alloc(64, (size / 64 + 1) * 64);
+  shim::require(fread(bytes, 1, size, stdin) == size, "the request is cut short");
+  return bytes;
+}
+
+constexpr int WAITING_BLOCKS = 8;  // that run together, in a kernel whose blocks wait for others
+
+int main() {
+  const Request r = *(Request*)read_bytes(sizeof(Request));
+  const Span* spans = (Span*)read_bytes(r.spans * sizeof(Span));
+  char* arena = read_bytes(r.arena_bytes);
+  const auto at = [&](long long offset) { return offset < 0 ? nullptr : arena + offset; };
+  shim::kernel = shim::launchers[r.kernel];
+  shim::arguments = {at(r.x),
+                     at(r.y),
+                     at(r.indices),
+                     at(r.extra),
+                     read_bytes(r.shape_bytes),
+                     (size_t)r.shape_bytes};
+  ASAN_POISON_MEMORY_REGION(arena, r.arena_bytes);
+  for (const Span* span = spans; span < spans + r.spans; ++span)
+    ASAN_UNPOISON_MEMORY_REGION(arena + span->begin, span->end - span->begin);
+  shim::launch({(unsigned)r.across, (unsigned)r.down}, {(unsigned)r.width, (unsigned)r.height},
+               r.shared_bytes, r.waits ? WAITING_BLOCKS : r.cluster, r.backwards);
+  ASAN_UNPOISON_MEMORY_REGION(arena, r.arena_bytes);
+  fwrite(arena, 1, r.arena_bytes, stdout);
+}
