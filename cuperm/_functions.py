@@ -1,5 +1,6 @@
 """The public functions."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from cuperm._arrays import adapter_for
 from cuperm._indices import checked_integer
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import ByOrder
+from cuperm._ops.lookups import ByChecked, ByOrder
+from cuperm._ops.op import Op, kept
 from cuperm._ops.views import Transpose
 from cuperm._order import Order
 from cuperm._permutation import Array, Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
+_ADD = Add()
+_transposes: OrderedDict[Any, Op] = OrderedDict()
 
 
 def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
@@ -34,10 +38,11 @@ def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None =
         _refuse_axis_order(x, perm)
         axis = -1
     axis = checked_integer(axis, "axis")
-    if hasattr(adapter, "permute_once"):
-        return adapter.permute_once(perm, x, axis, out)  # type: ignore[no-any-return]
-    order = Order.for_one_call(perm, is_capturing=adapter.is_capturing(x))
-    result: Array = adapter.apply(ByOrder(order, axis, False), x, None, out)
+    indices = adapter.plain_indices(perm, x)
+    if isinstance(indices, Order):
+        result: Array = adapter.apply(ByOrder(indices, axis, False), x, None, out)
+    else:
+        result = adapter.apply(ByChecked(axis, False), x, indices, out)
     return result
 
 
@@ -65,7 +70,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    result: Array = adapter.apply(Transpose(order), x, None, out)
+    result: Array = adapter.apply(kept(_transposes, Transpose, order), x, None, out)
     return result
 
 
@@ -76,8 +81,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    result: Array = adapter_for(x).apply(Transpose(tuple(range(x.ndim))), x, None, out)  # type: ignore[attr-defined]
-    return result
+    return transpose(x, range(getattr(x, "ndim", 0)), out=out)
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
@@ -89,5 +93,5 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    result: Array = adapter_for(a).apply(Add(), a, b, out)
+    result: Array = adapter_for(a).apply(_ADD, a, b, out)
     return result

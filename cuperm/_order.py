@@ -31,7 +31,7 @@ class Order:
 
     def __init__(self, indices: NDArray[np.int64], specialize: bool, *, one_off: bool = False):
         self.indices = np.array(indices, dtype=np.int64)
-        self.indices.flags.writeable = False
+        self.indices.flags.writeable = one_off  # which compiled autograd wraps in a tensor
         self.length, self.specialize, self.one_off = len(indices), specialize, one_off
         # Two ways for a traced program to name this order; see `named`.
         self.key = self.text = ""
@@ -44,7 +44,7 @@ class Order:
 
     @classmethod
     @untraced
-    def for_one_call(cls, perm: object, *, is_capturing: bool) -> "Order":
+    def for_one_call(cls, perm: object, is_capturing: bool) -> "Order":
         # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
         if is_capturing:
             raise RuntimeError(

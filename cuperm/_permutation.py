@@ -1,6 +1,7 @@
 """The Permutation class."""
 
 import os
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from cuperm._arrays import adapter_for
 from cuperm._compiler import is_compiling, untraced
 from cuperm._indices import checked_flag, checked_indices, checked_integer, checked_length
 from cuperm._ops.lookups import ByOrder
+from cuperm._ops.op import Op, kept
 from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
@@ -49,6 +51,7 @@ class Permutation:
         # An inverse is the same order and a flag, so that torch.compile can trace making one.
         self._order = order
         self._inverted = inverted
+        self._ops: OrderedDict[Any, Op] = OrderedDict()
         self._inverse: Permutation | None = None
         self._shown: NDArray[np.int64] | None = None
         return self
@@ -65,9 +68,8 @@ class Permutation:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        result: Array = adapter_for(x).apply(
-            ByOrder(self._order, axis, self._inverted), x, None, out
-        )
+        op = kept(self._ops, ByOrder, self._order, axis, self._inverted)
+        result: Array = adapter_for(x).apply(op, x, None, out)
         return result
 
     def explain(self, x: Any, axis: int = -1) -> str:

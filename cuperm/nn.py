@@ -1,5 +1,6 @@
 """A permutation as a torch module. Importing this registers cuperm's operators with torch."""
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -7,10 +8,14 @@ from torch import Tensor
 
 from cuperm._arrays.torch_tensors import check_indices
 from cuperm._indices import checked_indices, checked_integer
+from cuperm._ops.lookups import ByBuffer
+from cuperm._ops.op import Op, kept
 from cuperm._permutation import Permutation
 from cuperm._torch import routing, sharding
 
 __all__ = ["Permute"]
+
+_ops: OrderedDict[Any, Op] = OrderedDict()
 
 
 class Permute(torch.nn.Module):
@@ -46,11 +51,15 @@ class Permute(torch.nn.Module):
             ) from None
 
     def forward(self, x: Tensor) -> Tensor:
-        return routing.permute_by_buffer(x, getattr(self, self._name), self.axis, False)
+        return self._permuted(x, False)
 
     def inverse(self, y: Tensor) -> Tensor:
         """Undoes `forward`."""
-        return routing.permute_by_buffer(y, getattr(self, self._name), self.axis, True)
+        return self._permuted(y, True)
+
+    def _permuted(self, x: Tensor, inverse: bool) -> Tensor:
+        op = kept(_ops, ByBuffer, self.axis, inverse)
+        return routing.apply(op, x, getattr(self, self._name), None)
 
     def reset_parameters(self) -> None:
         """Writes the order given at construction, as is needed after `to_empty`."""

@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuperm import Permutation
+from cuperm import Permutation, permute
 from tests.helpers import DEVICES
-from tests.ways import ORDER, every_way, reference, spelled
+from tests.ways import ORDER, every_function, every_way, made, reference, spelled
 
 pytestmark = [
     pytest.mark.parametrize("device", DEVICES),
@@ -105,6 +105,30 @@ def test_gradcheck(device, way):
     f, x = spelled(way, device), sample(device).requires_grad_()
     assert torch.autograd.gradcheck(f, x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(loss(f), x, check_fwd_over_rev=True)
+
+
+@every_function
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_autograd_after_an_eager_pass(device, function, fullgraph):
+    torch.compiler.reset()
+    ours, theirs = made(function, (2, 6), device)
+    compiler = torch.compile(backend="aot_eager", fullgraph=fullgraph)
+    for _ in range(2):
+        x, y = (sample(device).requires_grad_() for _ in range(2))
+        total = ours(x).cumsum(-1).square().sum()
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            total.backward()
+        theirs(y).cumsum(-1).square().sum().backward()
+        assert_close(x.grad, y.grad)
+
+
+def test_compiled_autograd_follows_plain_indices(device):
+    torch.compiler.reset()
+    x = sample(device).requires_grad_()
+    for shift in range(4):
+        y = permute(x, torch.arange(6).roll(shift))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            assert_close(torch.autograd.grad(y, x, y.detach())[0], x)
 
 
 def test_out_carries_a_tangent(device):

@@ -11,7 +11,9 @@ from cuperm._ops.op import Op
 class Adapter(Protocol):
     def apply(self, op: Op, x: Any, operand: Any, out: Any) -> Any: ...
     def explain(self, op: Op, x: Any) -> str: ...
-    def is_capturing(self, x: Any) -> bool: ...
+
+    def plain_indices(self, indices: Any, x: Any) -> Any:
+        """An Order for this one call, or the operand of a `ByChecked`."""
 
 
 _adapters: dict[type, Adapter] = {}

@@ -10,6 +10,7 @@ from cuperm import _rules
 from cuperm._gpu import call, driver
 from cuperm._gpu.protocols import Device, Library
 from cuperm._ops.op import Op
+from cuperm._order import Order
 
 _current_device = cupy.cuda.runtime.getDevice
 
@@ -61,5 +62,6 @@ def explain(op: Op, x: Any) -> str:
     return call.explain(_CUPY, op, x)
 
 
-def is_capturing(x: Any) -> bool:
-    return driver.device(x.data.device_id).is_capturing(_CUPY.stream(x.data.device_id))
+def plain_indices(indices: object, x: Any) -> Order:
+    index = x.data.device_id
+    return Order.for_one_call(indices, driver.device(index).is_capturing(_CUPY.stream(index)))

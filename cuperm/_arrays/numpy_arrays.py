@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from cuperm import _rules
 from cuperm._compiler import untraced
 from cuperm._ops.op import Op
+from cuperm._order import Order
 from cuperm._planning.layout import Layout
 
 
@@ -38,8 +39,8 @@ def explain(op: Op, x: NDArray[Any]) -> str:
     return "no kernel: x is a NumPy array, so NumPy reorders it"
 
 
-def is_capturing(x: NDArray[Any]) -> bool:
-    return False
+def plain_indices(indices: object, x: NDArray[Any]) -> Order:
+    return Order.for_one_call(indices, is_capturing=False)
 
 
 def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:

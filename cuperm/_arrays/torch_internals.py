@@ -27,7 +27,7 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # Autograd's stand-in for zeros, which has no memory either
 is_zero_tensor = Tensor._is_zerotensor
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
@@ -39,7 +39,7 @@ _transforms_are_active = torch._C._are_functorch_transforms_active
 def is_plain(x: Tensor) -> bool:
     """Whether x is just memory, with nothing watching that would miss a direct launch."""
     return not (
-        type(x) not in _PLAIN_TYPES
+        type(x) not in PLAIN_TYPES
         or forward_ad._current_level >= 0
         or _is_jit_tracing()
         or _dispatch_modes()
@@ -67,9 +67,17 @@ def may_be_warming_up_graph() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
-# An autograd function as an operator's autograd kernel. Like a native kernel it serves one level of
-# torch.func's transforms, and passes the call on to those below.
-OperatorFunction = torch.autograd.function._SingleLevelFunction
+def single_level_apply(function: Any) -> Callable[..., Tensor]:
+    """An autograd function's `apply`, less the Python around it, which costs more than a launch.
+
+    Like a native kernel it serves one level of torch.func's transforms, and passes the call on to
+    those below. Under a transform it must be called `within_operator`.
+    """
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+within_operator = enable_single_level_autograd_function
+unwrapped = torch._C._functorch.unwrap_if_dead  # for a tensor that has outlived its transform
 
 
 class GradModes(NamedTuple):
@@ -86,12 +94,6 @@ def may_need_derivative(x: Tensor) -> bool:
         return True
     # A compiled graph enters a dual level without telling `forward_ad`.
     return forward_ad.unpack_dual(x, level=0).tangent is not None
-
-
-def apply_in_operator(function: Any, *arguments: Any) -> Tensor:
-    with enable_single_level_autograd_function():
-        result: Tensor = function.apply(*arguments)
-    return result
 
 
 def forward_mode_enabled() -> Any:

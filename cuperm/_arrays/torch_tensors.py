@@ -16,7 +16,9 @@ from cuperm._arrays import torch_internals
 from cuperm._arrays.dlpack import capsule_address
 from cuperm._gpu import call
 from cuperm._gpu.protocols import Device, IrregularError, Library
+from cuperm._ops.lookups import ByChecked, ByOrder
 from cuperm._ops.op import Op
+from cuperm._order import Order
 from cuperm._planning.layout import Layout
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
@@ -73,8 +75,10 @@ class TorchLibrary(Library):
 library = TorchLibrary()
 
 
-def run(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+def run(op: Op, x: Tensor, operand: Any, out: Tensor | None = None) -> Tensor:
     if op.operand == "indices":
+        if isinstance(op, ByChecked):
+            return run(ByOrder(order_for_one_call(operand, x), *op.settings), x, None, out)
         operand = _as_buffer(operand, x)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
@@ -103,7 +107,7 @@ class TorchPrimitives:
     def take(self, x: Tensor, indices: Any, axis: int) -> Tensor:
         if not isinstance(indices, Tensor):
             indices = torch.tensor(indices, device=x.device)
-        return x.index_select(axis, indices)
+        return x.index_select(axis, indices.to(x.device))
 
     def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return x.permute(axes).clone(memory_format=torch.contiguous_format)
@@ -136,7 +140,7 @@ def _copied(y: Tensor, out: Tensor) -> Tensor:
 
 def _regular(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[Tensor, Any]:
     """Checks a call, and gives its inputs with their values in their memory."""
-    check_call(op, x, operand, out)
+    checked_result(op, x, operand, out)
     if out is not None:
         _check_storage(out, "out")
     return _materialized(x, "x"), None if operand is None else _materialized(operand, op.operand)
@@ -160,8 +164,8 @@ def _check_storage(x: Tensor, name: str | None) -> None:
         )
 
 
-def check_call(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> None:
-    """What can be checked without reading memory."""
+def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
+    """Its shape, after all checks that read no memory."""
     check_tensor(x, "x")
     if op.operand == "indices":
         check_indices(operand, x)
@@ -171,6 +175,7 @@ def check_call(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> None:
     if out is not None:
         check_tensor(out, "out")
         _rules.check_like(x, shape, out, "out")
+    return shape
 
 
 def check_tensor(x: object, name: str) -> None:
@@ -201,8 +206,8 @@ def _as_buffer(indices: Tensor, x: Tensor) -> Tensor:
     return _materialized(indices, "indices").to(x.device, torch.int64).contiguous()
 
 
-def is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+def order_for_one_call(indices: object, x: Tensor) -> Order:
+    return Order.for_one_call(indices, x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def raw(x: Tensor) -> Tensor:

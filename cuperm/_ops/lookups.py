@@ -67,3 +67,7 @@ class ByBuffer(AlongAxis):
 
     def eager(self, library: Primitives, x: Any, indices: Any) -> Any:
         return library.take(x, indices.argsort() if self.inverse else indices, self.axis)
+
+
+class ByChecked(ByBuffer):
+    """Permutes by the operand, once the host has read and checked it."""

@@ -1,5 +1,6 @@
 """Operations that copy a view."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cuperm import _rules
@@ -11,8 +12,8 @@ from cuperm._planning.piece import Piece
 class Transpose(Op):
     """A copy is the one that keeps every axis in its place."""
 
-    def __init__(self, axes: tuple[int, ...]) -> None:
-        self.axes = axes
+    def __init__(self, axes: Sequence[int]) -> None:
+        self.axes = tuple(axes)
 
     @property
     def settings(self) -> tuple[tuple[int, ...]]:
@@ -29,7 +30,7 @@ class Transpose(Op):
 
     def adjoint(self) -> Op:
         from_front = _rules.checked_axes(len(self.axes), self.axes)
-        return Transpose(tuple([from_front.index(axis) for axis in range(len(from_front))]))
+        return Transpose([from_front.index(axis) for axis in range(len(from_front))])
 
     def batched(self, rank: int) -> Op:
         return Transpose((0, *[axis + 1 for axis in _rules.checked_axes(rank, self.axes)]))

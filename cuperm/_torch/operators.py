@@ -1,130 +1,99 @@
-"""The operators in torch.ops.cuperm. Exported programs store their names and schemas."""
+"""Calls that something is watching: a compiler, a tracer, a transform or a tensor subclass.
+
+They go through the operators of torch.ops.cuperm, since a direct launch would be invisible.
+Exported programs store those operators' schemas. Dynamo traces this file.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cuperm import _rules
 from cuperm._arrays import torch_tensors
+from cuperm._compiler import is_imported, run_while_tracing
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import ByBuffer, ByOrder
+from cuperm._ops.lookups import AlongAxis, ByBuffer, ByChecked, ByOrder
+from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
 from cuperm._order import Order, named
-from cuperm._torch.linear import Operator, linear_operator
+from cuperm._planning.layout import Layout
+from cuperm._torch.linear import call_operator, linear_operator
+from cuperm._torch.sharding import is_dtensor, on_shards
+
+linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
+linear_operator(ByBuffer, "permute_by_buffer(Tensor x, Tensor indices, int axis, bool inverse)")
+linear_operator(
+    ByChecked,
+    "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)",
+    torch.Tag.cudagraph_unsafe,  # a replay would skip the host's check
+)
+linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
+linear_operator(Add, "add(Tensor a, Tensor b)")
+
+# A compiled graph holds only an order's key, and may run after its Permutation is gone.
+_compiled: set[Order] = set()
 
 
-def _by_buffer(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
-    return torch_tensors.run(ByBuffer(axis, inverse), x, indices, None)
-
-
-def _by_name(x: Tensor, order: str, axis: int, inverse: bool) -> Tensor:
-    return torch_tensors.run(ByOrder(named(order), axis, inverse), x, None, None)
-
-
-def _by_plain_indices(x: Tensor, indices: Tensor, axis: int, inverse: bool) -> Tensor:
-    order = Order.for_one_call(indices, is_capturing=torch_tensors.is_capturing(x))
-    return torch_tensors.run(ByOrder(order, axis, inverse), x, None, None)
-
-
-def _fake(x: Tensor, order: str | Tensor, axis: int, inverse: bool) -> Tensor:
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
     torch_tensors.check_tensor(x, "x")
-    if isinstance(order, Tensor):
-        torch_tensors.check_indices(order, x)
-    length = named(order).length if isinstance(order, str) else order.shape[0]
-    _rules.check_axis(x.shape, axis, length)
-    return x.new_empty(x.shape)
+    if op.operand == "addend":
+        torch_tensors.check_tensor(operand, "b")
+    if out is None:
+        return _fresh(op, x, operand)
+    torch_tensors.checked_result(op, x, operand, out)
+    refuse_gradient(x, operand, out)
+    if not out.is_contiguous():
+        _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))
+    return out.copy_(_fresh(op, x, operand))
 
 
-def _batched(
-    operator: Operator,
-    in_dims: tuple[int | None, ...],
-    x: Tensor,
-    order: str | Tensor,
-    axis: int,
-    inverse: bool,
-) -> tuple[Tensor, int]:
-    x_dim, order_dim = in_dims[:2]
-    if x_dim is not None:
-        x = x.movedim(x_dim, 0)
-    if order_dim is None:
-        return operator(x, order, _rules.axis_within(x.ndim - 1, axis) + 1, inverse), 0
-    # An ensemble, whose members each have an order of their own
-    assert isinstance(order, Tensor)
-    members = enumerate(order.unbind(order_dim))
-    results = [operator(x if x_dim is None else x[m], own, axis, inverse) for m, own in members]
-    return torch.stack(results), 0
+def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
+    wanted = any(each is not None and each.requires_grad for each in (x, operand, out))
+    if wanted and torch.is_grad_enabled():
+        raise RuntimeError(
+            "out= does not support automatic differentiation, but "
+            f"{'out' if out.requires_grad else 'an input'} requires grad; call it without out="
+        )
 
 
-def _permutation_operator(name: str, order: str, kernel: Operator, *tags: torch.Tag) -> Operator:
-    return linear_operator(
-        f"{name}(Tensor x, {order}, int axis, bool inverse) -> Tensor",
-        kernel=kernel,
-        fake=_fake,
-        adjoint=lambda op, gradient, order, axis, inverse: (
-            op(gradient, order, axis, not inverse),
-        ),
-        batched=_batched,
-        tags=tags,
-    )
+def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
+    if isinstance(op, AlongAxis):
+        if is_dtensor(operand):
+            operand = operand.full_tensor()
+        if is_dtensor(x):
+            return on_shards(x, op.axis, lambda shard: _fresh(op, shard, operand))
+    if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
+        y: Tensor = op.eager(torch_tensors.TorchPrimitives(), x, operand)
+        return y
+    if op.order is None:
+        return call_operator(op, x, operand)
+    if isinstance(op, ByOrder) and op.order.one_off and is_dynamo_compiling():
+        # Compiled autograd gets here. As data, the next call's indices compile nothing.
+        return call_operator(ByChecked(*op.settings), x, torch.as_tensor(op.order.indices))
+    return call_operator(op, x, operand, _name_of(op.order))
 
 
-# For a Permutation, named by a string
-permute = _permutation_operator("permute", "str order", _by_name)
-
-# For Permute's buffer, which is read on the device and trusted
-permute_by_buffer = _permutation_operator("permute_by_buffer", "Tensor indices", _by_buffer)
-
-# For plain indices, which the host reads and checks: a graph's replay would skip that.
-permute_checked = _permutation_operator(
-    "permute_checked", "Tensor indices", _by_plain_indices, torch.Tag.cudagraph_unsafe
-)
+def _name_of(order: Order) -> str:
+    """A short key where the graph stays in this process; otherwise the indices themselves."""
+    if not is_dynamo_compiling():
+        return order.spell_out()
+    is_exporting = torch.compiler.is_exporting()
+    _prepare(order.key, is_exporting)
+    return order.text if is_exporting else order.key
 
 
-def _fake_transpose(x: Tensor, axes: list[int]) -> Tensor:
-    torch_tensors.check_tensor(x, "x")
-    return x.new_empty(Transpose(tuple(axes)).result(x, None))
+@run_while_tracing
+def _prepare(key: str, spelled_out: bool) -> bool:
+    if spelled_out:
+        named(key).spell_out()
+    else:
+        _compiled.add(named(key))
+    return True
 
 
-def _transposed_back(operator: Operator, gradient: Tensor, axes: list[int]) -> tuple[Tensor]:
-    from_front = _rules.checked_axes(len(axes), axes)
-    return (operator(gradient, [from_front.index(axis) for axis in range(len(axes))]),)
-
-
-def _batched_transpose(
-    operator: Operator, in_dims: tuple[int, None], x: Tensor, axes: list[int]
-) -> tuple[Tensor, int]:
-    shifted = [axis + 1 for axis in _rules.checked_axes(x.ndim - 1, axes)]
-    return operator(x.movedim(in_dims[0], 0), [0, *shifted]), 0
-
-
-transpose = linear_operator(
-    "transpose(Tensor x, int[] axes) -> Tensor",
-    kernel=lambda x, axes: torch_tensors.run(Transpose(tuple(axes)), x, None, None),
-    fake=_fake_transpose,
-    adjoint=_transposed_back,
-    batched=_batched_transpose,
-)
-
-
-def _fake_add(a: Tensor, b: Tensor) -> Tensor:
-    Add().result(a, b)
-    return a.new_empty(a.shape)
-
-
-def _batched_add(
-    operator: Operator, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor
-) -> tuple[Tensor, int]:
-    each = [
-        x[None] if dim is None else x.movedim(dim, 0)
-        for x, dim in zip((a, b), in_dims, strict=True)
-    ]
-    return operator(*torch.broadcast_tensors(*each)), 0
-
-
-add = linear_operator(
-    "add(Tensor a, Tensor b) -> Tensor",
-    kernel=lambda a, b: torch_tensors.run(Add(), a, b, None),
-    fake=_fake_add,
-    adjoint=lambda _operator, gradient: (gradient, gradient),
-    batched=_batched_add,
-    operands=2,
-)
+@run_while_tracing
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    _rules.check_out_layout(Layout(shape, strides, 1, 0))
+    return True

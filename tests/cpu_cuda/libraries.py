@@ -8,6 +8,7 @@ import torch
 from cuperm import _rules
 from cuperm._arrays.torch_tensors import TorchLibrary
 from cuperm._gpu import call
+from cuperm._order import Order
 from cuperm._planning.layout import Layout
 
 POISON = 0xA5
@@ -79,5 +80,5 @@ class SimulatedNumpy(_OnCpuDevice):
     def explain(self, op, x):
         return call.explain(self, op, x)
 
-    def is_capturing(self, x):
-        return self._device.capturing
+    def plain_indices(self, indices, x):
+        return Order.for_one_call(indices, self._device.capturing)
