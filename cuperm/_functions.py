@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._arrays import adapter_for
+from cuperm._arrays import adapter_for, apply
 from cuperm._indices import checked_integer
 from cuperm._ops.finishes import Add
 from cuperm._ops.lookups import ByChecked, ByOrder
-from cuperm._ops.op import Op, kept
+from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
 from cuperm._order import Order
 from cuperm._permutation import Array, Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
-_ADD = Add()
-_transposes: OrderedDict[Any, Op] = OrderedDict()
+_ops: OrderedDict[Any, Op] = OrderedDict()
 
 
 def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
@@ -63,14 +62,13 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
     >>> transpose(np.zeros((2, 3, 4)), (0, 2, 1)).shape
     (2, 4, 3)
     """
-    adapter = adapter_for(x)
     if axes is None:
-        order = tuple(range(x.ndim - 1, -1, -1))  # type: ignore[attr-defined]
+        order = tuple(range(getattr(x, "ndim", 0) - 1, -1, -1))
     elif isinstance(axes, _SEQUENCES):
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    result: Array = adapter.apply(kept(_transposes, Transpose, order), x, None, out)
+    result: Array = apply(_ops, (Transpose, order), x, None, out)
     return result
 
 
@@ -81,7 +79,8 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    return transpose(x, range(getattr(x, "ndim", 0)), out=out)
+    result: Array = apply(_ops, (Transpose, tuple(range(getattr(x, "ndim", 0)))), x, None, out)
+    return result
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
@@ -93,5 +92,5 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    result: Array = adapter_for(a).apply(_ADD, a, b, out)
+    result: Array = apply(_ops, (Add,), a, b, out)
     return result

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _files
-from cuperm._arrays import adapter_for
+from cuperm._arrays import adapter_for, apply
 from cuperm._compiler import is_compiling, untraced
 from cuperm._indices import checked_flag, checked_indices, checked_integer, checked_length
 from cuperm._ops.lookups import ByOrder
-from cuperm._ops.op import Op, kept
+from cuperm._ops.op import Op
 from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
@@ -68,8 +68,7 @@ class Permutation:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        op = kept(self._ops, ByOrder, self._order, axis, self._inverted)
-        result: Array = adapter_for(x).apply(op, x, None, out)
+        result: Array = apply(self._ops, (ByOrder, self._order, axis, self._inverted), x, None, out)
         return result
 
     def explain(self, x: Any, axis: int = -1) -> str:

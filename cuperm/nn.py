@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._arrays.torch_tensors import check_indices
+from cuperm._arrays import apply
+from cuperm._arrays.torch_tensors import check_indices, check_tensor
 from cuperm._indices import checked_indices, checked_integer
 from cuperm._ops.lookups import ByBuffer
-from cuperm._ops.op import Op, kept
+from cuperm._ops.op import Op
 from cuperm._permutation import Permutation
-from cuperm._torch import routing, sharding
+from cuperm._torch import operators, sharding  # noqa: F401
 
 __all__ = ["Permute"]
 
@@ -58,8 +59,10 @@ class Permute(torch.nn.Module):
         return self._permuted(y, True)
 
     def _permuted(self, x: Tensor, inverse: bool) -> Tensor:
-        op = kept(_ops, ByBuffer, self.axis, inverse)
-        return routing.apply(op, x, getattr(self, self._name), None)
+        if not isinstance(x, Tensor):
+            check_tensor(x, "x")
+        y: Tensor = apply(_ops, (ByBuffer, self.axis, inverse), x, getattr(self, self._name), None)
+        return y
 
     def reset_parameters(self) -> None:
         """Writes the order given at construction, as is needed after `to_empty`."""

@@ -43,14 +43,12 @@ class Dry(SimulatedNumpy):
     def key(self, case):
         (x, *z), y = case.arena.inputs, case.arena.y
         dtype = np.dtype(case.add or f"V{case.itemsize}")
-        x_key, y_key, *z_key = (
-            (each.layout.shape, each.layout.strides, dtype, self._device) for each in (x, y, *z)
-        )
+        key = ()
+        for each in (x, *z, *[y] * bool(case.out)):
+            key += each.layout.shape, each.layout.strides, dtype, self._device, each.offset % SLOT
         if case.module:
-            z_key = [((case.shape[case.axis],), (8,), np.dtype("i8"), self._device)]
-        phases = x.offset % SLOT, z[0].offset % SLOT if z else 0, y.offset % SLOT if case.out else 0
-        near = (0, None) if case.out == "x" else APART
-        return x_key, z_key[0] if z_key else None, y_key if case.out else None, phases, near
+            key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
+        return (*key, (0, None) if case.out == "x" else APART) if case.out else key
 
 
 def described(program, op, library, device):

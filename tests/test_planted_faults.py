@@ -83,7 +83,8 @@ def test_without_a_fault_those_calls_are_right(programs):
 def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
     class Forgetful(OrderedDict):
         def get(self, key):
-            return next((self[k] for k in self if (k[:3], k[4]) == (key[:3], key[4])), None)
+            alike = (k for k in self if (k[:4], k[5:9]) == (key[:4], key[5:9]))
+            return next((self[k] for k in alike), None)
 
     cache = Cache()
     cache.calls = Forgetful()

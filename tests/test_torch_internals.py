@@ -5,17 +5,16 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cuperm._arrays import dlpack, torch_internals
-from cuperm._arrays.torch_tensors import library
+from cuperm._arrays import dlpack, torch_internals, torch_tensors
 from cuperm._planning.layout import dense_strides
-from tests.helpers import on_each_device
+from tests.helpers import DEVICES
 
 
-@on_each_device
+@pytest.mark.parametrize("device", [DEVICES[1], "simulated"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
-    assert library.describe(x)[1] == x.data_ptr()
+    assert torch_tensors.library.describe(x)[4] == x.data_ptr()
 
 
 def test_both_ways_of_reading_a_capsule_agree():

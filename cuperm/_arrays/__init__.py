@@ -1,11 +1,12 @@
 """Finds the module that applies operations to an array. Only that module imports the library."""
 
+from collections import OrderedDict
 from typing import Any, Protocol
 
 import numpy as np
 
 from cuperm._compiler import is_compiling, is_imported
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, remember
 
 
 class Adapter(Protocol):
@@ -19,8 +20,16 @@ class Adapter(Protocol):
 _adapters: dict[type, Adapter] = {}
 
 
+def apply(ops: OrderedDict[Any, Op], how: tuple[Any, ...], x: Any, operand: Any, out: Any) -> Any:
+    """`how` is an Op's class and arguments. `ops` keeps it, with the cache that it has found."""
+    if is_compiling():  # the compiler would guard on the caches, and start over as they fill
+        return _find_adapter(x).apply(how[0](*how[1:]), x, operand, out)
+    op = ops.get(how) or remember(ops, how, how[0](*how[1:]))
+    return (_adapters.get(type(x)) or adapter_for(x)).apply(op, x, operand, out)
+
+
 def adapter_for(x: object) -> Adapter:
-    if is_compiling():  # the compiler would guard on the cache, and start over as it fills
+    if is_compiling():
         return _find_adapter(x)
     return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
 

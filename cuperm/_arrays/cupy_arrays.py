@@ -19,17 +19,17 @@ class _Cupy(Library):
     reserves_captured_memory = False
     address = staticmethod(attrgetter("data.ptr"))
 
-    def describe(self, x: Any) -> tuple[tuple[Any, ...], int, int]:
+    def describe(self, x: Any) -> tuple[Any, ...]:
         memory = x.data
         # Its memory cannot shrink under it.
-        return (x.shape, x.strides, x.dtype, memory.device_id), memory.ptr, 2**63
+        return x.shape, x.strides, x.dtype, memory.device_id, memory.ptr, 2**63
 
     def stride_unit(self, dtype: Any) -> int:
         _rules.check_numpy_dtype(dtype)
         return 1
 
-    def device(self, named: int) -> Device:
-        return driver.device(named)
+    def device(self, index: int) -> Device:
+        return driver.device(index)
 
     def stream(self, index: int) -> int:
         stream: int = cupy.cuda.get_current_stream(index).ptr

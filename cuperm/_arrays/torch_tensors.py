@@ -32,9 +32,9 @@ class TorchLibrary(Library):
     allocator = staticmethod(torch_internals.allocator)
     address = staticmethod(Tensor.data_ptr)
 
-    def describe(self, x: Tensor) -> tuple[tuple[Any, ...], int, int]:
+    def describe(self, x: Tensor) -> tuple[Any, ...]:
         dtype = x.dtype
-        if x.is_neg() or (dtype.is_complex and x.is_conj()):
+        if not self.has_kernels(x) or x.is_neg() or (dtype.is_complex and x.is_conj()):
             raise IrregularError
         try:
             try:
@@ -49,17 +49,17 @@ class TorchLibrary(Library):
             raise IrregularError from None
         address = capsule_address(capsule)
         room = start and start + storage.nbytes() - address
-        return (x.shape, x.stride(), dtype, x.device), address, room
+        return x.shape, x.stride(), dtype, x.get_device(), address, room
 
     def stride_unit(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
 
-    def device(self, named: torch.device) -> Device:
+    def device(self, index: int) -> Device:
         from cuperm._gpu import (
             driver,  # which imports CuPy: that takes a second, and macOS has none
         )
 
-        return driver.device(named.index)
+        return driver.device(index)
 
     def allocate(self, nbytes: int, index: int, *, lasting: bool = False) -> tuple[Tensor, int]:
         if lasting and torch_internals.may_be_warming_up_graph():
@@ -82,18 +82,24 @@ def run(op: Op, x: Tensor, operand: Any, out: Tensor | None = None) -> Tensor:
         operand = _as_buffer(operand, x)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
-    if not library.has_kernels(x):
-        return _without_kernels(op, x, operand, out)
     try:
-        y: Tensor = call.execute(library, op, x, operand, out)
-    except IrregularError:
-        x, operand = _regular(op, x, operand, out)
-        if out is not None and (out.is_conj() or out.is_neg()):
-            return _copied(call.execute(library, op, x, operand, None), out)
         y = call.execute(library, op, x, operand, out)
+    except IrregularError:
+        y = None  # so that an error below does not cite this one
+    if y is None:
+        y = _run_irregular(op, x, operand, out)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    return y
+    return y  # type: ignore[no-any-return]
+
+
+def _run_irregular(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
+    x, operand = _regular(op, x, operand, out)
+    if not library.has_kernels(x):
+        return _without_kernels(op, x, operand, out)
+    if out is not None and (out.is_conj() or out.is_neg()):
+        return _copied(call.execute(library, op, x, operand, None), out)
+    return call.execute(library, op, x, operand, out)
 
 
 def explain(op: Op, x: Tensor) -> str:
@@ -117,7 +123,6 @@ class TorchPrimitives:
 
 
 def _without_kernels(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
-    x, operand = _regular(op, x, operand, out)
     dtype = x.dtype
     if op.operand == "indices":  # as the kernels do, to stay in bounds
         n = len(operand)

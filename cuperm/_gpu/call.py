@@ -4,7 +4,6 @@ A call that has been seen is looked up. One that differs from earlier ones only 
 gets its sizes from a formula. Any other is planned.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,17 +17,15 @@ from cuperm._ops.op import MAX_CACHED, Op, remember
 from cuperm._planning.layout import SLOT, Layout, dense_strides
 from cuperm._planning.piece import Piece
 from cuperm._planning.program import Program
-from cuperm._planning.schedule import APART, Near, schedule
+from cuperm._planning.schedule import APART, schedule
 from cuperm._planning.varying import Batch
 
 MAX_FORMULAS = 64  # for one pattern, since they are tried in turn
 
-# The signatures of x, the operand and out, or None for one not given; their addresses modulo SLOT;
-# and how near they lie
-Key = tuple[Any, Any, Any, tuple[int, int, int], Near]
-Spans = tuple[int, ...]  # where each of those three begins and ends
+# The Signature of x and then of any operand; with out, its own and how near to those it lies
+Key = tuple[Any, ...]
+Spans = tuple[int, ...]  # where x, the operand and out each begin and end
 
-_ABSENT = None, 0, 0
 _schedule_once = lru_cache(MAX_CACHED)(schedule)  # for plain indices, which are new at each call
 
 
@@ -44,112 +41,105 @@ class Call:
 
 def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
     """Each Python frame is 1% of a small call, and torch's own indexing is the time to beat."""
-    x_key, x_at, x_room = library.describe(x)
-    z_key, z_at, z_room = _ABSENT if operand is None else library.describe(operand)
-    y_key, y_at, y_room = _ABSENT if out is None else library.describe(out)
-    near = APART if out is None else (0 if y_at == x_at else None, 0 if y_at == z_at else None)
-    key = x_key, z_key, y_key, (x_at % SLOT, z_at % SLOT, y_at % SLOT), near
+    shape, strides, dtype, device, x_at, x_room = library.describe(x)
+    key: Key = shape, strides, dtype, device, x_at % SLOT
+    z_at = 0
+    if operand is not None:
+        shape, strides, dtype, device, z_at, z_room = library.describe(operand)
+        key += shape, strides, dtype, device, z_at % SLOT
+    if out is not None:
+        shape, strides, dtype, device, y_at, y_room = library.describe(out)
+        near = 0 if y_at == x_at else None, 0 if y_at == z_at else None
+        key += shape, strides, dtype, device, y_at % SLOT, near
     call: Call = op.cache.calls.get(key) or _new_call(library, op, key)
     x_begin, x_end, z_begin, z_end, y_begin, y_end = call.spans
-    if 0 < x_end > x_room or 0 < z_end > z_room or 0 < y_end > y_room:
+    if (x_end and x_end > x_room) or (z_end and z_end > z_room) or (y_end and y_end > y_room):
         raise IrregularError
     if out is None:
         out = call.allocate(*call.result)
         y_at = library.address(out)
     else:
         # Arrays that lie apart share one call; arrays that lie near have one for each distance.
+        past_x, past_z = y_at - x_at, y_at - z_at
         actual = (
-            y_at - x_at if x_begin - y_end < y_at - x_at < x_end - y_begin else None,
-            y_at - z_at if z_begin - y_end < y_at - z_at < z_end - y_begin else None,
+            past_x if x_begin - y_end < past_x < x_end - y_begin else None,
+            past_z if z_end and z_begin - y_end < past_z < z_end - y_begin else None,
         )
         if actual != near:
-            key = *key[:4], actual
+            key = *key[:-1], actual
             call = op.cache.calls.get(key) or _new_call(library, op, key)
     call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
     return out
 
 
 def explain(library: Library, op: Op, x: Any) -> str:
-    signature, address, _ = library.describe(x)
-    piece, _, _ = _lowered(library, op, (signature, None, None, (address % SLOT, 0, 0), APART))
-    gpu = library.device(Signature(*signature).device).gpu
-    return source.explain(schedule(piece, gpu), op.applied)
+    shape, strides, dtype, device, address, _ = library.describe(x)
+    piece, _, _ = _lowered(library, op, (shape, strides, dtype, device, address % SLOT))
+    return source.explain(schedule(piece, library.device(device).gpu), op.applied)
 
 
-def _new_call(library: Library, op: Op, key: Key) -> Call:
-    calls: OrderedDict[Key, Call] = op.cache.calls
-    formulas = op.cache.formulas
-    patterns = {}
-    call: Call | None
-    for n in key[0][0]:
+def _new_call(library: Library, op: Op, key: Key) -> Any:
+    cache = op.cache
+    for n in key[0]:
         if n > 1:
-            pattern = _pattern(key, n)
-            for formula in formulas.get(pattern, ()):
+            for formula in cache.formulas.get(_pattern(key, n), ()):
                 if call := formula(n):
-                    return remember(calls, key, call)
-            patterns[pattern] = n
+                    return remember(cache.calls, key, call)
+    patterns = {_pattern(key, n): n for n in key[0] if n > 1}
     for pattern, n in patterns.items():
-        # A second size shows which extent is the batch.
-        known = formulas.get(pattern)
+        known = cache.formulas.get(pattern)  # a second size shows which extent is the batch
         is_wanted = known is not None and len(known) < MAX_FORMULAS
-        if is_wanted and (formula := _formula(library, op, key, Batch(n))) and (call := formula(n)):
-            remember(formulas, pattern, [formula, *(known or ())])
-            return remember(calls, key, call)
+        if is_wanted and (formula := _formula(library, op, key, Batch(n))):
+            remember(cache.formulas, pattern, [*(known or ()), formula])
+            return remember(cache.calls, key, formula(n))
     call = _bound(library, op, key, _schedule_once)
     for pattern in patterns:
-        remember(formulas, pattern, formulas.get(pattern, []))
-    return remember(calls, key, call)
+        remember(cache.formulas, pattern, cache.formulas.get(pattern, []))
+    return remember(cache.calls, key, call)
 
 
-def _pattern(key: Key, n: int) -> tuple[Any, ...]:
+def _pattern(key: Key, n: int) -> Key:
     """The key, with each extent or stride that is k times n written as (k,)."""
-    pattern: list[Any] = [key[3], key[4]]
-    for shape, strides, dtype, device in filter(None, key[:3]):
-        for number in (*shape, *strides):
-            pattern.append(number if number % n else (number // n,))
-        pattern += dtype, device
-    return tuple(pattern)
+    numbers = [v if v % n else (v // n,) for v in (*key[0], *key[1])]
+    return *numbers, *key[2:5], _pattern(key[5:], n) if len(key) > 6 else key[5:]
 
 
-def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Callable[[int], Any] | None:
+def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
     """From a batch size to the call with this key's pattern, where the same plan holds."""
-
-    def following(numbers: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(v if v % batch.size else batch.times(v // batch.size) for v in numbers)
-
-    x, operand, out = (each and (*map(following, each[:2]), *each[2:]) for each in key[:3])
-    key = x, operand, out, *key[3:]
-    _lowered(library, op, key)
+    n, varying = batch.size, list(key)
+    for at in range(0, len(key) - 1, 5):
+        for field in (at, at + 1):
+            varying[field] = tuple(v if v % n else batch.times(v // n) for v in key[field])
+    _lowered(library, op, tuple(varying))
     if batch.least == batch.most:  # it is the length of the indices, too
         return None
-    return batch.formula(_bound(library, op, key, schedule))
+    return batch.formula(_bound(library, op, tuple(varying), schedule))
 
 
 def _bound(library: Library, op: Op, key: Key, scheduler: Callable[..., Program]) -> Call:
     piece, shape, spans = _lowered(library, op, key)
-    x = Signature(*key[0])
+    x, near = Signature(*key[:5]), key[-1] if len(key) % 5 else APART
     device = library.device(x.device)
-    run, sizes = bind(scheduler(piece, device.gpu, key[4]), op, library, device)
+    run, sizes = bind(scheduler(piece, device.gpu, near), op, library, device)
     result = shape, dense_strides(shape), x.dtype
     return Call(run, sizes, library.allocator(device.index), result, device.index, spans)
 
 
 def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...], Spans]:
     """Checks the arrays, and gives the work, the result's shape and the spans."""
-    x, operand, out = (each and Signature(*each) for each in key[:3])
-    x_phase, operand_phase, out_phase = key[3]
-    first, shape = _layout(library, x, x_phase), op.result(x, operand)
-    second = operand and _layout(library, operand, operand_phase)
-    if out:
-        _rules.check_like(x, shape, out, "out")
-        _rules.check_out_layout(y := _layout(library, out, out_phase))
-    else:
-        y = first._replace(shape=shape).fresh()
-    spans = (*first.span, *(second.span if second else (0, 0)), *(y.span if out else (0, 0)))
+    x, operand = Signature(*key[:5]), Signature(*key[5:10]) if op.operand else None
+    first, shape = _layout(library, x), op.result(x, operand)
+    second = _layout(library, operand) if operand else None
+    y, y_span = first._replace(shape=shape).fresh(), (0, 0)
+    if len(key) % 5:
+        _rules.check_like(x, shape, out := Signature(*key[-6:-1]), "out")
+        _rules.check_out_layout(y := _layout(library, out))
+        y_span = y.span
+    spans = *first.span, *(second.span if second else (0, 0)), *y_span
     return op.lower(first, second, y, x.dtype), shape, spans
 
 
-def _layout(library: Library, array: Signature, phase: int) -> Layout:
+def _layout(library: Library, array: Signature) -> Layout:
     unit = library.stride_unit(array.dtype)
     strides = tuple([unit * stride for stride in array.strides])
-    return Layout(tuple(array.shape), strides, array.dtype.itemsize, phase)
+    return Layout(tuple(array.shape), strides, array.dtype.itemsize, array.phase)

@@ -14,16 +14,17 @@ Size = tuple[int, int, int, int, int, bytes]
 
 
 class Signature(NamedTuple):
-    """An array, less its address. The hot path spells it as a plain tuple."""
+    """All of an array that a call depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any
-    device: Any
+    device: int
+    phase: int  # its address modulo SLOT
 
 
 class IrregularError(Exception):
-    """An array's memory does not hold its values as they are. Its library must look into why."""
+    """An array's values are not in a device's memory as they are. Its library must see to that."""
 
 
 class Launcher(Protocol):
@@ -65,14 +66,13 @@ class Library(Protocol):
     # Whether memory that is allocated and freed during a graph capture stays the graph's
     reserves_captured_memory: bool
 
-    def describe(self, x: Any, /) -> tuple[tuple[Any, ...], int, int]:
-        """x's Signature, its address, and the bytes from there to the end of its memory."""
+    def describe(self, x: Any, /) -> tuple[Any, ...]:
+        """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
 
     def stride_unit(self, dtype: Any) -> int:
         """In bytes. Raises for a dtype that is not plain data."""
 
-    def device(self, named: Any, /) -> Device:
-        """The one that a Signature names."""
+    def device(self, index: int, /) -> Device: ...
 
     def stream(self, index: int, /) -> int:
         """The handle of the library's current stream on a device."""

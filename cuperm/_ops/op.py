@@ -1,11 +1,9 @@
 """One value for each thing that can be done to an array. Every layer takes it as it is."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-from cuperm._compiler import is_compiling
 from cuperm._order import Order
 from cuperm._planning.layout import Layout
 from cuperm._planning.piece import Piece
@@ -87,13 +85,6 @@ class Op:
         caches = self.order.caches if self.order else _caches
         key = type(self), self.settings
         return caches.get(key) or remember(caches, key, Cache())
-
-
-def kept(ops: OrderedDict[Any, Op], kind: Callable[..., Op], *arguments: Any) -> Op:
-    """`kind(*arguments)`, made once: an operation finds its cache only at its first call."""
-    if is_compiling():  # the compiler would guard on `ops`, and start over as it fills
-        return kind(*arguments)
-    return ops.get(arguments) or remember(ops, arguments, kind(*arguments))
 
 
 def remember(cache: OrderedDict[Any, Value], key: object, value: Value) -> Value:

@@ -1,7 +1,7 @@
 """The structs that kernels take, as lists of fields; see kernels/axes.cuh."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cuperm._planning.problem import Axis
 from cuperm._planning.varying import followed
@@ -32,5 +32,7 @@ def _magic(value: int, bits: int) -> int:
     return magic - (magic >> bits - 1 << bits)  # signed, like the field
 
 
-def axes(walked: Iterable[Axis], bits: int) -> list[int]:
-    return [field for a in walked for field in (*divisor(a.extent, bits), *a.strides)]
+def axes(walked: Sequence[Axis], bits: int) -> list[int]:
+    """Nothing is divided by the outermost extent, which is the one that changes most."""
+    inner = [field for a in walked[:-1] for field in (*divisor(a.extent, bits), *a.strides)]
+    return [*inner, walked[-1].extent, 0, 0, *walked[-1].strides]

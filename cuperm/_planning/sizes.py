@@ -15,7 +15,8 @@ def round_up(a: int, multiple: int) -> int:
 
 def gcd(*numbers: int) -> int:
     """Unlike `math.gcd`, it leaves a plan good for every batch size that gives the same answer."""
-    return int(_gcd(*numbers))
-
-
-_gcd = followed(math.gcd)
+    common = math.gcd(*[number for number in numbers if isinstance(number, int)])
+    for number in numbers:
+        if not isinstance(number, int):
+            common = int(followed(math.gcd)(common, number))
+    return common

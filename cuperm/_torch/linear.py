@@ -79,9 +79,8 @@ def linear_operator(kind: type[Op], schema: str, *tags: torch.Tag) -> None:
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
         modes = torch_internals.grad_modes()
-        if not any(
-            map(torch_internals.may_need_derivative, (x, *rest[: kind.operand == "addend"]))
-        ):
+        terms = (x, rest[0]) if kind.operand == "addend" else (x,)
+        if not any(map(torch_internals.may_need_derivative, terms)):
             with torch_internals.below_autograd(modes):
                 return operator(x, *rest)  # type: ignore[no-any-return]
         op, operand, name = parsed(rest)

@@ -19,14 +19,14 @@ class _OnCpuDevice:
         self._device = device
 
     def describe(self, x):
-        (shape, strides, dtype, _), address, room = self.describe_itself(x)
+        shape, strides, dtype, _, address, room = self.describe_itself(x)
         in_bytes = tuple(self.stride_unit(dtype) * stride for stride in strides)
         begin, end = Layout(tuple(shape), in_bytes, dtype.itemsize, 0).span
         self._device.allow(x, address + begin, address + min(end, room))
-        return (shape, strides, dtype, self._device), address, room
+        return shape, strides, dtype, self._device, address, room
 
-    def device(self, named):
-        return named
+    def device(self, itself):
+        return itself
 
     def stream(self, index):
         return 0
@@ -57,7 +57,7 @@ class SimulatedNumpy(_OnCpuDevice):
     reserves_captured_memory = False
 
     def describe_itself(self, x):
-        return (x.shape, x.strides, x.dtype, None), self.address(x), 2**62
+        return x.shape, x.strides, x.dtype, None, self.address(x), 2**62
 
     def stride_unit(self, dtype):
         _rules.check_numpy_dtype(dtype)
