@@ -15,7 +15,7 @@ import cuperm
 from cuperm._commands import report
 from cuperm._commands.machine import Machine, UnusableError, find_machine, require_torch, versions
 from cuperm._commands.memory import require_room
-from cuperm._gpu import installation
+from cuperm._launch import installation
 
 Item = TypeVar("Item")
 
@@ -173,7 +173,7 @@ def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool)
     """
     with refusals(as_json):
         from cuperm._commands import bench as command
-        from cuperm._commands.peers import PEERS, is_installed
+        from cuperm._commands.bench.peers import PEERS, is_installed
 
         wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
         rivals = list(filter(is_installed, wanted))
@@ -187,7 +187,7 @@ def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool)
         jobs = [job for job in jobs if job[0] in groups]
         cases = [case for *_, job in progress(jobs, lambda job: job[1]) for case in job()]
         if plot:
-            from cuperm._commands.plot import plot as draw
+            from cuperm._commands.bench.plot import plot as draw
 
             draw(cases, str(machine.gpu), plot)
     lines = report.bench_lines(cases)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._arrays import adapter_for, apply
-from cuperm._indices import checked_integer
+from cuperm._indices.checked import checked_integer
+from cuperm._indices.fixed import Order
+from cuperm._libraries import adapter_for, apply
 from cuperm._ops.finishes import Add
 from cuperm._ops.lookups import ByChecked, ByOrder
 from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
-from cuperm._order import Order
 from cuperm._permutation import Array, Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _files
-from cuperm._arrays import adapter_for, apply
-from cuperm._compiler import is_compiling, untraced
-from cuperm._indices import checked_flag, checked_indices, checked_integer, checked_length
+from cuperm._dynamo import is_compiling, untraced
+from cuperm._indices.checked import checked_flag, checked_indices, checked_integer, checked_length
+from cuperm._indices.fixed import Order, shared_order
+from cuperm._libraries import adapter_for, apply
 from cuperm._ops.lookups import ByOrder
 from cuperm._ops.op import Op
-from cuperm._order import Order, shared_order
 
 Array = TypeVar("Array")
 

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._arrays import apply
-from cuperm._arrays.torch_tensors import check_indices, check_tensor
-from cuperm._indices import checked_indices, checked_integer
+from cuperm._indices.checked import checked_indices, checked_integer
+from cuperm._libraries import apply
+from cuperm._libraries.torch import (
+    operators,  # noqa: F401
+    sharding,
+)
+from cuperm._libraries.torch.tensors import check_indices, check_tensor
 from cuperm._ops.lookups import ByBuffer
 from cuperm._ops.op import Op
 from cuperm._permutation import Permutation
-from cuperm._torch import operators, sharding  # noqa: F401
 
 __all__ = ["Permute"]
 

@@ -11,7 +11,7 @@
 #include "chunks.cuh"
 #include "orders.cuh"
 
-// cuperm/_planning/formats.py describes the tables.
+// cuperm/_planning/families/cluster.py describes the tables.
 template <int RANK>
 struct ClusterShape {
   LongRows<RANK> rows;

@@ -12,7 +12,7 @@
 #include "chunks.cuh"
 #include "orders.cuh"
 
-// cuperm/_planning/formats.py describes the tables.
+// cuperm/_planning/families/passes.py describes the tables.
 template <int RANK>
 struct PassesShape {
   LongRows<RANK> rows;

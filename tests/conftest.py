@@ -56,7 +56,7 @@ def device(request):
 @pytest.fixture
 def plan_for(monkeypatch):
     """Makes the real GPU pass for another."""
-    from cuperm._gpu import driver
+    from cuperm._launch import driver
 
     return lambda gpu: monkeypatch.setattr(driver.device(0), "gpu", gpu)
 

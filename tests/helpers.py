@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cuperm import Permutation
-from cuperm._commands.random_cases import random_cases
+from cuperm._commands.check.random_cases import random_cases
 from tests.gpus import ANY_SIZE
 
 ROOT = Path(__file__).parent.parent

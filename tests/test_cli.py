@@ -7,8 +7,9 @@ from click.testing import CliRunner
 
 import cli
 import cuperm
-from cuperm._commands import check, machine, model
-from cuperm._commands.plot import plot
+from cuperm._commands import check, machine
+from cuperm._commands.bench import model
+from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
 
 

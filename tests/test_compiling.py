@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases
 from cuperm._commands.check import compile_kernels
-from cuperm._gpu import installation, source
+from cuperm._commands.check.case import Case
+from cuperm._commands.check.cases import quick_cases
+from cuperm._launch import installation, source
 from cuperm._planning.program import TABLE_PADDING
 from tests.gpus import H100, T4
 

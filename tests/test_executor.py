@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from cuperm import Permutation, add, copy, permute, transpose
-from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases
-from cuperm._commands.random_cases import random_cases
-from cuperm._gpu import call
+from cuperm._commands.check.case import Case
+from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.random_cases import random_cases
+from cuperm._launch import call
+from cuperm._layout import SLOT
 from cuperm._ops import op as ops
-from cuperm._planning.layout import SLOT
 from cuperm._planning.schedule import APART
 from cuperm._planning.varying import Batch, followed
 from cuperm.nn import Permute

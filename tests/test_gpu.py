@@ -10,8 +10,8 @@ import torch
 
 from cuperm import Permutation, add, permute, transpose
 from cuperm._commands import check
-from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases
+from cuperm._commands.check.case import Case
+from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import ANY_SIZE, T4
 from tests.helpers import assert_same_bits, churn, keep_busy, numbered, shuffled, taken, tiled_cases
@@ -185,7 +185,7 @@ def test_every_batch_size_in_turn(cupy, outer):
 
 
 def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):
-    from cuperm._gpu import tables
+    from cuperm._launch import tables
 
     p, x = shuffled(777, False), numbered(2, 777, device="cuda")
     p(x)

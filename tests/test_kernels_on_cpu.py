@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from cuperm import add
-from cuperm._commands.case import Case
-from cuperm._commands.cases import quick_cases
-from cuperm._commands.random_cases import random_cases
+from cuperm._commands.check.case import Case
+from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.random_cases import random_cases
 from cuperm._planning import arguments
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating

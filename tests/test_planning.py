@@ -8,11 +8,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cuperm._commands.case import Case
-from cuperm._gpu.source import Indices
+from cuperm._commands.check.case import Case
+from cuperm._launch.source import Indices
+from cuperm._layout import Layout, overlap, overlaps_itself
+from cuperm._piece import Finish, Lookup, Piece
 from cuperm._planning.arguments import divisor
-from cuperm._planning.layout import Layout, overlap, overlaps_itself
-from cuperm._planning.piece import Finish, Lookup, Piece
 from cuperm._planning.problem import simplify
 from cuperm._planning.schedule import schedule
 from tests.gpus import H100, T4

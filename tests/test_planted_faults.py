@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from cuperm._commands.case import Case
-from cuperm._gpu import call as executor
-from cuperm._gpu import source
+from cuperm._commands.check.case import Case
+from cuperm._launch import call as executor
+from cuperm._launch import source
 from cuperm._ops.op import Cache, Op
 from tests import test_hard_inputs
 from tests.cpu_cuda import fault

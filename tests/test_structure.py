@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuperm import Permutation
-from cuperm._commands.case import Case
+from cuperm._commands.check.case import Case
 from cuperm._commands.indices import indices_of
-from cuperm._order import Order
-from cuperm._tables import recognise
-from cuperm._tables.recognise import structure_of
+from cuperm._indices import recognise
+from cuperm._indices.fixed import Order
+from cuperm._indices.recognise import structure_of
 from tests.gpus import H100, T4
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cuperm._arrays import dlpack, torch_internals, torch_tensors
-from cuperm._planning.layout import dense_strides
+from cuperm._layout import dense_strides
+from cuperm._libraries.torch import dlpack, internals, tensors
 from tests.helpers import DEVICES
 
 
@@ -14,7 +14,7 @@ from tests.helpers import DEVICES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
-    assert torch_tensors.library.describe(x)[4] == x.data_ptr()
+    assert tensors.library.describe(x)[4] == x.data_ptr()
 
 
 def test_both_ways_of_reading_a_capsule_agree():
@@ -29,7 +29,7 @@ def test_both_ways_of_reading_a_capsule_agree():
 def test_the_direct_allocator_is_torch_empty(shape, is_inference):
     with torch.inference_mode(is_inference):
         made = (
-            torch_internals.allocator(0)(shape, dense_strides(shape), torch.bfloat16),
+            internals.allocator(0)(shape, dense_strides(shape), torch.bfloat16),
             torch.empty(shape).bfloat16().cuda(),
         )
     ours, theirs = ((y.shape, y.stride(), y.dtype, y.device, y.is_inference()) for y in made)
@@ -40,9 +40,7 @@ def test_the_direct_allocator_is_torch_empty(shape, is_inference):
 def test_the_raw_stream_is_the_current_one():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert (
-            torch_internals.current_stream(0)
-            == torch_internals.public_current_stream(0)
-            == stream.cuda_stream
+            internals.current_stream(0) == internals.public_current_stream(0) == stream.cuda_stream
         )
 
 
@@ -68,7 +66,7 @@ def test_a_watched_tensor_is_not_plain(watch):
     seen = []
 
     def function(x):
-        seen.append(torch_internals.is_plain(x))
+        seen.append(internals.is_plain(x))
         return x + 1
 
     function(torch.ones(2))

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import cli
 from cuperm._commands import memory, run
-from cuperm._gpu import installation, libcuda
+from cuperm._launch import installation, libcuda
 from tests.helpers import run_python
 
 every_command = pytest.mark.parametrize("command", ["run", "check", "bench"])
@@ -119,7 +119,7 @@ def test_the_library_names_the_remedy_too():
         import sys
         sys.modules["cupy"] = None
         try:
-            import cuperm._gpu.driver
+            import cuperm._launch.driver
         except RuntimeError as error:
             print(error)
     """

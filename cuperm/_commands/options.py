@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from cuperm import Permutation, _files, _rules
-from cuperm._indices import checked_length
+from cuperm import Permutation, _files
+from cuperm._indices.checked import checked_length
+from cuperm._ops import rules
 
 REFERENCE_SHAPE = (10, 36)
 
@@ -32,13 +33,13 @@ def parse_transposition(shape: tuple[int, ...] | None, axes: tuple[int, ...]) ->
     if shape is None and len(axes) != len(REFERENCE_SHAPE):
         raise ValueError(f"--transpose names {len(axes)} axes; give a --shape with as many")
     shape = shape or REFERENCE_SHAPE
-    return Reordering(shape, axes=_rules.checked_axes(len(shape), axes))
+    return Reordering(shape, axes=rules.checked_axes(len(shape), axes))
 
 
 def index_count(shape: tuple[int, ...] | None, axis: int) -> int:
     """Before any is made."""
     extents = shape or REFERENCE_SHAPE
-    return checked_length(extents[_rules.axis_within(len(extents), axis)], "the axis's length")
+    return checked_length(extents[rules.axis_within(len(extents), axis)], "the axis's length")
 
 
 def parse_permutation(
@@ -51,7 +52,7 @@ def parse_permutation(
         "bit-reversal": Permutation.bit_reversal,
     }
     extents = list(shape or REFERENCE_SHAPE)
-    axis = _rules.axis_within(len(extents), axis)
+    axis = rules.axis_within(len(extents), axis)
     if perm in named:
         if one_based:
             raise ValueError("--one-based goes with a list or a file of indices")
@@ -63,7 +64,7 @@ def parse_permutation(
         permutation = _given(perm, one_based, list(named))
         if shape is None:
             extents[axis] = len(permutation)
-    _rules.check_axis(extents, axis, len(permutation))
+    rules.check_axis(extents, axis, len(permutation))
     return Reordering(tuple(extents), permutation, axis)
 
 

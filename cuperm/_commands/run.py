@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import cuperm
-from cuperm._arrays import adapter_for
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
 from cuperm._commands.machine import Machine
 from cuperm._commands.options import Reordering
 from cuperm._commands.timing import Work, wall_times
+from cuperm._libraries import adapter_for
 from cuperm._ops.views import Transpose
 
 LARGE_BYTES = 1_000_000  # below this, a call's time says nothing about bandwidth

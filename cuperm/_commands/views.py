@@ -3,6 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._layout import Layout
 
 
 @dataclass(frozen=True)
@@ -12,6 +18,18 @@ class View:
     strides: tuple[int, ...]
     offset: int
     buffer_size: int
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array in an arena."""
+
+    layout: Layout
+    offset: int  # of its first element, in bytes
+
+    def within(self, arena: NDArray[np.uint8]) -> NDArray[Any]:
+        shape, strides = self.layout.shape, self.layout.strides
+        return np.ndarray(shape, f"V{self.layout.itemsize}", arena, self.offset, strides)
 
 
 def view(name: str, shape: Sequence[int]) -> View:

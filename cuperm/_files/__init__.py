@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cuperm._files import decoding, json_list, npy, text
 from cuperm._files.found import Found, UnreadableError
-from cuperm._indices import BadIndexError, OneBasedError, checked_indices
+from cuperm._indices.checked import BadIndexError, OneBasedError, checked_indices
 
 MAX_TEXT_BYTES = 256 * 2**20
 BATCH = 2**16  # indices that are written at once

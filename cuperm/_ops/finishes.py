@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from cuperm import _rules
+from cuperm._layout import Layout
+from cuperm._ops import rules
 from cuperm._ops.op import Array, Op, Primitives, Shape
-from cuperm._planning.layout import Layout
-from cuperm._planning.piece import Finish, Piece
+from cuperm._piece import Finish, Piece
 
 _NUMBER_TYPES = {
     "float16": "Float16",
@@ -19,7 +19,7 @@ class Add(Op):
     operand = "addend"
 
     def result(self, a: Array, b: Array) -> Shape:
-        _rules.check_like(a, tuple(a.shape), b, "b")
+        rules.check_like(a, tuple(a.shape), b, "b")
         _number_type(a.dtype)
         return tuple(a.shape)
 

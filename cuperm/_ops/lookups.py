@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from cuperm import _rules
+from cuperm._indices.fixed import Order
+from cuperm._layout import Layout
+from cuperm._ops import rules
 from cuperm._ops.op import Array, Op, Primitives, Shape
-from cuperm._order import Order
-from cuperm._planning.layout import Layout
-from cuperm._planning.piece import Lookup, Piece
+from cuperm._piece import Lookup, Piece
 
 
 class AlongAxis(Op):
@@ -21,7 +21,7 @@ class AlongAxis(Op):
         return self._with(self.axis, not self.inverse)
 
     def batched(self, rank: int) -> Op:
-        return self._with(_rules.axis_within(rank, self.axis) + 1, self.inverse)
+        return self._with(rules.axis_within(rank, self.axis) + 1, self.inverse)
 
     def _with(self, axis: int, inverse: bool) -> Op:
         return type(self)(axis, inverse)
@@ -43,7 +43,7 @@ class ByOrder(AlongAxis):
         return self.order.inverse if self.inverse else self.order
 
     def result(self, x: Array, operand: None) -> Shape:
-        _rules.check_axis(x.shape, self.axis, self.order.length)
+        rules.check_axis(x.shape, self.axis, self.order.length)
         return tuple(x.shape)
 
     def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
@@ -59,7 +59,7 @@ class ByBuffer(AlongAxis):
     operand = "indices"
 
     def result(self, x: Array, indices: Array) -> Shape:
-        _rules.check_axis(x.shape, self.axis, indices.shape[0])
+        rules.check_axis(x.shape, self.axis, indices.shape[0])
         return tuple(x.shape)
 
     def lower(self, x: Layout, indices: Layout, y: Layout, dtype: object) -> Piece:

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-from cuperm._order import Order
-from cuperm._planning.layout import Layout
-from cuperm._planning.piece import Piece
+from cuperm._indices.fixed import Order
+from cuperm._layout import Layout
+from cuperm._piece import Piece
 
 MAX_CACHED = 1024  # entries of each cache
 

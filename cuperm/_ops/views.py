@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cuperm import _rules
+from cuperm._layout import Layout
+from cuperm._ops import rules
 from cuperm._ops.op import Array, Op, Primitives, Shape
-from cuperm._planning.layout import Layout
-from cuperm._planning.piece import Piece
+from cuperm._piece import Piece
 
 
 class Transpose(Op):
@@ -20,7 +20,7 @@ class Transpose(Op):
         return (self.axes,)
 
     def result(self, x: Array, operand: None) -> Shape:
-        return tuple([x.shape[axis] for axis in _rules.checked_axes(len(x.shape), self.axes)])
+        return tuple([x.shape[axis] for axis in rules.checked_axes(len(x.shape), self.axes)])
 
     def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
         return Piece(x.transposed(self.axes), y)
@@ -29,8 +29,8 @@ class Transpose(Op):
         return library.transpose(x, self.axes)
 
     def adjoint(self) -> Op:
-        from_front = _rules.checked_axes(len(self.axes), self.axes)
+        from_front = rules.checked_axes(len(self.axes), self.axes)
         return Transpose([from_front.index(axis) for axis in range(len(from_front))])
 
     def batched(self, rank: int) -> Op:
-        return Transpose((0, *[axis + 1 for axis in _rules.checked_axes(rank, self.axes)]))
+        return Transpose((0, *[axis + 1 for axis in rules.checked_axes(rank, self.axes)]))

@@ -1,6 +1,6 @@
 """Which kernel family takes a problem."""
 
-from cuperm._planning import cluster, gather, long_rows, passes, rows, slices, tiles
+from cuperm._planning.families import cluster, gather, long_rows, passes, rows, slices, tiles
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan

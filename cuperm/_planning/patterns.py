@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from cuperm._indices.structure import Strided, Structure
+from cuperm._layout import SLOT, Layout
 from cuperm._planning.hardware import BANKS, WARP
-from cuperm._planning.layout import SLOT, Layout
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.structure import Strided, Structure
 
 
 def as_copies(

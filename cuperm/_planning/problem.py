@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from cuperm._planning.layout import SLOT, Layout
+from cuperm._layout import SLOT, Layout
 from cuperm._planning.sizes import gcd
 
 

@@ -1,11 +1,14 @@
 """From a piece to a program: the launches that a call needs, and the memory between them."""
 
-from cuperm._planning import groups, patterns, tabulate
+from cuperm._indices.structure import Structure
+from cuperm._layout import Layout, overlap
+from cuperm._piece import Piece
+from cuperm._planning import patterns
 from cuperm._planning.choose import choose, in_place
+from cuperm._planning.families import tabulate
+from cuperm._planning.families.long_rows import SHORT_LENGTH
+from cuperm._planning.families.tiles import groups
 from cuperm._planning.hardware import Gpu
-from cuperm._planning.layout import Layout, overlap
-from cuperm._planning.long_rows import SHORT_LENGTH
-from cuperm._planning.piece import Piece
 from cuperm._planning.problem import simplify
 from cuperm._planning.program import (
     TABLE_PADDING,
@@ -17,7 +20,6 @@ from cuperm._planning.program import (
     Table,
     index_type,
 )
-from cuperm._planning.structure import Structure
 
 X, Y, OPERAND = Ref("x"), Ref("y"), Ref("operand")
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from cuperm import _arrays
-from cuperm._arrays import torch_tensors
+from cuperm import _libraries
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after, call_of
+from cuperm._libraries.torch import tensors
 from tests.cpu_cuda.device import CpuDevice, KernelError
 from tests.cpu_cuda.libraries import SimulatedNumpy, SimulatedTorch
 
@@ -22,8 +22,8 @@ def simulating(programs, gpu, backwards=False):
     """Within this, CPU tensors and NumPy arrays go the way of a GPU's."""
     device = CpuDevice(programs, gpu, backwards)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_tensors, "library", SimulatedTorch(device))
-        patch.setitem(_arrays._adapters, np.ndarray, SimulatedNumpy(device))
+        patch.setattr(tensors, "library", SimulatedTorch(device))
+        patch.setitem(_libraries._adapters, np.ndarray, SimulatedNumpy(device))
         yield device
 
 

@@ -5,11 +5,11 @@ from math import prod
 import numpy as np
 import torch
 
-from cuperm import _rules
-from cuperm._arrays.torch_tensors import TorchLibrary
-from cuperm._gpu import call
-from cuperm._order import Order
-from cuperm._planning.layout import Layout
+from cuperm._indices.fixed import Order
+from cuperm._launch import call
+from cuperm._layout import Layout
+from cuperm._libraries.torch.tensors import TorchLibrary
+from cuperm._ops import rules
 
 POISON = 0xA5
 
@@ -60,7 +60,7 @@ class SimulatedNumpy(_OnCpuDevice):
         return x.shape, x.strides, x.dtype, None, self.address(x), 2**62
 
     def stride_unit(self, dtype):
-        _rules.check_numpy_dtype(dtype)
+        rules.check_numpy_dtype(dtype)
         return 1
 
     def address(self, x):
@@ -74,7 +74,7 @@ class SimulatedNumpy(_OnCpuDevice):
         return memory, self.address(memory)
 
     def apply(self, op, x, operand, out):
-        _rules.check_library(np.ndarray, op.operand, operand, out)
+        rules.check_library(np.ndarray, op.operand, operand, out)
         return call.execute(self, op, x, operand, out)
 
     def explain(self, op, x):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
-from cuperm._gpu import source
+from cuperm._launch import source
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -fsanitize=address,undefined -fno-sanitize-recover=all".split()  # noqa: SIM905

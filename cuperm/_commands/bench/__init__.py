@@ -1,0 +1,107 @@
+"""`cuperm bench`: each workload checked, then timed beside a copy and the peers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuperm._commands.bench import model, overheads, peers
+from cuperm._commands.bench.workloads import Workload, load_workloads
+from cuperm._commands.timing import Work, device_time, replay_time
+from cuperm._libraries.torch.tensors import raw
+
+Job = Callable[[], list[dict[str, Any]]]
+
+# A small case rotates over this many inputs, or over this many bytes if that is fewer.
+ROTATED_INPUTS = 256
+ROTATED_BYTES = 2**28
+
+
+def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
+    """Every measurement, as its group, its name, and a function that returns its cases."""
+    return [
+        *((w.group, w.name, partial(measure, w, peer_names)) for w in load_workloads()),
+        ("model", "training step", partial(model.training_step, peer_names)),
+        ("calls", "host time", overheads.host_times),
+        ("startup", "first calls", overheads.startup),
+    ]
+
+
+def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
+    torch.cuda.empty_cache()
+    x, rivals = workload.input(), peers.rivals(workload)
+    is_backward = workload.view == "grad"
+    inputs = [x]
+    if workload.group == "small":
+        count = max(2, min(ROTATED_INPUTS, ROTATED_BYTES // x.nbytes))
+        inputs += [workload.input(seed) for seed in range(1, count)]
+
+    def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:
+        if not is_backward:
+            return lambda: function(x)
+        leaf = torch.empty_like(x).requires_grad_()
+        y = function(leaf)
+        return lambda: torch.autograd.grad(y, leaf, x, retain_graph=True)[0]
+
+    def time_of(calls: list[Work]) -> float:
+        return replay_time(calls) if len(calls) > 1 else device_time(calls[0])
+
+    reference = next(iter(rivals.eager.values()))
+    # torch's backward pass adds to zeros, which turns -0.0 into 0.0.
+    wanted = x.index_select(workload.axis, rivals.other.argsort()) if is_backward else reference(x)
+    is_right, extra_bytes = _checked(work_of(rivals.ours, x), x, wanted)
+    del wanted
+
+    dense = [
+        each
+        if each.storage_offset() == 0 and each.is_contiguous()
+        else each.clone(memory_format=torch.contiguous_format)
+        for each in inputs
+    ]
+    copy_time = time_of([partial(rivals.copy, each) for each in dense])
+    our_time = time_of([work_of(rivals.ours, each) for each in inputs])
+
+    in_torch = dict(rivals.eager) if "torch" in peer_names else {}
+    can_compile = x.ndim <= peers.MAX_COMPILED_RANK
+    if "torch.compile" in peer_names and can_compile:
+        in_torch["torch.compile"] = peers.compiled(reference)
+    times = {name: time_of([work_of(f, each) for each in inputs]) for name, f in in_torch.items()}
+    # These two do not join torch's graphs or its autograd, and JAX has no views.
+    if len(inputs) == 1 and not is_backward:
+        if "cupy" in peer_names and rivals.in_cupy:
+            times["cupy"] = device_time(peers.cupy_work(rivals.in_cupy, x, rivals.other))
+        in_jax = "jax" in peer_names and can_compile and dense[0] is x
+        if in_jax and (took := peers.jax_time(rivals.in_jax, x, rivals.other)):
+            times["jax"] = took
+    case = {
+        "group": workload.group,
+        "name": workload.name,
+        "ok": is_right,
+        "shape": workload.shape,
+        "dtype": workload.dtype,
+        "microseconds": our_time,
+        "copy_microseconds": copy_time,
+        "gigabytes_per_second": (3 if workload.op == "add" else 2) * x.nbytes / our_time / 1e3,
+        "share": copy_time / our_time,
+        "extra_bytes": extra_bytes,
+        "peers": {name: copy_time / time for name, time in times.items()},
+    }
+    return [case]
+
+
+def _checked(work: Callable[[], Tensor], x: Tensor, wanted: Tensor) -> tuple[bool, int]:
+    """Whether a first call gives `wanted`, and its peak of device memory beyond a fresh result."""
+    import cupy
+
+    # The allocator hands this block to the call; unpoisoned, it might hold the right answer.
+    torch.full_like(raw(wanted), 85)
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"] + pool.total_bytes()
+    got = work()
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] + pool.total_bytes()
+    extra = peak - before - (0 if got is x else got.nbytes)
+    return got.is_contiguous() and torch.equal(raw(got), raw(wanted)), extra

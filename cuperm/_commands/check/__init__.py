@@ -1,0 +1,155 @@
+"""`cuperm check`: the cases against NumPy, on the GPU or on the CPU path."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import cuperm
+from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
+from cuperm._commands.check.case import Case
+from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.random_cases import random_cases
+from cuperm._commands.machine import Machine, UnusableError
+from cuperm._launch import source
+from cuperm._planning.hardware import H100, Gpu
+from cuperm.nn import Permute
+
+RANDOM_CASES = 2000
+
+# Each has an offset or a count that does not fit in 32 bits, or a long grid.
+HUGE_CASES = [
+    ((65537, 65536), 0),
+    ((65537, 65536), 1),
+    ((65537, 65535), 0),
+    ((65537, 65535), 1),
+    ((2, 2**28), 0),
+    ((16385, 2**18), 1),
+]
+
+Check = Callable[[], dict[str, Any]]
+
+
+def checks(machine: Machine, full: bool, seed: int, only: int | None) -> list[Check]:
+    """All of them, or `only` the one with that number."""
+    cases = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
+    huge = HUGE_CASES if full and machine.gpu else []
+    if full:
+        cases += random_cases(RANDOM_CASES, seed, 4_000_000 if machine.gpu else 100_000)
+    listed: list[Check] = [partial(check_case, case, machine) for case in cases]
+    listed += [partial(check_huge, *case) for case in huge]
+    if only is not None and only >= len(listed):
+        raise UnusableError(f"--case is {only}; the cases are numbered from 0 to {len(listed) - 1}")
+    if machine.gpu and only is None:
+        _compile_ahead(cases)
+
+    def numbered(number: int) -> dict[str, Any]:
+        result = listed[number]()
+        options = f"--device {machine.device} --seed {seed} --case {number}"
+        return result if result["ok"] else result | {"repeat": f"cuperm check {options}"}
+
+    return [partial(numbered, n) for n in (range(len(listed)) if only is None else [only])]
+
+
+def _compile_ahead(cases: list[Case]) -> None:
+    """Compiling is most of a check's time, and NVRTC runs beside the interpreter."""
+    from cuperm._launch import driver
+
+    device = driver.device(torch.cuda.current_device())
+    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    try:
+        list(pool.map(device.launcher, {k for case in cases for k in case.kernels(device.gpu)}))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def check_case(case: Case, machine: Machine) -> dict[str, Any]:
+    """Runs a case in each library that can express it."""
+    before, wanted = case.contents()
+    backends: list[Backend] = []
+    arrays = (*case.arena.inputs, case.arena.y)
+    if all(stride >= 0 for each in arrays for stride in each.layout.strides):  # as torch needs
+        backends.append(TorchBackend(machine.device))
+    if not case.module:
+        backends.append(NumpyLikeBackend(machine.device))
+    for backend in backends:
+        for after in arenas_after(case, call_of(case, machine.device), backend, before):
+            if mismatch := case.mismatch(after, wanted):
+                return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
+    return {"name": str(case), "ok": True}
+
+
+def call_of(case: Case, device: str) -> Callable[..., Any]:
+    if case.add:
+        return cuperm.add
+    if case.axes:
+        is_copy = case.axes == tuple(sorted(case.axes))
+        return cuperm.copy if is_copy else partial(cuperm.transpose, axes=case.axes)
+    if case.one_off:
+        return partial(cuperm.permute, perm=case.indices(), axis=case.axis)
+    if case.module:
+        layer = Permute(case.buffer(), case.axis).to(device)
+        return layer.inverse if case.module == "inverse" else layer
+    return partial(cuperm.Permutation(case.indices(), specialize=case.specialize), axis=case.axis)
+
+
+def arenas_after(
+    case: Case, call: Callable[..., Any], backend: Backend, before: Any
+) -> Iterator[Any]:
+    """After a call with `out`; and unless the case names that, as if a fresh result lay there."""
+    arena = backend.from_host(before)
+    dtype, y = case.add or case.dtype, case.arena.y
+    inputs = [backend.place(arena, x, dtype) for x in case.arena.inputs]
+    if not case.module:
+        call(*inputs, out=backend.place(arena, y, dtype))
+        yield backend.bytes_of(arena)
+    if not case.out:
+        fresh = backend.bytes_of(call(*inputs))
+        after = backend.bytes_of(arena).copy()
+        after[y.offset : y.offset + len(fresh)] = fresh
+        yield after
+
+
+def check_huge(shape: tuple[int, int], axis: int) -> dict[str, Any]:
+    """Checks a matrix of bytes on the GPU, a band at a time, against torch's index_select."""
+    name = f"{shape} of 1 B, axis {axis}"
+    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 3 * shape[0] * shape[1]:
+        return {"name": name, "ok": True, "skipped": "too little free GPU memory"}
+    generator = torch.Generator("cuda").manual_seed(0)
+    x = torch.randint(256, shape, dtype=torch.uint8, device="cuda", generator=generator)
+    indices = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
+    y = cuperm.Permutation(indices)(x, axis, out=torch.zeros_like(x))
+    on_gpu = torch.tensor(indices, device="cuda")
+    for band, (part, got) in enumerate(
+        zip(x.chunk(16, 1 - axis), y.chunk(16, 1 - axis), strict=True)
+    ):
+        wanted = part.index_select(axis, on_gpu)
+        if not torch.equal(got, wanted):
+            at = divmod(int((got != wanted).flatten().byte().argmax()), got.shape[1])
+            mismatch = f"torch: {list(at)} of band {band} is {int(got[at])}, not {int(wanted[at])}"
+            return {"name": name, "ok": False, "mismatch": mismatch}
+    return {"name": name, "ok": True}
+
+
+def compile_for_hopper() -> int:
+    return compile_kernels(quick_cases(), H100, 90)
+
+
+def compile_kernels(cases: Iterable[Case], gpu: Gpu, architecture: int) -> int:
+    """Compiles what the cases would run on such a GPU, and counts the kernels. Needs no GPU."""
+    from cuperm._launch import driver
+
+    families: dict[str, dict[str, str]] = defaultdict(dict)
+    for case in cases:
+        for kernel in case.kernels(gpu):
+            families[kernel.family][kernel.expression] = kernel.declaration
+    for family, kernels in families.items():
+        code = source.family_source(family) + "".join(set(kernels.values()))
+        if errors := driver.compile_errors(code, list(kernels), architecture):
+            raise UnusableError(f"NVRTC cannot compile {family}.cu for sm_{architecture}: {errors}")
+    return sum(map(len, families.values()))

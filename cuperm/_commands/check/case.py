@@ -1,0 +1,148 @@
+"""One checked call.
+
+Its arrays lie in one arena of random bytes with guards between them. Comparing the whole arena
+afterwards shows a wrong result, a missed element and a stray write alike.
+"""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._commands.indices import indices_of
+from cuperm._commands.views import Placed, view
+from cuperm._indices.fixed import Order
+from cuperm._launch import source
+from cuperm._layout import SLOT, Layout
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import ByBuffer, ByOrder
+from cuperm._ops.op import Op
+from cuperm._ops.views import Transpose
+from cuperm._planning.hardware import Gpu
+from cuperm._planning.program import Program
+from cuperm._planning.schedule import schedule
+from cuperm._planning.sizes import round_up
+
+GUARD_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Arena:
+    inputs: tuple[Placed, ...]
+    y: Placed
+    size: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """A permutation of `axis`, unless `axes` makes it a transposition or `add` a sum."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    axis: int = -1
+    x: str = "dense"  # a view's name
+    out: str | None = None  # a view's name; or "x" or "shifted", at x or one element past it
+    specialize: bool = False
+    module: Literal["forward", "inverse", None] = None  # a method of Permute to call instead
+    axes: tuple[int, ...] | None = None
+    add: str | None = None  # a dtype
+    z: str = "dense"  # the second operand's view
+    perm: str = "random"  # a name from indices.py
+    one_off: bool = False  # plain indices, through cuperm.permute
+    dtype: str | None = None  # of this item size; otherwise, or if the library lacks it, raw words
+    offsets: tuple[int, int] = (0, 0)  # further elements before x and before a separate out
+
+    def __str__(self) -> str:
+        if self.add:
+            operation = f"plus {self.z} {self.add}"
+        elif self.axes:
+            operation = f"axes {self.axes}"
+        else:
+            order = "compiled in" if self.specialize else "a one-off" if self.one_off else "a table"
+            order = f"Permute.{self.module}" if self.module else order
+            operation = f"axis {self.axis}, {self.perm}, {order}"
+        out = f", out {self.out}" if self.out else ""
+        offsets = f", offsets {self.offsets}" if any(self.offsets) else ""
+        items = self.dtype or f"{self.itemsize} B"
+        return f"{self.shape} of {items}, x {self.x}{out}{offsets}, {operation}"
+
+    def indices(self) -> NDArray[np.int64]:
+        return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
+
+    def op(self) -> Op:
+        if self.add:
+            return Add()
+        if self.axes:
+            return Transpose(self.axes)
+        if self.module:
+            return ByBuffer(self.axis, self.module == "inverse")
+        order = Order(self.indices(), self.specialize, one_off=self.one_off)
+        return ByOrder(order, self.axis, False)
+
+    def buffer(self) -> NDArray[np.int64]:
+        """What a Permute must hold for `module` to apply `indices`."""
+        return np.argsort(self.indices()) if self.module == "inverse" else self.indices()
+
+    @cached_property
+    def arena(self) -> Arena:
+        before_x, before_y = (offset * self.itemsize for offset in self.offsets)
+        x, end = self._place(self.x, self.shape, GUARD_BYTES + before_x)
+        y_shape = tuple(self.shape[axis] for axis in self.axes) if self.axes else self.shape
+        if self.out in ("x", "shifted"):
+            start = GUARD_BYTES + before_x + self.itemsize * (self.out == "shifted")
+            y, y_end = self._place(self.x, y_shape, start)
+        else:
+            y, y_end = self._place(self.out or "dense", y_shape, end + before_y)
+        if not self.add:
+            return Arena((x,), y, max(end, y_end))
+        z, end = self._place(self.z, self.shape, max(end, y_end))
+        return Arena((x, z), y, end)
+
+    def contents(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """The arena before the call, and as it must be after it."""
+        before = np.frombuffer(self._random().bytes(self.arena.size), np.uint8).copy()
+        if self.add and "float" in self.add:
+            before &= 0xBF  # no NaN, whose bits a sum does not promise
+        x, *z = (placed.within(before) for placed in self.arena.inputs)
+        if self.add:
+            result = (x.view(self.add) + z[0].view(self.add)).view(x.dtype)
+        else:
+            result = x.transpose(self.axes) if self.axes else x.take(self.indices(), self.axis)
+        after = before.copy()
+        self.arena.y.within(after)[...] = result
+        return before, after
+
+    def program(self, gpu: Gpu, op: Op | None = None) -> Program:
+        """What the call would run on such a GPU."""
+        (x, *z), y = self.arena.inputs, self.arena.y
+        piece = (op or self.op()).lower(x.layout, z[0].layout if z else None, y.layout, self.add)
+        return schedule(piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if z else None))
+
+    def kernels(self, gpu: Gpu) -> list[source.Kernel]:
+        op = self.op()
+        return source.kernels(self.program(gpu, op), op.applied)
+
+    def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
+        """The first difference between two arenas, in words."""
+        if np.array_equal(got, wanted):
+            return None
+        y = self.arena.y
+        if len(wrong := np.argwhere(y.within(got) != y.within(wanted))):
+            at = tuple(wrong[0].tolist())
+            bits, right = (bytes(y.within(arena)[at])[::-1].hex() for arena in (got, wanted))
+            return f"y{list(at)} is 0x{bits}, not 0x{right}"
+        byte = int((got != wanted).argmax())
+        return f"a byte {byte - y.offset} from y, outside it, is {got[byte]}, not {wanted[byte]}"
+
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(zlib.crc32(str(self).encode()))
+
+    def _place(self, name: str, shape: tuple[int, ...], start: int) -> tuple[Placed, int]:
+        lying = view(name, shape)
+        offset = start + lying.offset * self.itemsize
+        strides = tuple(stride * self.itemsize for stride in lying.strides)
+        end = round_up(start + lying.buffer_size * self.itemsize, SLOT) + GUARD_BYTES
+        return Placed(Layout(shape, strides, self.itemsize, offset % SLOT), offset), end

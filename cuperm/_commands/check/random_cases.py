@@ -1,0 +1,102 @@
+"""The random cases of `cuperm check --full`. Each follows from the seed and its number alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from random import Random
+
+from cuperm._commands.check.case import Case
+from cuperm._commands.indices import BLOCK
+
+# Repeats are weights.
+_WRITABLE_VIEWS = [
+    *["dense"] * 10,
+    *["columns", "padded", "swap01"] * 2,
+    *["stepped", "reversed", "channels_last", "upside_down", "mirrored"],
+]
+_EXTENTS = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 46, 64, 100, 129, 255, 256, 257, 1001, 2051]
+_LONG_EXTENTS = [
+    4096,
+    14_336,
+    50_257,
+    65_536,
+    65_537,
+    76_800,
+    2**17,
+    151_937,
+    250_000,
+    900_001,
+    2**20,
+    1_200_001,
+]
+_FUNCTIONS = [
+    *["table", "transpose"] * 4,
+    *["compiled in", "one-off", "copy", "add"] * 2,
+    *["forward", "inverse"],
+]
+_SUMMABLE = [
+    *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
+    *["float64", "int64", "uint64"],
+]
+_ITEM_SIZES = {
+    **{name: int(name.lstrip("uintfloa")) // 8 for name in _SUMMABLE},
+    **{"bool": 1, "float8_e4m3fn": 1, "bfloat16": 2, "complex64": 8, "complex128": 16},
+}
+
+
+def random_cases(count: int, seed: int, max_bytes: int) -> Iterator[Case]:
+    return (_drawn(Random(f"{seed} {number}"), max_bytes) for number in range(count))
+
+
+def _drawn(draw: Random, max_bytes: int) -> Case:
+    function = draw.choice(_FUNCTIONS)
+    dtype = draw.choice(_SUMMABLE if function == "add" else [*_ITEM_SIZES, "complex128"])
+    shape = _shape(draw, max_bytes // _ITEM_SIZES[dtype])
+    x = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
+    aliases = [] if x == "broadcast" else ["x", "x", "x", "shifted"]
+    out = draw.choice([*[None] * 8, *_WRITABLE_VIEWS, *aliases])
+    offsets = [draw.choice([0, 0, draw.randrange(16)]) for _ in range(2)]
+    case = Case(
+        shape,
+        _ITEM_SIZES[dtype],
+        x=x,
+        out=out,
+        dtype=dtype,
+        offsets=(offsets[0], offsets[1] if out else 0),
+    )
+    axes = range(len(shape))
+    match function:
+        case "transpose":
+            return replace(case, axes=tuple(draw.sample(axes, len(axes))))
+        case "copy":
+            return replace(case, axes=tuple(axes))
+        case "add":
+            z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
+            return replace(case, add=dtype, dtype=None, z=z)
+    axis = draw.choice([-1, -1, draw.choice(axes)])
+    case = replace(case, axis=axis, perm=_pattern(draw, shape[axis]))
+    if function in ("forward", "inverse"):  # which takes neither `out` nor a negative stride
+        x = "dense" if x in ("upside_down", "mirrored") else x
+        case = replace(case, x=x, out=None, offsets=(offsets[0], 0))
+        return replace(case, module="forward" if function == "forward" else "inverse")
+    return replace(case, specialize=function == "compiled in", one_off=function == "one-off")
+
+
+def _shape(draw: Random, max_items: int) -> tuple[int, ...]:
+    if (length := draw.choice(_LONG_EXTENTS)) <= max_items and draw.random() < 0.35:
+        most = max_items // length
+        return draw.choice([most, most, draw.randint(1, most)]), length
+    while True:
+        shape = draw.choices(_EXTENTS, k=draw.choice([1, 2, 2, 2, 3, 3, 4, 5]))
+        if prod(shape) <= max_items:
+            break
+    if draw.random() < 0.7:  # or most would be small enough for the direct gather
+        shape[0] *= max(1, max_items // prod(shape) // draw.randint(1, 8))
+    return tuple(shape)
+
+
+def _pattern(draw: Random, n: int) -> str:
+    patterns = ["reverse", "roll", "negation"]
+    patterns += ["interleave", "pairs"] * (n % 2 == 0) + ["blocks"] * (n % BLOCK == 0)
+    pattern = draw.choice(patterns + ["bit_reversal"] * (n.bit_count() == 1))
+    return draw.choice(["random", "random", pattern, f"nearly {pattern}"])

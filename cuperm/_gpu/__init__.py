@@ -1,1 +1,0 @@
-"""From plans to running kernels."""

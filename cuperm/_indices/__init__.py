@@ -1,0 +1,1 @@
+"""Indices on the host, with NumPy alone."""

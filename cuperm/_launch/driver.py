@@ -1,0 +1,173 @@
+"""A CUDA device, through CuPy: compiling, launching, and what else the executor needs."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cuperm._launch import installation, libcuda, source
+from cuperm._launch.protocols import Launcher, Size
+from cuperm._planning.hardware import Gpu
+
+with installation.explained():
+    import cupy
+    from cupy.cuda import driver, nvrtc, runtime
+
+PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
+
+_CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
+_LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+_ARGUMENT_BYTES = 4096  # CUDA's limit
+
+_current_context = driver.ctxGetCurrent
+_launch_kernel = driver.launchKernel
+
+
+class _ArgumentSlots(threading.local):
+    """Room for a launch's arguments. Each thread has its own, as launching releases the GIL."""
+
+    def __init__(self) -> None:
+        values = ctypes.create_string_buffer(_ARGUMENT_BYTES)
+        first = ctypes.addressof(values)
+        # The shape is the fourth argument, but lies last here as its size varies.
+        self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
+        self.both = memoryview(values), ctypes.addressof(self._pointers)
+
+
+_slots = _ArgumentSlots()
+_write_arguments = struct.Struct(f"PPPP{_ARGUMENT_BYTES - 32}s").pack_into
+
+
+class CudaDevice:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.launcher = cache(self._launcher)  # unbounded: a graph may hold any kernel that has run
+        self.gpu = Gpu(
+            multiprocessors=self._attribute(runtime.cudaDevAttrMultiProcessorCount),
+            shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
+            clusters=cache(self._resident_clusters),
+        )
+        self._shared_bytes = self.gpu.shared_bytes
+
+    def _attribute(self, which: int) -> int:
+        return int(runtime.deviceGetAttribute(which, self.index))
+
+    def _resident_clusters(self, blocks: int) -> int:
+        if not self._attribute(_CLUSTER_LAUNCH):
+            return 0
+        with self.current():
+            probe = self._load(source.Kernel("probe", "probe", cluster=blocks))
+            return libcuda.resident_clusters(probe.ptr, blocks, self._shared_bytes)
+
+    def _load(self, kernel: source.Kernel) -> Any:
+        with installation.explained():
+            module = cupy.RawModule(
+                code=source.family_source(kernel.family) + kernel.declaration,
+                options=source.OPTIONS,
+                name_expressions=[kernel.expression],
+            )
+            function = module.get_function(kernel.expression)
+        function.max_dynamic_shared_size_bytes = self._shared_bytes
+        if kernel.cluster > PORTABLE_CLUSTER:
+            driver.funcSetAttribute(function.kernel.ptr, _LARGE_CLUSTERS, 1)
+        return function.kernel
+
+    def _launcher(self, kernel: source.Kernel) -> Launcher:
+        """Calling a RawKernel converts each argument through NumPy, which alone would make a call
+        slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
+        with self.current():
+            function, context = self._load(kernel), _current_context()
+
+        def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
+            across, down, width, height, shared, shape = size
+            values, pointers = _slots.both
+            _write_arguments(values, 0, x, y, indices, extra, shape)
+            previous = _current_context()
+            # They differ on a thread's first CUDA call, and for an array on another GPU.
+            if previous != context:
+                driver.ctxSetCurrent(context)
+            try:
+                _launch_kernel(
+                    function.ptr, across, down, 1, width, height, 1, shared, stream, pointers, 0
+                )
+            finally:
+                if previous != context:
+                    driver.ctxSetCurrent(previous)
+
+        return launch
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Unlike cupy.cuda.Device, it starts no context on the previous device."""
+        previous = _current_context()
+        runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if previous or self.index:
+                driver.ctxSetCurrent(previous)
+
+    def zero(self, address: int, nbytes: int, stream: int) -> None:
+        with self.current():
+            runtime.memsetAsync(address, 0, nbytes, stream)
+
+    def upload(self, values: NDArray[Any], address: int, stream: int, *, wait: bool) -> None:
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, stream)
+        if wait:
+            runtime.streamSynchronize(stream)
+
+    def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
+        with libcuda.beside_capture():
+            memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
+            self.upload(values, memory.ptr, stream.ptr, wait=True)
+        return memory, memory.ptr
+
+    def is_capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured, and asking about it fails during another's capture.
+        return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
+
+    def marker(self) -> "_Marker":
+        return _Marker(self)
+
+
+device = cache(CudaDevice)
+
+
+class _Marker:
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+        with device.current():
+            self._event = cupy.cuda.Event(disable_timing=True)
+
+    def place(self, stream: int) -> None:
+        with self._device.current():
+            runtime.eventRecord(self._event.ptr, stream)
+
+    def is_passed(self) -> bool:
+        return bool(self._event.done)
+
+
+def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:
+    """Compiles without loading, which works where there is no GPU. The log, if it fails."""
+    program = nvrtc.createProgram(code, "cuperm.cu", (), ())
+    try:
+        for expression in expressions:
+            nvrtc.addNameExpression(program, expression)
+        as_in_cupy = [
+            "--device-as-default-execution-space",
+            "-ftz=true",
+            f"-arch=sm_{architecture}",
+        ]
+        nvrtc.compileProgram(program, [*source.OPTIONS, *as_in_cupy])
+    except nvrtc.NVRTCError:
+        return str(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    return None

@@ -1,0 +1,87 @@
+"""What the executor needs from an array library, and from a device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from cuperm._launch.source import Kernel
+from cuperm._planning.hardware import Gpu
+
+# The grid's two extents, the block's two, the bytes of shared memory, and the shape argument
+Size = tuple[int, int, int, int, int, bytes]
+
+
+class Signature(NamedTuple):
+    """All of an array that a call depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    device: int
+    phase: int  # its address modulo SLOT
+
+
+class IrregularError(Exception):
+    """An array's values are not in a device's memory as they are. Its library must see to that."""
+
+
+class Launcher(Protocol):
+    def __call__(
+        self, size: Size, stream: int, x: int, y: int, indices: int, extra: int, /
+    ) -> None: ...
+
+
+class Marker(Protocol):
+    """A point in a stream's work."""
+
+    def place(self, stream: int) -> None: ...
+    def is_passed(self) -> bool: ...
+
+
+class Device(Protocol):
+    index: int
+    gpu: Gpu
+
+    def launcher(self, kernel: Kernel) -> Launcher: ...
+
+    def current(self) -> AbstractContextManager[None]:
+        """Within this, memory is allocated and written here."""
+
+    def zero(self, address: int, nbytes: int, stream: int) -> None: ...
+
+    def upload(self, values: NDArray[Any], address: int, stream: int, *, wait: bool) -> None:
+        """`values` has been read by the time this returns."""
+
+    def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
+        """Copies to new memory, outside the graph: its owner and address."""
+
+    def is_capturing(self, stream: int) -> bool: ...
+
+    def marker(self) -> Marker: ...
+
+
+class Library(Protocol):
+    # Whether memory that is allocated and freed during a graph capture stays the graph's
+    reserves_captured_memory: bool
+
+    def describe(self, x: Any, /) -> tuple[Any, ...]:
+        """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
+
+    def stride_unit(self, dtype: Any) -> int:
+        """In bytes. Raises for a dtype that is not plain data."""
+
+    def device(self, index: int, /) -> Device: ...
+
+    def stream(self, index: int, /) -> int:
+        """The handle of the library's current stream on a device."""
+
+    def allocator(self, index: int) -> Callable[[tuple[int, ...], tuple[int, ...], Any], Any]:
+        """What makes a C-contiguous array on a device, from its shape, item strides and dtype."""
+
+    def address(self, fresh: Any, /) -> int:
+        """Of an array from `allocator`."""
+
+    def allocate(self, nbytes: int, index: int, *, lasting: bool = False) -> tuple[Any, int]:
+        """Memory on the current stream, which if `lasting` outlives the call: owner and address."""

@@ -1,0 +1,67 @@
+"""CuPy arrays, as the executor sees them."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import cupy
+
+from cuperm._indices.fixed import Order
+from cuperm._launch import call, driver
+from cuperm._launch.protocols import Device, Library
+from cuperm._ops import rules
+from cuperm._ops.op import Op
+
+_current_device = cupy.cuda.runtime.getDevice
+
+
+class _Cupy(Library):
+    reserves_captured_memory = False
+    address = staticmethod(attrgetter("data.ptr"))
+
+    def describe(self, x: Any) -> tuple[Any, ...]:
+        memory = x.data
+        # Its memory cannot shrink under it.
+        return x.shape, x.strides, x.dtype, memory.device_id, memory.ptr, 2**63
+
+    def stride_unit(self, dtype: Any) -> int:
+        rules.check_numpy_dtype(dtype)
+        return 1
+
+    def device(self, index: int) -> Device:
+        return driver.device(index)
+
+    def stream(self, index: int) -> int:
+        stream: int = cupy.cuda.get_current_stream(index).ptr
+        return stream
+
+    def allocator(self, index: int) -> Callable[..., Any]:
+        def allocate(shape: tuple[int, ...], _: tuple[int, ...], dtype: Any) -> Any:
+            if _current_device() == index:
+                return cupy.ndarray(shape, dtype)
+            with driver.device(index).current():
+                return cupy.ndarray(shape, dtype)
+
+        return allocate
+
+    def allocate(self, nbytes: int, index: int, *, lasting: bool = False) -> tuple[Any, int]:
+        memory = self.allocator(index)((nbytes,), (1,), "u1")
+        return memory, memory.data.ptr
+
+
+_CUPY = _Cupy()
+
+
+def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
+    if op.operand or out is not None:
+        rules.check_library(cupy.ndarray, op.operand, operand, out)
+    return call.execute(_CUPY, op, x, operand, out)
+
+
+def explain(op: Op, x: Any) -> str:
+    return call.explain(_CUPY, op, x)
+
+
+def plain_indices(indices: object, x: Any) -> Order:
+    index = x.data.device_id
+    return Order.for_one_call(indices, driver.device(index).is_capturing(_CUPY.stream(index)))

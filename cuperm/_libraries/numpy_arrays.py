@@ -1,0 +1,54 @@
+"""NumPy arrays, which NumPy itself reorders."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._dynamo import untraced
+from cuperm._indices.fixed import Order
+from cuperm._layout import Layout
+from cuperm._ops import rules
+from cuperm._ops.op import Op
+
+
+class _Primitives:
+    def take(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
+        return x.take(indices, axis)
+
+    def transpose(self, x: NDArray[Any], axes: tuple[int, ...]) -> Any:
+        return x.transpose(axes).copy(order="C")
+
+    def add(self, a: NDArray[Any], b: NDArray[Any]) -> Any:
+        with np.errstate(all="ignore"):  # a GPU overflows in silence too
+            return np.asanyarray(np.add(a, b, order="C"))
+
+
+@untraced
+def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
+    _check(op, x, operand, out)
+    y = op.eager(_Primitives(), x, operand)
+    if out is None:
+        return y
+    out[...] = y
+    return out
+
+
+def explain(op: Op, x: NDArray[Any]) -> str:
+    _check(op, x, None, None)
+    return "no kernel: x is a NumPy array, so NumPy reorders it"
+
+
+def plain_indices(indices: object, x: NDArray[Any]) -> Order:
+    return Order.for_one_call(indices, is_capturing=False)
+
+
+def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:
+    rules.check_numpy_dtype(x.dtype)
+    rules.check_library(np.ndarray, op.operand, operand, out)
+    shape = op.result(x, operand)
+    if out is not None:
+        rules.check_like(x, shape, out, "out")
+        rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
+        if not out.flags.writeable:
+            raise ValueError("out is read-only; it must be writable")

@@ -1,0 +1,1 @@
+"""torch tensors, with their gradients and their tracers."""

@@ -1,0 +1,99 @@
+"""Calls that something is watching: a compiler, a tracer, a transform or a tensor subclass.
+
+They go through the operators of torch.ops.cuperm, since a direct launch would be invisible.
+Exported programs store those operators' schemas. Dynamo traces this file.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm._dynamo import is_imported, run_while_tracing
+from cuperm._indices.fixed import Order, named
+from cuperm._layout import Layout
+from cuperm._libraries.torch import tensors
+from cuperm._libraries.torch.linear import call_operator, linear_operator
+from cuperm._libraries.torch.sharding import is_dtensor, on_shards
+from cuperm._ops import rules
+from cuperm._ops.finishes import Add
+from cuperm._ops.lookups import AlongAxis, ByBuffer, ByChecked, ByOrder
+from cuperm._ops.op import Op
+from cuperm._ops.views import Transpose
+
+linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
+linear_operator(ByBuffer, "permute_by_buffer(Tensor x, Tensor indices, int axis, bool inverse)")
+linear_operator(
+    ByChecked,
+    "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)",
+    torch.Tag.cudagraph_unsafe,  # a replay would skip the host's check
+)
+linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
+linear_operator(Add, "add(Tensor a, Tensor b)")
+
+# A compiled graph holds only an order's key, and may run after its Permutation is gone.
+_compiled: set[Order] = set()
+
+
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+    tensors.check_tensor(x, "x")
+    if op.operand == "addend":
+        tensors.check_tensor(operand, "b")
+    if out is None:
+        return _fresh(op, x, operand)
+    tensors.checked_result(op, x, operand, out)
+    refuse_gradient(x, operand, out)
+    if not out.is_contiguous():
+        _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))
+    return out.copy_(_fresh(op, x, operand))
+
+
+def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
+    wanted = any(each is not None and each.requires_grad for each in (x, operand, out))
+    if wanted and torch.is_grad_enabled():
+        raise RuntimeError(
+            "out= does not support automatic differentiation, but "
+            f"{'out' if out.requires_grad else 'an input'} requires grad; call it without out="
+        )
+
+
+def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
+    if isinstance(op, AlongAxis):
+        if is_dtensor(operand):
+            operand = operand.full_tensor()
+        if is_dtensor(x):
+            return on_shards(x, op.axis, lambda shard: _fresh(op, shard, operand))
+    if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
+        y: Tensor = op.eager(tensors.TorchPrimitives(), x, operand)
+        return y
+    if op.order is None:
+        return call_operator(op, x, operand)
+    if isinstance(op, ByOrder) and op.order.one_off and is_dynamo_compiling():
+        # Compiled autograd gets here. As data, the next call's indices compile nothing.
+        return call_operator(ByChecked(*op.settings), x, torch.as_tensor(op.order.indices))
+    return call_operator(op, x, operand, _name_of(op.order))
+
+
+def _name_of(order: Order) -> str:
+    """A short key where the graph stays in this process; otherwise the indices themselves."""
+    if not is_dynamo_compiling():
+        return order.spell_out()
+    is_exporting = torch.compiler.is_exporting()
+    _prepare(order.key, is_exporting)
+    return order.text if is_exporting else order.key
+
+
+@run_while_tracing
+def _prepare(key: str, spelled_out: bool) -> bool:
+    if spelled_out:
+        named(key).spell_out()
+    else:
+        _compiled.add(named(key))
+    return True
+
+
+@run_while_tracing
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    rules.check_out_layout(Layout(shape, strides, 1, 0))
+    return True

@@ -1,0 +1,50 @@
+"""Sends a torch call the cheapest way that is right: to the kernels, autograd, or the operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm._indices.checked import checked_integer
+from cuperm._indices.fixed import Order
+from cuperm._libraries.torch import operators
+from cuperm._libraries.torch.internals import PLAIN_TYPES, is_batched_gradient, is_plain, unwrapped
+from cuperm._libraries.torch.linear import differentiably
+from cuperm._libraries.torch.tensors import explain, order_for_one_call, run
+from cuperm._ops.op import Op
+
+__all__ = ["apply", "explain", "plain_indices"]
+
+
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+    if (
+        is_dynamo_compiling()
+        or not is_plain(x)
+        or (op.operand and type(operand) not in PLAIN_TYPES)
+        or (out is not None and type(out) not in PLAIN_TYPES)
+    ):
+        return operators.apply(op, x, operand, out)
+    wants_gradient = x.requires_grad or (operand is not None and operand.requires_grad)
+    if out is None:
+        if wants_gradient and torch.is_grad_enabled():
+            return differentiably(unwrapped(x), operand, op, run, _derive)
+    elif wants_gradient or out.requires_grad:
+        operators.refuse_gradient(x, operand, out)
+    return run(op, x, operand, out)
+
+
+def _derive(op: Op, gradient: Tensor, operand: Any) -> Tensor:
+    is_watched = is_dynamo_compiling() or is_batched_gradient(gradient)
+    return (operators.apply if is_watched else apply)(op, gradient, operand, None)
+
+
+def plain_indices(indices: Any, x: Tensor) -> Order | Tensor:
+    """To a tracer they are data, and the traced program may be given others."""
+    if not is_dynamo_compiling():
+        is_watched = isinstance(indices, Tensor) and not is_plain(indices)
+        return indices if is_watched else order_for_one_call(indices, x)
+    if not isinstance(indices, (list, tuple, range)):
+        return torch.as_tensor(indices)
+    checked = [i if type(i) is int else checked_integer(i, "an index") for i in indices]
+    return torch.tensor(checked, dtype=torch.int64, device="cpu")

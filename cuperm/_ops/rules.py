@@ -1,0 +1,72 @@
+"""What every array library requires of its arguments, in the same words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cuperm._layout import Layout, overlaps_itself
+
+ITEM_SIZES = (1, 2, 4, 8, 16)
+
+
+def axis_within(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise np.exceptions.AxisError(axis, rank)
+    return axis % rank
+
+
+def check_axis(shape: Sequence[int], axis: int, length: int) -> None:
+    if shape[axis_within(len(shape), axis)] != length:
+        raise ValueError(
+            f"x has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
+            f"the permutation has {length} indices"
+        )
+
+
+def checked_axes(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
+    """`axes` counted from the front, if they name each axis once."""
+    if len(axes) != rank:
+        raise ValueError(f"axes is {tuple(axes)}; x has {rank} axes, and each must be named once")
+    from_front = tuple(axis_within(rank, axis) for axis in axes)
+    for axis in range(rank):
+        if axis not in from_front:
+            raise ValueError(f"axes is {tuple(axes)}, which repeats an axis; {axis} is missing")
+    return from_front
+
+
+def check_numpy_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject or dtype.itemsize not in ITEM_SIZES:
+        raise TypeError(
+            f"x has dtype {dtype}; its items must be plain data of 1, 2, 4, 8 or 16 bytes"
+        )
+
+
+def check_library(library: type[Any], operand: str | None, b: object, out: object) -> None:
+    for name, other, is_given in (("b", b, operand), ("out", out, out is not None)):
+        if is_given and not isinstance(other, library):
+            raise TypeError(
+                f"{name} is of type {_type_name(type(other))}; like the input, it must be a "
+                f"{_type_name(library)}"
+            )
+
+
+def check_like(x: Any, shape: tuple[int, ...], other: Any, name: str) -> None:
+    if other.dtype != x.dtype:
+        raise TypeError(f"{name} has dtype {other.dtype}; it must have the input's, {x.dtype}")
+    if tuple(other.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(other.shape)}; it must have {shape}")
+    if other.device != x.device:
+        raise ValueError(f"{name} is on device {other.device}; the input is on device {x.device}")
+
+
+def check_out_layout(layout: Layout) -> None:
+    if overlaps_itself(layout):
+        raise ValueError(
+            f"out has shape {layout.shape} and overlaps itself; "
+            "each element needs memory of its own"
+        )
+
+
+def _type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")

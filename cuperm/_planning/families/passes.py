@@ -1,0 +1,117 @@
+"""Plans and tables for kernels/passes.cu. The constants were measured on an H100."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._layout import SLOT
+from cuperm._planning import arguments
+from cuperm._planning.families import long_rows
+from cuperm._planning.hardware import WARP, Gpu
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+from cuperm._planning.sizes import ceil_div, round_up
+
+RESIDENT_THREADS, HAND = 1024, 8  # as in the kernel
+THREAD_BYTES = 128  # of a chunk, with narrow words counted as the registers that they fill
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan | None:
+    """A plan, unless the direct gather is faster."""
+    length, word = problem.permuted.extent, problem.word
+    if word >= 8 and 2 * problem.row_bytes <= gpu.l2_bytes:  # little of a sector is wasted
+        return None
+    if problem.rows * length <= gpu.multiprocessors * 8192:
+        return None
+    chunk = RESIDENT_THREADS * THREAD_BYTES // max(word, 4)
+    # A random permutation's runs have chunk * chunk / length words. Small chunks overlap better,
+    # but short runs lose by the partly written sectors at their ends.
+    long_run = 128 if word >= 4 else 64
+    if chunk > 8192 and (chunk // 2) ** 2 >= long_run * length:
+        chunk //= 2
+    while chunk * word + 2 * SLOT > gpu.shared_bytes:
+        chunk //= 2
+    # This also keeps the tables under 8 bytes an index.
+    return _plan_with(problem, gpu, chunk) if chunk**2 >= 2 * length else None
+
+
+def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> Plan:
+    tables = Deal(problem.permuted.extent, chunk)
+    threads = chunk * max(problem.word, 4) // THREAD_BYTES
+    # Once the intermediate leaves L2 anyway, the tables are better kept there.
+    band = min(problem.rows, 4) if 4 * problem.row_bytes > gpu.l2_bytes else 1
+    tasks = round_up(problem.rows, band) * tables.chunks
+    running = gpu.multiprocessors * RESIDENT_THREADS // threads
+    # A longer lead spares the settling blocks their wait, and leaves them less of L2.
+    eighths = 5 if 8 * problem.row_bytes <= gpu.l2_bytes else 3
+    lead = min(tasks, band * tables.chunks + running * eighths // 8)
+    divisors = (*arguments.divisor(band, 32), *arguments.divisor(tables.chunks, 32))
+    return Plan(
+        family="passes",
+        reason=f"a row of {problem.row_bytes:,} bytes takes {tables.chunks:,} chunks",
+        word=problem.word,
+        constants=(long_rows.rank(problem), chunk, threads, long_rows.are_ragged(problem)),
+        grid=(2 * tasks, 1),
+        block=(threads, 1),
+        shared_bytes=chunk * problem.word + 2 * SLOT,
+        shape=long_rows.packed(problem)
+        + arguments.packed(64, tables.starts[1:])
+        + arguments.packed(32, [tables.length, tasks, lead, *divisors, 0]),
+        tables=tables,
+        counters=1 + problem.rows,
+    )
+
+
+@dataclass(frozen=True)
+class Deal:
+    """A slot is a place in a sorted chunk of x, and a run its words that are bound for one chunk.
+
+    takes:  u16 for each word of y, its place in its chunk of the intermediate
+    sends:  u16 for each slot, its word's place in the chunk; one thread's HAND slots are adjacent
+    marks:  a bit for each slot, set where a run starts
+    firsts: i32 for each HAND * WARP slots, the last run that starts before them
+    shifts: i32 for each run, its place in the intermediate less its place in the sorted chunk
+    """
+
+    length: int
+    chunk: int
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.length, self.chunk)
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        slots = self.chunks * self.chunk
+        return long_rows.starts(self.length, 2 * slots, slots // 8, 4 * slots // (HAND * WARP))
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        chunk, slots = self.chunk, self.chunks * self.chunk
+        within = np.uint32(chunk - 1)  # a mask, as a chunk is a power of two
+        places = np.arange(chunk, dtype=np.uint32)
+        takes, sends = np.empty(self.length, np.uint16), np.zeros(slots, np.uint16)
+        starts_run, shifts = np.zeros(slots, bool), np.empty(slots, np.int32)
+        next_slot = np.arange(0, slots, chunk)  # in each sorted chunk of x
+
+        # A chunk of y at a time, which keeps all the scattered accesses in the CPU's cache
+        for start in range(0, self.length, chunk):
+            sources = indices[start : start + chunk].astype(np.uint32)
+            counting = places[: len(sources)]
+            arrivals = np.sort(sources & ~within | counting)
+            place, sender = (arrivals & within).astype(np.intp), arrivals // chunk
+            takes[start : start + chunk][place] = counting
+
+            firsts = np.flatnonzero(np.append(True, sender[1:] != sender[:-1]))
+            lengths, senders = np.diff(firsts, append=len(sources)), sender[firsts]
+            first_slots = next_slot[senders]
+            next_slot[senders] += lengths
+            sends[np.repeat(first_slots - firsts, lengths) + counting] = sources[place] & within
+            starts_run[first_slots] = True
+            shifts[first_slots] = start + firsts - first_slots % chunk
+
+        marks = np.packbits(starts_run, bitorder="little")
+        counts = np.bitwise_count(marks).reshape(-1, HAND * WARP // 8).sum(axis=1)
+        last_runs = (np.cumsum(counts) - counts).astype(np.int32) - 1
+        hands = sends.reshape(-1, HAND, WARP).swapaxes(1, 2)
+        return long_rows.joined(self.starts, takes, hands, marks, last_runs, shifts[starts_run])

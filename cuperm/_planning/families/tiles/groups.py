@@ -1,0 +1,82 @@
+"""Splits a problem's axes into the three groups of kernels/tiles.cu."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from cuperm._layout import LINE, SECTOR
+from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
+from cuperm._planning.sizes import gcd
+
+# A group that has reached this extent wastes little on its last, partial tile.
+LONG_ENOUGH = 2048
+WHOLE_TILES = 256  # a multiple of this has no partial tile
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each lists its fastest axis first."""
+
+    a: tuple[Axis, ...]  # contiguous in x
+    b: tuple[Axis, ...]  # contiguous in y
+    m: tuple[Axis, ...]
+    z_is_staged: bool  # an addend that is walked as x is, not as y is
+    x_alignment: int  # of the runs along A, in bytes, up to a line
+    y_alignment: int  # of the runs along B
+
+
+def extent(group: tuple[Axis, ...]) -> int:
+    return prod(axis.extent for axis in group)
+
+
+def nearness(stride: int) -> int:
+    """For sorting, fastest first. A broadcast axis is never worth following."""
+    return abs(stride) or 2**64
+
+
+def fastest(problem: Problem, stride: Callable[[Axis], int]) -> Axis:
+    return min(problem.axes or [UNIT_AXIS], key=lambda axis: nearness(stride(axis)))
+
+
+def is_transposition(problem: Problem) -> bool:
+    return fastest(problem, lambda a: a.x_stride) is not fastest(problem, lambda a: a.y_stride)
+
+
+def split(problem: Problem) -> Groups:
+    """Grows A and B by turns, until each is long or a whole number of tiles, or cannot grow."""
+    a, b = [fastest(problem, lambda a: a.x_stride)], [fastest(problem, lambda a: a.y_stride)]
+    z_is_staged = problem.adds and nearness(a[0].z_stride) < nearness(b[0].z_stride)
+    rest = [axis for axis in problem.axes if axis is not a[0] and axis is not b[0]]
+
+    def continuation(group: list[Axis]) -> Axis | None:
+        so_far, first = extent(tuple(group)), group[0]
+        if not rest or so_far >= LONG_ENOUGH or so_far % WHOLE_TILES == 0:
+            return None
+        for axis in rest:
+            follows = (
+                axis.x_stride == so_far * first.x_stride
+                if group is a
+                else axis.y_stride == so_far * first.y_stride
+            )
+            z_goes_along = (group is a) == z_is_staged
+            if follows and (not z_goes_along or axis.z_stride == so_far * first.z_stride):
+                return axis
+        return None
+
+    while growing := [(group, axis) for group in (a, b) if (axis := continuation(group))]:
+        group, axis = min(growing, key=lambda pair: extent(tuple(pair[0])))
+        group.append(axis)
+        rest = [other for other in rest if other is not axis]
+    # Following y gains up to 6%. Shorter runs of x share sectors, and longer ones gain nothing.
+    if 2 * SECTOR <= extent(tuple(a)) * problem.slice_bytes < 2048:
+        rest.sort(key=lambda axis: nearness(axis.y_stride))
+    else:
+        rest.sort(key=lambda axis: min(nearness(axis.x_stride), nearness(axis.y_stride)))
+    return Groups(
+        a=tuple(a),
+        b=tuple(b),
+        m=tuple(rest) or (Axis(1, 0, 0),),  # not UNIT_AXIS, which may stand for the permuted one
+        z_is_staged=z_is_staged,
+        x_alignment=gcd(LINE, problem.x_phase, *(axis.x_stride for axis in (*b, *rest))),
+        y_alignment=gcd(LINE, problem.y_phase, *(axis.y_stride for axis in (*a, *rest))),
+    )

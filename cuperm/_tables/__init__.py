@@ -1,1 +1,0 @@
-"""What is worked out from the indices themselves, on the host, with NumPy alone."""
