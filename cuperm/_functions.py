@@ -1,22 +1,21 @@
 """The public functions."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from cuperm._cache import Cache
 from cuperm._indices.checked import checked_integer
 from cuperm._indices.fixed import Order
-from cuperm._libraries import adapter_for, apply
+from cuperm._libraries import Array, adapter_for, apply
 from cuperm._ops.finishes import Add
 from cuperm._ops.lookups import ByChecked, ByOrder
-from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
-from cuperm._permutation import Array, Permutation
+from cuperm._permutation import Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
-_ops: OrderedDict[Any, Op] = OrderedDict()
+_transposes, _sums = Cache(), Cache()
 
 
 def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
@@ -68,8 +67,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    result: Array = apply(_ops, (Transpose, order), x, None, out)
-    return result
+    return apply(_transposes, Transpose, order, x, None, out)
 
 
 def copy(x: Array, *, out: Array | None = None) -> Array:
@@ -79,8 +77,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    result: Array = apply(_ops, (Transpose, tuple(range(getattr(x, "ndim", 0)))), x, None, out)
-    return result
+    return apply(_transposes, Transpose, tuple(range(getattr(x, "ndim", 0))), x, None, out)
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
@@ -92,5 +89,4 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    result: Array = apply(_ops, (Add,), a, b, out)
-    return result
+    return apply(_sums, lambda _: Add(), None, a, b, out)

@@ -1,11 +1,11 @@
 """A permutation as a torch module. Importing this registers cuperm's operators with torch."""
 
-from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cuperm._cache import Cache
 from cuperm._indices.checked import checked_indices, checked_integer
 from cuperm._libraries import apply
 from cuperm._libraries.torch import (
@@ -14,12 +14,11 @@ from cuperm._libraries.torch import (
 )
 from cuperm._libraries.torch.tensors import check_indices, check_tensor
 from cuperm._ops.lookups import ByBuffer
-from cuperm._ops.op import Op
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
-_ops: OrderedDict[Any, Op] = OrderedDict()
+_ops = Cache()
 
 
 class Permute(torch.nn.Module):
@@ -64,8 +63,8 @@ class Permute(torch.nn.Module):
     def _permuted(self, x: Tensor, inverse: bool) -> Tensor:
         if not isinstance(x, Tensor):
             check_tensor(x, "x")
-        y: Tensor = apply(_ops, (ByBuffer, self.axis, inverse), x, getattr(self, self._name), None)
-        return y
+        settings, indices = (self.axis, inverse), getattr(self, self._name)
+        return apply(_ops, lambda how: ByBuffer(*how), settings, x, indices, None)
 
     def reset_parameters(self) -> None:
         """Writes the order given at construction, as is needed after `to_empty`."""

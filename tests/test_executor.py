@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import Permutation, add, copy, permute, transpose
+from cuperm import Permutation, _cache, add, copy, permute, transpose
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.random_cases import random_cases
 from cuperm._launch import call
 from cuperm._layout import SLOT
-from cuperm._ops import op as ops
 from cuperm._planning.schedule import APART
 from cuperm._planning.varying import Batch, followed
 from cuperm.nn import Permute
@@ -129,7 +128,7 @@ def test_a_formula_does_not_excuse_a_bad_call():
 
 @pytest.mark.usefixtures("simulated")
 def test_a_full_cache_drops_only_its_oldest_call(monkeypatch, plans):
-    monkeypatch.setattr(ops, "MAX_CACHED", 3)
+    monkeypatch.setattr(_cache, "MAX_CACHED", 3)
     monkeypatch.setattr(call, "MAX_FORMULAS", 0)
     p = shuffled(5, seed=11)
     for rows, planned in [(1, 1), (2, 2), (3, 3), (4, 4), (2, 4), (3, 4), (4, 4), (1, 5)]:

@@ -19,7 +19,7 @@ LAYERS = [
     ["_ops", "_planning"],
     ["_piece"],
     ["_indices", "_layout"],
-    ["_dynamo"],
+    ["_cache", "_dynamo"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

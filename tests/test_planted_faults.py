@@ -1,14 +1,14 @@
 """The CPU tests bite: on an off-by-one or a missing barrier in each family, and on the executor."""
 
-from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
 
+from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
 from cuperm._launch import call as executor
 from cuperm._launch import source
-from cuperm._ops.op import Cache, Op
+from cuperm._ops.op import Op
 from tests import test_hard_inputs
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
@@ -81,14 +81,12 @@ def test_without_a_fault_those_calls_are_right(programs):
 
 @pytest.mark.usefixtures("simulated")
 def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
-    class Forgetful(OrderedDict):
+    class Forgetful(Cache):
         def get(self, key):
             alike = (k for k in self if (k[:4], k[5:9]) == (key[:4], key[5:9]))
             return next((self[k] for k in alike), None)
 
-    cache = Cache()
-    cache.calls = Forgetful()
-    monkeypatch.setattr(Op, "cache", cache)
+    monkeypatch.setattr(Op, "caches", (Forgetful(), Cache()))
     with pytest.raises(KernelError, match="misaligned"):
         test_hard_inputs.test_alignment_is_not_cached_with_the_shape("cpu", "table", (9000, 48))
 

@@ -2,14 +2,13 @@
 
 import base64
 import hashlib
-from collections import OrderedDict
 from functools import cached_property, lru_cache
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._cache import Cache
 from cuperm._dynamo import untraced
 from cuperm._indices import recognise
 from cuperm._indices.checked import checked_indices
@@ -18,11 +17,7 @@ from cuperm._indices.structure import Structure
 SEARCHED_LENGTH = 1024  # up to here, no structure beats the plain indices
 
 
-class Tables(dict[Any, Any]):
-    """What the launcher has made of some indices."""
-
-
-_tables: WeakValueDictionary[str, Tables] = WeakValueDictionary()
+_tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
 _by_name: WeakValueDictionary[str, "Order"] = WeakValueDictionary()
 
 
@@ -35,8 +30,8 @@ class Order:
         self.length, self.specialize, self.one_off = len(indices), specialize, one_off
         # Two ways for a traced program to name this order; see `named`.
         self.key = self.text = ""
-        self.caches: OrderedDict[Any, Any] = OrderedDict()  # of the operations that use it
-        self.tables = Tables()
+        self.caches = Cache()  # of the operations that use it
+        self.tables = Cache()  # what the launcher has made of the indices
         if not one_off:
             self.key = f"key:{int(specialize)}{hashlib.sha256(self.indices.data).hexdigest()[:32]}"
             # An inverse shares these rather than the order itself, which would make a cycle.

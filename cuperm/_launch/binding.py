@@ -19,7 +19,7 @@ _ARRAYS = ("x", "y", "operand")
 def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:
     """What runs the program, and apart from that its sizes, which may follow the batch size."""
     launchers = [device.launcher(kernel) for kernel in source.kernels(program, op.applied)]
-    is_warm = op.order is not None and any(each.calls for each in [*op.order.caches.values()])
+    is_warm = op.order is not None and any(calls for calls, _ in [*op.order.caches.values()])
     tables: dict[int, DeviceTable] = {}
     for number, table in enumerate(program.tables):
         if not (indices := source.Indices.of(op.applied, table)).are_compiled_in:

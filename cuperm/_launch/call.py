@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from cuperm._cache import MAX_CACHED
 from cuperm._launch import source
 from cuperm._launch.binding import Run, bind
-from cuperm._launch.protocols import IrregularError, Library, Signature
+from cuperm._launch.protocols import Library, Signature
 from cuperm._layout import SLOT, Layout, dense_strides
 from cuperm._ops import rules
-from cuperm._ops.op import MAX_CACHED, Op, remember
+from cuperm._ops.op import Op
 from cuperm._piece import Piece
 from cuperm._planning.program import Program
 from cuperm._planning.schedule import APART, schedule
@@ -51,10 +52,12 @@ def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
         shape, strides, dtype, device, y_at, y_room = library.describe(out)
         near = 0 if y_at == x_at else None, 0 if y_at == z_at else None
         key += shape, strides, dtype, device, y_at % SLOT, near
-    call: Call = op.cache.calls.get(key) or _new_call(library, op, key)
+    call = op.caches[0].get(key) or _new_call(library, op, key)
+    if call is None:
+        return library.irregular(op, x, operand, out)
     x_begin, x_end, z_begin, z_end, y_begin, y_end = call.spans
     if (x_end and x_end > x_room) or (z_end and z_end > z_room) or (y_end and y_end > y_room):
-        raise IrregularError
+        return library.irregular(op, x, operand, out)
     if out is None:
         out = call.allocate(*call.result)
         y_at = library.address(out)
@@ -67,7 +70,7 @@ def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
         )
         if actual != near:
             key = *key[:-1], actual
-            call = op.cache.calls.get(key) or _new_call(library, op, key)
+            call = op.caches[0].get(key) or _new_call(library, op, key)
     call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
     return out
 
@@ -79,23 +82,26 @@ def explain(library: Library, op: Op, x: Any) -> str:
 
 
 def _new_call(library: Library, op: Op, key: Key) -> Any:
-    cache = op.cache
+    if None in key[::5]:
+        return None
+    calls, formulas = op.caches
     for n in key[0]:
         if n > 1:
-            for formula in cache.formulas.get(_pattern(key, n), ()):
+            for formula in formulas.get(_pattern(key, n), ()):
                 if call := formula(n):
-                    return remember(cache.calls, key, call)
+                    return calls.add(key, call)
     patterns = {_pattern(key, n): n for n in key[0] if n > 1}
     for pattern, n in patterns.items():
-        known = cache.formulas.get(pattern)  # a second size shows which extent is the batch
+        known = formulas.get(pattern)  # a second size shows which extent is the batch
         is_wanted = known is not None and len(known) < MAX_FORMULAS
         if is_wanted and (formula := _formula(library, op, key, Batch(n))):
-            remember(cache.formulas, pattern, [*(known or ()), formula])
-            return remember(cache.calls, key, formula(n))
+            known.append(formula)
+            return calls.add(key, formula(n))
     call = _bound(library, op, key, _schedule_once)
     for pattern in patterns:
-        remember(cache.formulas, pattern, cache.formulas.get(pattern, []))
-    return remember(cache.calls, key, call)
+        if pattern not in formulas:
+            formulas.add(pattern, [])
+    return calls.add(key, call)
 
 
 def _pattern(key: Key, n: int) -> Key:

@@ -23,21 +23,11 @@ class Signature(NamedTuple):
     phase: int  # its address modulo SLOT
 
 
-class IrregularError(Exception):
-    """An array's values are not in a device's memory as they are. Its library must see to that."""
+# What describes an array whose values are not in a device's memory as they are
+IRREGULAR = None, None, None, None, 0, 0
 
-
-class Launcher(Protocol):
-    def __call__(
-        self, size: Size, stream: int, x: int, y: int, indices: int, extra: int, /
-    ) -> None: ...
-
-
-class Marker(Protocol):
-    """A point in a stream's work."""
-
-    def place(self, stream: int) -> None: ...
-    def is_passed(self) -> bool: ...
+# Takes a Size, the stream, and the addresses of x, y, the indices and one more array
+Launcher = Callable[[Size, int, int, int, int, int], None]
 
 
 class Device(Protocol):
@@ -59,7 +49,8 @@ class Device(Protocol):
 
     def is_capturing(self, stream: int) -> bool: ...
 
-    def marker(self) -> Marker: ...
+    def marker(self) -> Any:
+        """A point in a stream's work, with `place(stream)` and `is_passed()`."""
 
 
 class Library(Protocol):
@@ -68,6 +59,10 @@ class Library(Protocol):
 
     def describe(self, x: Any, /) -> tuple[Any, ...]:
         """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
+
+    def irregular(self, op: Any, x: Any, operand: Any, out: Any) -> Any:
+        """Takes over a call in which an array is IRREGULAR, or has too little memory."""
+        raise ValueError("an array's values are not in its memory")
 
     def stride_unit(self, dtype: Any) -> int:
         """In bytes. Raises for a dtype that is not plain data."""

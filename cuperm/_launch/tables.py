@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
+from typing import Any
 
-from cuperm._launch.protocols import Device, Library, Marker
+from cuperm._launch.protocols import Device, Library
 from cuperm._launch.source import Indices
 
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
@@ -12,7 +13,7 @@ PER_THREAD_STREAM = 2  # cudaStreamPerThread
 captured: list[object] = []
 
 # The memory of dropped tables that another stream may still be reading.
-_retired: deque[tuple[object, list[Marker]]] = deque()
+_retired: deque[tuple[object, list[Any]]] = deque()
 
 
 class DeviceTable:
@@ -25,7 +26,7 @@ class DeviceTable:
     _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
 
     def __init__(self, indices: Indices, library: Library, device: Device, is_warm: bool) -> None:
-        self._markers: dict[tuple[int, int], Marker] = {}
+        self._markers: dict[tuple[int, int], Any] = {}
         self._device = device
         self._is_captured = False
         stream = library.stream(device.index)

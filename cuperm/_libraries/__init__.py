@@ -1,40 +1,32 @@
 """Finds the module that applies operations to an array. Only that module imports the library."""
 
-from collections import OrderedDict
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
+from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling, is_imported
-from cuperm._ops.op import Op, remember
+from cuperm._ops.op import Op
+
+Array = TypeVar("Array")
+
+appliers: dict[type, Any] = {}
 
 
-class Adapter(Protocol):
-    def apply(self, op: Op, x: Any, operand: Any, out: Any) -> Any: ...
-    def explain(self, op: Op, x: Any) -> str: ...
-
-    def plain_indices(self, indices: Any, x: Any) -> Any:
-        """An Order for this one call, or the operand of a `ByChecked`."""
-
-
-_adapters: dict[type, Adapter] = {}
-
-
-def apply(ops: OrderedDict[Any, Op], how: tuple[Any, ...], x: Any, operand: Any, out: Any) -> Any:
-    """`how` is an Op's class and arguments. `ops` keeps it, with the cache that it has found."""
+def apply(
+    ops: Cache, make: Callable[[Any], Op], how: Any, x: Array, operand: Any, out: Any
+) -> Array:
+    """Applies `make(how)`, which `ops` keeps together with the caches that it has found."""
     if is_compiling():  # the compiler would guard on the caches, and start over as they fill
-        return _find_adapter(x).apply(how[0](*how[1:]), x, operand, out)
-    op = ops.get(how) or remember(ops, how, how[0](*how[1:]))
-    return (_adapters.get(type(x)) or adapter_for(x)).apply(op, x, operand, out)
+        return adapter_for(x).apply(make(how), x, operand, out)  # type: ignore[no-any-return]
+    function = appliers.get(type(x)) or appliers.setdefault(type(x), adapter_for(x).apply)
+    return function(ops.get(how) or ops.add(how, make(how)), x, operand, out)  # type: ignore[no-any-return]
 
 
-def adapter_for(x: object) -> Adapter:
-    if is_compiling():
-        return _find_adapter(x)
-    return _adapters.get(type(x)) or _adapters.setdefault(type(x), _find_adapter(x))
-
-
-def _find_adapter(x: object) -> Adapter:
+def adapter_for(x: object) -> Any:
+    """It has `apply(op, x, operand, out)`, `explain(op, x)`, and `plain_indices(indices, x)`, which
+    gives an Order for one call or else the operand of a `ByChecked`."""
     if is_imported("torch"):
         import torch
 

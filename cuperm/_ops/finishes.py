@@ -4,7 +4,7 @@ from typing import Any
 
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Array, Op, Primitives, Shape
+from cuperm._ops.op import Array, Op, Primitives
 from cuperm._piece import Finish, Piece
 
 _NUMBER_TYPES = {
@@ -18,7 +18,7 @@ _NUMBER_TYPES = {
 class Add(Op):
     operand = "addend"
 
-    def result(self, a: Array, b: Array) -> Shape:
+    def result(self, a: Array, b: Array) -> tuple[int, ...]:
         rules.check_like(a, tuple(a.shape), b, "b")
         _number_type(a.dtype)
         return tuple(a.shape)
@@ -30,6 +30,9 @@ class Add(Op):
 
     def eager(self, library: Primitives, a: Any, b: Any) -> Any:
         return library.add(a, b)
+
+    def adjoint(self) -> None:
+        return None
 
     def batched(self, rank: int) -> Op:
         return self

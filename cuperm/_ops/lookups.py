@@ -5,17 +5,13 @@ from typing import Any
 from cuperm._indices.fixed import Order
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Array, Op, Primitives, Shape
+from cuperm._ops.op import Array, Op, Primitives
 from cuperm._piece import Lookup, Piece
 
 
 class AlongAxis(Op):
     def __init__(self, axis: int, inverse: bool) -> None:
-        self.axis, self.inverse = axis, inverse
-
-    @property
-    def settings(self) -> tuple[int, bool]:
-        return self.axis, self.inverse
+        self.axis, self.inverse = self.settings = axis, inverse
 
     def adjoint(self) -> Op:
         return self._with(self.axis, not self.inverse)
@@ -33,7 +29,8 @@ class ByOrder(AlongAxis):
     order: Order
 
     def __init__(self, order: Order, axis: int, inverse: bool) -> None:
-        self.order, self.axis, self.inverse = order, axis, inverse
+        super().__init__(axis, inverse)
+        self.order = order
 
     def _with(self, axis: int, inverse: bool) -> Op:
         return ByOrder(self.order, axis, inverse)
@@ -42,7 +39,7 @@ class ByOrder(AlongAxis):
     def applied(self) -> Order:
         return self.order.inverse if self.inverse else self.order
 
-    def result(self, x: Array, operand: None) -> Shape:
+    def result(self, x: Array, operand: None) -> tuple[int, ...]:
         rules.check_axis(x.shape, self.axis, self.order.length)
         return tuple(x.shape)
 
@@ -58,7 +55,7 @@ class ByBuffer(AlongAxis):
 
     operand = "indices"
 
-    def result(self, x: Array, indices: Array) -> Shape:
+    def result(self, x: Array, indices: Array) -> tuple[int, ...]:
         rules.check_axis(x.shape, self.axis, indices.shape[0])
         return tuple(x.shape)
 

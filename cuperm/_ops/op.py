@@ -1,28 +1,15 @@
 """One value for each thing that can be done to an array. Every layer takes it as it is."""
 
-from collections import OrderedDict
+from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol
 
+from cuperm._cache import Cache
 from cuperm._indices.fixed import Order
 from cuperm._layout import Layout
 from cuperm._piece import Piece
 
-MAX_CACHED = 1024  # entries of each cache
-
-Shape = tuple[int, ...]
-Value = TypeVar("Value")
-
-
-class Array(Protocol):
-    """An array, or the description of one."""
-
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-    @property
-    def device(self) -> Any: ...
+Array = Any  # an array, or anything with its shape, dtype and device
 
 
 class Primitives(Protocol):
@@ -33,62 +20,42 @@ class Primitives(Protocol):
     def add(self, a: Any, b: Any) -> Any: ...
 
 
-class Cache:
-    """What the executor has prepared for an operation."""
-
-    def __init__(self) -> None:
-        self.calls: OrderedDict[Any, Any] = OrderedDict()
-        self.formulas: OrderedDict[Any, list[Any]] = OrderedDict()
+_caches = Cache()  # of the operations without fixed indices
 
 
-_caches: OrderedDict[Any, Cache] = OrderedDict()  # of the operations without fixed indices
-
-
-class Op:
+class Op(ABC):
     """A linear function of x, or of x and an addend. torch.compile traces making one."""
 
     operand: ClassVar[Literal["addend", "indices", None]] = None  # what a second array is to it
     order: Order | None = None  # its fixed indices
+    settings: tuple[Any, ...] = ()  # all else that it was made from
 
-    @property
-    def settings(self) -> tuple[Any, ...]:
-        """What it was made from, after any order."""
-        return ()
-
-    def result(self, x: Array, operand: Any) -> Shape:
+    @abstractmethod
+    def result(self, x: Array, operand: Array, /) -> tuple[int, ...]:
         """The result's shape. Raises if the arrays do not suit it."""
-        raise NotImplementedError
 
-    def lower(self, x: Layout, operand: Any, y: Layout, dtype: object) -> Piece:
+    @abstractmethod
+    def lower(self, x: Layout, operand: Any, y: Layout, dtype: object, /) -> Piece:
         """The work for the kernels, given the layouts of arrays that suit it."""
-        raise NotImplementedError
 
-    def eager(self, library: Primitives, x: Any, operand: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def eager(self, library: Primitives, x: Any, operand: Any, /) -> Any: ...
 
-    def adjoint(self) -> "Op":
-        """What its backward pass applies to the gradient."""
-        raise NotImplementedError
+    @abstractmethod
+    def adjoint(self) -> "Op | None":
+        """What its backward pass applies to the gradient; None if both terms get that as it is."""
 
+    @abstractmethod
     def batched(self, rank: int) -> "Op":
         """The same for a stack of arrays of this rank."""
-        raise NotImplementedError
 
     @property
     def applied(self) -> Order | None:
-        """The indices that a piece's lookup stands for."""
+        """The indices that its piece's lookup stands for."""
         return self.order
 
     @cached_property
-    def cache(self) -> Cache:
-        """Equal operations share it, and it is freed with their indices."""
-        caches = self.order.caches if self.order else _caches
-        key = type(self), self.settings
-        return caches.get(key) or remember(caches, key, Cache())
-
-
-def remember(cache: OrderedDict[Any, Value], key: object, value: Value) -> Value:
-    cache[key] = value
-    if len(cache) > MAX_CACHED:
-        cache.popitem(last=False)
-    return value
+    def caches(self) -> tuple[Cache, Cache]:
+        """The executor's calls and formulas. Equal operations share them, until the indices go."""
+        owner, key = self.order.caches if self.order else _caches, (type(self), self.settings)
+        return owner.get(key) or owner.add(key, (Cache(), Cache()))  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from typing import Any
 
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Array, Op, Primitives, Shape
+from cuperm._ops.op import Array, Op, Primitives
 from cuperm._piece import Piece
 
 
@@ -14,12 +14,9 @@ class Transpose(Op):
 
     def __init__(self, axes: Sequence[int]) -> None:
         self.axes = tuple(axes)
+        self.settings = (self.axes,)
 
-    @property
-    def settings(self) -> tuple[tuple[int, ...]]:
-        return (self.axes,)
-
-    def result(self, x: Array, operand: None) -> Shape:
+    def result(self, x: Array, operand: None) -> tuple[int, ...]:
         return tuple([x.shape[axis] for axis in rules.checked_axes(len(x.shape), self.axes)])
 
     def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:

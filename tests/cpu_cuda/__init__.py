@@ -10,6 +10,7 @@ import pytest
 from cuperm import _libraries
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after, call_of
+from cuperm._libraries import numpy_arrays
 from cuperm._libraries.torch import tensors
 from tests.cpu_cuda.device import CpuDevice, KernelError
 from tests.cpu_cuda.libraries import SimulatedNumpy, SimulatedTorch
@@ -23,7 +24,10 @@ def simulating(programs, gpu, backwards=False):
     device = CpuDevice(programs, gpu, backwards)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "library", SimulatedTorch(device))
-        patch.setitem(_libraries._adapters, np.ndarray, SimulatedNumpy(device))
+        arrays = SimulatedNumpy(device)
+        patch.setitem(_libraries.appliers, np.ndarray, arrays.apply)
+        for name in ("apply", "explain", "plain_indices"):
+            patch.setattr(numpy_arrays, name, getattr(arrays, name))
         yield device
 
 

@@ -7,6 +7,7 @@ import torch
 
 from cuperm._indices.fixed import Order
 from cuperm._launch import call
+from cuperm._launch.protocols import IRREGULAR
 from cuperm._layout import Layout
 from cuperm._libraries.torch.tensors import TorchLibrary
 from cuperm._ops import rules
@@ -20,6 +21,8 @@ class _OnCpuDevice:
 
     def describe(self, x):
         shape, strides, dtype, _, address, room = self.describe_itself(x)
+        if shape is None:
+            return IRREGULAR
         in_bytes = tuple(self.stride_unit(dtype) * stride for stride in strides)
         begin, end = Layout(tuple(shape), in_bytes, dtype.itemsize, 0).span
         self._device.allow(x, address + begin, address + min(end, room))

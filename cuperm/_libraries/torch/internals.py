@@ -27,6 +27,7 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # Autograd's stand-in for zeros, which has no memory either
 is_zero_tensor = Tensor._is_zerotensor
 
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack

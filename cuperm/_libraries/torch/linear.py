@@ -37,9 +37,9 @@ class Reorder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.op.operand == "addend":
+        if (adjoint := ctx.op.adjoint()) is None:
             return gradient, gradient, None, None, None
-        return ctx.derive(ctx.op.adjoint(), gradient, ctx.indices), None, None, None, None
+        return ctx.derive(adjoint, gradient, ctx.indices), None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, of_operand: Tensor | None, *_: None) -> Any:
@@ -69,7 +69,7 @@ def linear_operator(kind: type[Op], schema: str, *tags: torch.Tag) -> None:
             return kind(named(rest[0]), *rest[1:]), None, rest[0]  # type: ignore[call-arg]
         return kind(*rest), None, ""
 
-    def kernel(x: Tensor, *rest: Any) -> Tensor:
+    def kernel(x: Tensor, *rest: Any) -> Any:
         op, operand, _ = parsed(rest)
         return tensors.run(op, x, operand)
 

@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from cuperm._indices.checked import checked_integer
 from cuperm._indices.fixed import Order
-from cuperm._libraries.torch import operators
+from cuperm._launch.call import execute
+from cuperm._libraries.torch import operators, tensors
 from cuperm._libraries.torch.internals import PLAIN_TYPES, is_batched_gradient, is_plain, unwrapped
 from cuperm._libraries.torch.linear import differentiably
 from cuperm._libraries.torch.tensors import explain, order_for_one_call, run
@@ -17,7 +18,7 @@ from cuperm._ops.op import Op
 __all__ = ["apply", "explain", "plain_indices"]
 
 
-def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
     if (
         is_dynamo_compiling()
         or not is_plain(x)
@@ -25,16 +26,20 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
         or (out is not None and type(out) not in PLAIN_TYPES)
     ):
         return operators.apply(op, x, operand, out)
-    wants_gradient = x.requires_grad or (operand is not None and operand.requires_grad)
-    if out is None:
-        if wants_gradient and torch.is_grad_enabled():
+    if (
+        x.requires_grad
+        or (operand is not None and operand.requires_grad)
+        or (out is not None and out.requires_grad)
+    ) and torch.is_grad_enabled():
+        if out is None:
             return differentiably(unwrapped(x), operand, op, run, _derive)
-    elif wants_gradient or out.requires_grad:
         operators.refuse_gradient(x, operand, out)
+    if operand is None and out is None:  # as `run` would, a frame later
+        return execute(tensors.library, op, x, None, None)
     return run(op, x, operand, out)
 
 
-def _derive(op: Op, gradient: Tensor, operand: Any) -> Tensor:
+def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
     is_watched = is_dynamo_compiling() or is_batched_gradient(gradient)
     return (operators.apply if is_watched else apply)(op, gradient, operand, None)
 

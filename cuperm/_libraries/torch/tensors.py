@@ -13,7 +13,8 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from cuperm._indices.fixed import Order
 from cuperm._launch import call
-from cuperm._launch.protocols import Device, IrregularError, Library
+from cuperm._launch.call import execute
+from cuperm._launch.protocols import IRREGULAR, Device, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch import internals
 from cuperm._libraries.torch.dlpack import capsule_address
@@ -35,7 +36,7 @@ class TorchLibrary(Library):
     def describe(self, x: Tensor) -> tuple[Any, ...]:
         dtype = x.dtype
         if not self.has_kernels(x) or x.is_neg() or (dtype.is_complex and x.is_conj()):
-            raise IrregularError
+            return IRREGULAR
         try:
             try:
                 capsule = to_dlpack(x)
@@ -46,10 +47,18 @@ class TorchLibrary(Library):
             storage = x.untyped_storage()
             start = storage.data_ptr()
         except (BufferError, RuntimeError):
-            raise IrregularError from None
+            return IRREGULAR
         address = capsule_address(capsule)
         room = start and start + storage.nbytes() - address
         return x.shape, x.stride(), dtype, x.get_device(), address, room
+
+    def irregular(self, op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
+        x, operand = _regular(op, x, operand, out)
+        if not self.has_kernels(x):
+            return _without_kernels(op, x, operand, out)
+        if out is not None and (out.is_conj() or out.is_neg()):
+            return _copied(execute(self, op, x, operand, None), out)
+        return execute(self, op, x, operand, out)
 
     def stride_unit(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
@@ -74,31 +83,17 @@ class TorchLibrary(Library):
 library = TorchLibrary()
 
 
-def run(op: Op, x: Tensor, operand: Any, out: Tensor | None = None) -> Tensor:
+def run(op: Op, x: Tensor, operand: Any, out: Tensor | None = None) -> Any:
     if op.operand == "indices":
         if isinstance(op, ByChecked):
             return run(ByOrder(order_for_one_call(operand, x), *op.settings), x, None, out)
         operand = _as_buffer(operand, x)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
-    try:
-        y = call.execute(library, op, x, operand, out)
-    except IrregularError:
-        y = None  # so that an error below does not cite this one
-    if y is None:
-        y = _run_irregular(op, x, operand, out)
+    y = execute(library, op, x, operand, out)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    return y  # type: ignore[no-any-return]
-
-
-def _run_irregular(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
-    x, operand = _regular(op, x, operand, out)
-    if not library.has_kernels(x):
-        return _without_kernels(op, x, operand, out)
-    if out is not None and (out.is_conj() or out.is_neg()):
-        return _copied(call.execute(library, op, x, operand, None), out)
-    return call.execute(library, op, x, operand, out)
+    return y
 
 
 def explain(op: Op, x: Tensor) -> str:
