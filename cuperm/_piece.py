@@ -19,7 +19,7 @@ class Finish(NamedTuple):
     """The operand is added to what was moved."""
 
     addend: Layout
-    number: str  # a type of kernels/sums.cuh
+    number: str  # a type of kernels/finishes.cuh
 
 
 class Piece(NamedTuple):

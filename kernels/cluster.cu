@@ -9,7 +9,7 @@
 // The tables are as large as the row, so a cluster loads them into registers once and then takes
 // row after row, while the copy engine keeps a ring of STAGES pieces ahead of it.
 #include "chunks.cuh"
-#include "orders.cuh"
+#include "lookups.cuh"
 
 // cuperm/_planning/families/cluster.py describes the tables.
 template <int RANK>
@@ -61,13 +61,13 @@ __device__ __forceinline__ void keep_packed(Pack<u16, COUNT> (&packs)[SIZE]) {
 // ITEMS:  packs of a piece that a thread sends.
 // STEPS:  packs of a chunk that a thread stores.
 // RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
-template <class Word, class Order, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
+template <class Word, class Lookup, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
           int STEPS, int STAGES, bool RAGGED>
 __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     cluster(const char* x, char* y, const void* planned,
             const __grid_constant__ ClusterShape<RANK> shape) {
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
-  const char* tables = (const char*)Order::table(planned);
+  const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
   const u32 first_row = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
   const int start = block * shape.chunk, words = min(shape.chunk, shape.length - start);

@@ -4,7 +4,8 @@
 // few rows to fill the GPU with one block a row. Threads follow the output, so stores coalesce;
 // loads are scattered and rely on the caches.
 #include "axes.cuh"
-#include "orders.cuh"
+#include "finishes.cuh"
+#include "lookups.cuh"
 
 template <class Int, int RANK>
 struct GatherShape {
@@ -14,24 +15,25 @@ struct GatherShape {
 };
 
 // The indices of one pack, out of `packs` along the permuted axis.
-template <class Order, class Int, int PACK>
+template <class Lookup, class Int, int PACK>
 __device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
                                         Int (&sources)[PACK]) {
-  if constexpr (Order::IS_TABLE) {
+  if constexpr (Lookup::IS_TABLE) {
     const auto entries =
-        Pack<typename Order::Index, PACK>::load(Order::table(indices) + pack * PACK);
+        Pack<typename Lookup::Index, PACK>::load(Lookup::table(indices) + pack * PACK);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) sources[k] = entries.word[k];
   } else {
 #pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = Order::at(indices, pack * PACK + k, packs * PACK);
+    for (int k = 0; k < PACK; ++k) sources[k] = Lookup::at(indices, pack * PACK + k, packs * PACK);
   }
 }
 
 // axes[AXIS] is the permuted one; a copy or a sum has -1. PACK > 1 only if it is contiguous in y.
-template <class Word, class Order, class Int, int RANK, int AXIS, int PACK, int ITEMS>
+template <class Word, class Lookup, class Finish, class Int, int RANK, int AXIS, int PACK,
+          int ITEMS>
 __global__ void gather(const char* x, char* y, const void* indices,
-                       const GatherShape<Int, RANK> shape) {
+                       const GatherShape<Int, RANK> shape, const char* z) {
   const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
   Pack<Word, PACK> packs[ITEMS];
   Int to[ITEMS];
@@ -41,13 +43,13 @@ __global__ void gather(const char* x, char* y, const void* indices,
     const auto place = locate(min(first + item * threads, shape.packs - 1), shape.axes);
     Int sources[PACK] = {};
     if constexpr (AXIS >= 0)
-      look_up<Order>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, sources);
+      look_up<Lookup>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, sources);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) {
       packs[item].word[k] = __ldg((const Word*)(x + (place.x + sources[k] * shape.x_step)));
     }
-    if constexpr (Order::ADDS) {
-      packs[item] = Order::sum(packs[item], Pack<Word, PACK>::load((const char*)indices + place.z));
+    if constexpr (Finish::ADDS) {
+      packs[item] = Finish::sum(packs[item], Pack<Word, PACK>::load(z + place.z));
     }
     to[item] = place.y;
   }

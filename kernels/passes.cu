@@ -10,7 +10,7 @@
 // block gets its task from a ticket, and waits only for lower tickets, which running blocks hold:
 // no schedule can deadlock.
 #include "chunks.cuh"
-#include "orders.cuh"
+#include "lookups.cuh"
 
 // cuperm/_planning/families/passes.py describes the tables.
 template <int RANK>
@@ -56,13 +56,13 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
 // CHUNK:  in words.
 // RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
 // `counters` are zero at the launch: the tickets, then the chunks dealt in each row.
-template <class Word, class Order, int RANK, int CHUNK, int THREADS, bool RAGGED>
+template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, bool RAGGED>
 __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     passes(const char* x, char* y, const void* planned,
            const __grid_constant__ PassesShape<RANK> shape, u32* counters) {
   constexpr int WORD = sizeof(Word), STEPS = CHUNK * WORD / 16 / THREADS;
   constexpr int HANDS = CHUNK / HAND / THREADS;
-  const char* tables = (const char*)Order::table(planned);
+  const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x;
 
   i32* ticket = (i32*)(shared_memory() + CHUNK * WORD + 16);

@@ -10,7 +10,7 @@
 //
 // With too few tiles to fill the GPU, gridDim.y blocks load the same tile and each writes a part.
 #include "axes.cuh"
-#include "orders.cuh"
+#include "lookups.cuh"
 #include "ptx.cuh"
 
 // What does not depend on the batch size.
@@ -63,12 +63,13 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
   }
 }
 
-// A look-up finds the bytes in the tile that PACK words of the output, from `word` on, come from.
-// `fetch` only starts loading indices and `resolve` uses them, so that the wait can be hidden.
+// Each of these finds the bytes in the tile that PACK words of the output, from `word` on, come
+// from. `fetch` only starts loading indices and `resolve` uses them, so that the wait can be
+// hidden.
 
 // For rows that are whole packs: one wide load has a pack's indices.
 template <class Word, class Index, int PACK>
-struct AlignedLookup {
+struct AlignedSources {
   Pack<Index, PACK> indices;
 
   __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
@@ -83,7 +84,7 @@ struct AlignedLookup {
 
 // For other rows of at least a pack, where a pack starts anywhere and may end in the next row.
 template <class Word, class Index, int PACK>
-struct RaggedLookup {
+struct RaggedSources {
   UnalignedPack<Index, PACK> covering;
 
   __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
@@ -104,7 +105,7 @@ struct RaggedLookup {
 
 // For indices that each select SLICE words (or more, if SLICE is PACK), and for the shortest rows.
 template <class Word, class Index, int PACK, int SLICE>
-struct SliceLookup {
+struct SliceSources {
   static constexpr int SLICES = (PACK + 2 * SLICE - 2) / SLICE;  // that a pack may touch
   int indices[SLICES];
 
@@ -132,10 +133,10 @@ struct SliceLookup {
 };
 
 template <class Word, class Index, int PACK, int SLICE, bool RAGGED>
-__device__ __forceinline__ auto make_lookup() {
-  if constexpr (SLICE > 0) return SliceLookup<Word, Index, PACK, SLICE>{};
-  else if constexpr (RAGGED) return RaggedLookup<Word, Index, PACK>{};
-  else return AlignedLookup<Word, Index, PACK>{};
+__device__ __forceinline__ auto make_sources() {
+  if constexpr (SLICE > 0) return SliceSources<Word, Index, PACK, SLICE>{};
+  else if constexpr (RAGGED) return RaggedSources<Word, Index, PACK>{};
+  else return AlignedSources<Word, Index, PACK>{};
 }
 
 // PACK:    words in a store.
@@ -145,14 +146,14 @@ __device__ __forceinline__ auto make_lookup() {
 // RAGGED:  rows of y do not all start on a pack. A tile is then one run of y, and the words before
 //          its first aligned pack and after its last are stored singly.
 // TILE:    the Tile's fields, when the permutation is compiled in. Most arithmetic then folds away.
-template <class Word, class Order, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED,
+template <class Word, class Lookup, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED,
           i32... TILE>
 __global__ void __launch_bounds__(1024)
     rows(const char* x, char* y, const void* indices, const RowsShape<RANK> shape) {
-  using Index = typename Order::Index;
+  using Index = typename Lookup::Index;
   const Tile tile = sizeof...(TILE) ? Tile{TILE...} : shape.tile;
   __builtin_assume(threadIdx.x < tile.width);
-  const auto* table = Order::table(indices);
+  const auto* table = Lookup::table(indices);
   const auto place = locate<i64>(blockIdx.x, shape.tiles);
   const int rows =
       tile.rows == 1 ? 1 : min((i64)tile.rows, shape.rows - place.coordinate[0] * tile.rows);
@@ -166,10 +167,10 @@ __global__ void __launch_bounds__(1024)
   // In one pass, the block writes COLUMNS steps of each band.
   const int step = tile.width * PACK, pass = COLUMNS * step;
   int first = (band_words > pass ? blockIdx.y * pass : 0) + threadIdx.x * PACK;
-  decltype(make_lookup<Word, Index, PACK, SLICE, RAGGED>()) lookups[COLUMNS];
+  decltype(make_sources<Word, Index, PACK, SLICE, RAGGED>()) columns[COLUMNS];
   const auto fetch = [&](int word) {
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) lookups[c].fetch(head + word + c * step, table, tile);
+    for (int c = 0; c < COLUMNS; ++c) columns[c].fetch(head + word + c * step, table, tile);
   };
 
   fetch(first);
@@ -181,7 +182,7 @@ __global__ void __launch_bounds__(1024)
   while (first < band_words) {
     int sources[COLUMNS][PACK];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) lookups[c].resolve(head + first + c * step, sources[c], tile);
+    for (int c = 0; c < COLUMNS; ++c) columns[c].resolve(head + first + c * step, sources[c], tile);
     const int next = band_words > pass ? first + gridDim.y * pass : band_words;
     if (next < band_words) fetch(next);
 #pragma unroll 1
@@ -205,10 +206,10 @@ __global__ void __launch_bounds__(1024)
     const int ends = head + (words - head) % PACK;
     if (thread < ends && blockIdx.y == 0) {
       const int word = thread < head ? thread : words - (ends - thread);
-      SliceLookup<Word, Index, 1, 1> lookup;
+      SliceSources<Word, Index, 1, 1> single;
       int source[1];
-      lookup.fetch(word, table, tile);
-      lookup.resolve(word, source, tile);
+      single.fetch(word, table, tile);
+      single.resolve(word, source, tile);
       out[word] = *(const Word*)(staged + source[0]);
     }
   }

@@ -7,7 +7,7 @@
 // are out of step: a thread loads the two aligned slots that cover its bytes and shifts them
 // together, and the slots at a slice's two ends are stored word by word.
 #include "axes.cuh"
-#include "orders.cuh"
+#include "lookups.cuh"
 
 template <class Int, int RANK>
 struct SlicesShape {
@@ -51,7 +51,7 @@ __device__ __forceinline__ Slot mirrored(Slot slot) {
 
 // axes[AXIS] is the permuted one; a copy has -1.
 // If MIRRORED is not 0, a slice runs backwards through x, in elements of that many bytes.
-template <class Word, class Order, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED>
+template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED>
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesShape<Int, RANK> shape) {
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
@@ -63,7 +63,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
     const auto place = locate(min(first + item * threads, shape.slots - 1), shape.axes);
     Int index = 0;
     if constexpr (AXIS >= 0)
-      index = Order::at(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value);
+      index = Lookup::at(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value);
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
     from[item] = place.x + index * shape.x_step + (MIRRORED ? skew + MIRRORED - 16 : -skew);
     to[item] = place.y - skew;

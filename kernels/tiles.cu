@@ -8,7 +8,8 @@
 // A permuted axis changes only where a run lies: in B or M the index applies to x, and in A, which
 // is read in order, the table must be the inverse and applies to y.
 #include "axes.cuh"
-#include "orders.cuh"
+#include "finishes.cuh"
+#include "lookups.cuh"
 #include "ptx.cuh"
 
 // One of the three groups. PERMUTED is the position of the permuted axis in it, or -1.
@@ -47,7 +48,7 @@ struct TilesShape {
 };
 
 // The part of a group that this block's tile covers.
-template <class G, class Order, class Int, bool SCATTERS = false>
+template <class G, class Lookup, class Int, bool SCATTERS = false>
 struct Edge {
   const GroupShape<Int, G::RANK>& group;
   Int first, step;
@@ -66,7 +67,7 @@ struct Edge {
     if constexpr (G::PERMUTED >= 0) {
       const Int length = group.axes[G::PERMUTED].extent.value;
       (SCATTERS ? place.y : place.x) +=
-          step * Order::at(indices, place.coordinate[G::PERMUTED], length);
+          step * Lookup::at(indices, place.coordinate[G::PERMUTED], length);
     }
     return place;
   }
@@ -112,12 +113,12 @@ __device__ __forceinline__ void load_if(bool exists, Access& value, const char* 
 //            the tile. This must not split sectors, whose halves would then be written far apart.
 // PREFETCH:  see copy_async.
 // Z_STAGED:  an addend is laid out like x and staged beside it; otherwise it is read in y's order.
-template <class Word, class Order, class Int, class A, class B, class M, int RUN, class In,
-          class Out, int PAD, bool RAGGED, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED,
+template <class Word, class Lookup, class Finish, class Int, class A, class B, class M, int RUN,
+          class In, class Out, int PAD, bool RAGGED, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED,
           int THREADS>
 __global__ void __launch_bounds__(THREADS)
     tiles(const char* x, char* y, const void* indices,
-          const __grid_constant__ TilesShape<Int, A, B, M> shape) {
+          const __grid_constant__ TilesShape<Int, A, B, M> shape, const char* z) {
   constexpr int WORD = sizeof(Word);
   constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, X_ROWS = B::TILE * M::TILE;
   constexpr u32 PITCH = RAGGED ? (X_ROW + 2 * In::PACK - 2) / In::PACK * In::PACK : X_ROW;  // words
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(THREADS)
   constexpr u32 LOADS = X_ROWS * PITCH / In::PACK, STORES = X_ROWS * X_ROW / Out::PACK;
   constexpr int LOAD_ITEMS = (LOADS + THREADS - 1) / THREADS;
   constexpr int STORE_ITEMS = (STORES + THREADS - 1) / THREADS;
-  constexpr bool ADDS_DIRECT = Order::ADDS && !Z_STAGED;
+  constexpr bool ADDS_DIRECT = Finish::ADDS && !Z_STAGED;
   using InPack = Pack<Word, In::PACK>;
   using OutPack = Pack<Word, Out::PACK>;
 
@@ -141,11 +142,11 @@ __global__ void __launch_bounds__(THREADS)
 
   char* staged = shared_memory();
   auto* tables = (Offsets<Int>*)(staged + TILE_BYTES * (1 + Z_STAGED));
-  const Edge<A, Order, Int, true> a{shape.a, a_tile * A::TILE, shape.step, indices, tables};
-  const Edge<B, Order, Int> b{shape.b, shape.b_tiles.remainder(line) * B::TILE, shape.step, indices,
-                              a.table + A::ENTRIES};
-  const Edge<M, Order, Int> m{shape.m, shape.a_patches.quotient(patch) * M::TILE, shape.step,
-                              indices, b.table + B::ENTRIES};
+  const Edge<A, Lookup, Int, true> a{shape.a, a_tile * A::TILE, shape.step, indices, tables};
+  const Edge<B, Lookup, Int> b{shape.b, shape.b_tiles.remainder(line) * B::TILE, shape.step,
+                               indices, a.table + A::ENTRIES};
+  const Edge<M, Lookup, Int> m{shape.m, shape.a_patches.quotient(patch) * M::TILE, shape.step,
+                               indices, b.table + B::ENTRIES};
   if constexpr (A::ENTRIES + B::ENTRIES + M::ENTRIES > 0) {
     b.tabulate(thread, THREADS);
     a.tabulate((thread + THREADS / 2) % THREADS, THREADS);
@@ -228,7 +229,6 @@ __global__ void __launch_bounds__(THREADS)
     return pack;
   };
 
-  const char* z = (const char*)indices;
   OutPack addends[STORE_ITEMS] = {};
   if constexpr (RAGGED) stage_ragged();
   else stage(x, &Offsets<Int>::x, shape.a.axes[0].x_stride, staged);
@@ -244,8 +244,8 @@ __global__ void __launch_bounds__(THREADS)
 
   each_store([&](int item, u32 word, Cell cell, bool exists) {
     OutPack pack = unstage(staged, word, cell);
-    if constexpr (Z_STAGED) pack = Order::sum(pack, unstage(staged + TILE_BYTES, word, cell));
-    if constexpr (ADDS_DIRECT) pack = Order::sum(pack, addends[item]);
+    if constexpr (Z_STAGED) pack = Finish::sum(pack, unstage(staged + TILE_BYTES, word, cell));
+    if constexpr (ADDS_DIRECT) pack = Finish::sum(pack, addends[item]);
     const Int along = b.template along<RUN, WORD>(cell.word, shape.b.axes[0].y_stride);
     store_if(exists, y + (a[cell.other].y + m[cell.m].y + along), pack.access[0]);
   });

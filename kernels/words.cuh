@@ -1,4 +1,4 @@
-// Raw words, and loads and stores of several at once. Kernels never see a dtype.
+// Raw words, and loads and stores of several at once.
 #pragma once
 
 using u8 = unsigned char;

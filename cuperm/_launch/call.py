@@ -92,7 +92,7 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
                     return calls.add(key, call)
     patterns = {_pattern(key, n): n for n in key[0] if n > 1}
     for pattern, n in patterns.items():
-        known = formulas.get(pattern)  # a second size shows which extent is the batch
+        known: Any = formulas.get(pattern)  # a second size shows which extent is the batch
         is_wanted = known is not None and len(known) < MAX_FORMULAS
         if is_wanted and (formula := _formula(library, op, key, Batch(n))):
             known.append(formula)

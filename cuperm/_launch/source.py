@@ -50,7 +50,7 @@ class Indices(NamedTuple):
         return form.build(self.order.indices) if form else plain_table(self.order.indices)
 
     def lookup(self) -> tuple[str, str]:
-        """Their type in kernels/orders.cuh, and its declaration."""
+        """Their type in kernels/lookups.cuh, and its declaration."""
         order, form = self.order, self.table.format
         if not self.are_compiled_in:
             return f"RunTime<u{16 if form else 8 * index_type(order.length).itemsize}>", ""

@@ -39,7 +39,7 @@ class Add(Op):
 
 
 def _number_type(dtype: object) -> str:
-    """The type in kernels/sums.cuh that adds this torch or NumPy dtype."""
+    """The type in kernels/finishes.cuh that adds this torch or NumPy dtype."""
     name = str(dtype).removeprefix("torch.")
     if name not in _NUMBER_TYPES:
         raise TypeError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from cuperm._layout import SLOT, Layout
+from cuperm._piece import Finish
 from cuperm._planning.sizes import gcd
 
 
@@ -36,6 +37,7 @@ class Problem:
     y_phase: int
     z_phase: int
     spans: tuple[tuple[int, int], ...]  # of x, y and, in a sum, z
+    finish: str = "Store"  # a type of kernels/finishes.cuh
 
     @property
     def permutes(self) -> bool:
@@ -77,8 +79,9 @@ class Problem:
         return (*inner, *self.batch[:position], permuted, *outer), len(inner) + position
 
 
-def simplify(x: Layout, y: Layout, axis: int | None, z: Layout | None = None) -> Problem:
-    """The problem of moving non-empty x into y, permuted on `axis` or added to z if given."""
+def simplify(x: Layout, y: Layout, axis: int | None, finish: Finish | None = None) -> Problem:
+    """The problem of moving non-empty x into y, permuted on `axis` or finished if given."""
+    z = finish and finish.addend
     layouts = (x, y, z) if z else (x, y)
     axes = [Axis(*each) for each in zip(x.shape, *(a.strides for a in layouts), strict=True)]
     permuted = UNIT_AXIS if axis is None else axes.pop(axis)
@@ -93,6 +96,7 @@ def simplify(x: Layout, y: Layout, axis: int | None, z: Layout | None = None) ->
         y_phase=y.phase,
         z_phase=z.phase if z else 0,
         spans=tuple(layout.span for layout in layouts),
+        finish=f"Plus<{finish.number}>" if finish else "Store",
     )
 
 

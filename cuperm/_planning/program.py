@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-TABLE_PADDING = 32  # as in kernels/orders.cuh
+TABLE_PADDING = 32  # as in kernels/lookups.cuh
 
 
 class Format(Protocol):
@@ -22,7 +22,7 @@ class Plan:
     family: str  # the kernel's name, and its file's
     reason: str
     word: int  # in bytes
-    constants: tuple[int | bool | str, ...]  # the template arguments after Word and Order
+    constants: tuple[int | bool | str, ...]  # the template arguments after Word and Lookup
     grid: tuple[int, int]
     block: tuple[int, int]
     shared_bytes: int
@@ -62,8 +62,8 @@ class Launch(NamedTuple):
     x: Ref
     y: Ref
     indices: Ref | None = None
-    extra: Ref | None = None  # counters
-    lookup: str = "Identity"  # a type of kernels/orders.cuh; a table names its own
+    extra: Ref | None = None  # an addend, or counters
+    lookup: str = "Identity"  # a type of kernels/lookups.cuh; a table names its own
 
 
 class Program(NamedTuple):

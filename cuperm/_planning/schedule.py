@@ -69,11 +69,11 @@ class _Writer:
 
     def write(self, y: Layout, at: Ref) -> None:
         if self.finish:
-            problem, first, second = simplify(self.x, y, None, self.finish.addend), X, OPERAND
+            problem, x, z = simplify(self.x, y, None, self.finish), X, OPERAND
             if not groups.is_transposition(problem):  # only the first can be a reason for staging
-                problem, first, second = simplify(self.finish.addend, y, None, self.x), OPERAND, X
-            plus = f"Plus<{self.finish.number}>"
-            self.launches.append(Launch(choose(problem, self.gpu), first, at, second, None, plus))
+                problem = simplify(self.finish.addend, y, None, self.finish._replace(addend=self.x))
+                x, z = z, x
+            self.launches.append(Launch(choose(problem, self.gpu), x, at, extra=z))
         elif not self.lookup:
             self.launches.append(Launch(choose(simplify(self.x, y, None), self.gpu), X, at))
         elif self.lookup.structure:

@@ -34,7 +34,7 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> Plan:
         family="gather",
         reason=reason,
         word=word,
-        constants=(f"i{bits}", len(axes), position, pack, items),
+        constants=(problem.finish, f"i{bits}", len(axes), position, pack, items),
         grid=(ceil_div(packs, threads * items), 1),
         block=(threads, 1),
         shared_bytes=0,

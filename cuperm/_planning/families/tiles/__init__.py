@@ -73,7 +73,7 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Pla
         family="tiles",
         reason="x and the result are contiguous along different axes",
         word=problem.word,
-        constants=(f"i{bits}", *types, *walks, *switches, tile.threads),
+        constants=(problem.finish, f"i{bits}", *types, *walks, *switches, tile.threads),
         grid=(blocks, 1),
         block=(tile.threads, 1),
         shared_bytes=shared_bytes,

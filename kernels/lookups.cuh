@@ -5,7 +5,6 @@
 // or for all of them if there are fewer. One wide load can so run from one row into the next.
 // The kernels for long rows take a Named or RunTime table too, but in a format of their own.
 #pragma once
-#include "sums.cuh"
 #include "words.cuh"
 
 constexpr int TABLE_PADDING = 32;
@@ -14,11 +13,11 @@ template <u16... INDICES>
 alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PADDING] = {
     INDICES..., INDICES...};
 
-// What most orders share: a table that the host has checked. Self says where it is.
+// What most lookups share: a table that the host has checked. Self says where it is.
 template <class Self, class Entry>
 struct Checked {
   using Index = Entry;
-  static constexpr bool IS_TABLE = true, ADDS = false;
+  static constexpr bool IS_TABLE = true;
 
   template <class Int>
   static __device__ __forceinline__ Int at(const void* given, Int position, Int) {
@@ -51,7 +50,7 @@ struct RunTime : Checked<RunTime<Entry>, Entry> {
 
 // A module's int64 buffer, which may hold anything. It is neither aligned nor padded as a table is.
 struct Buffer {
-  static constexpr bool IS_TABLE = false, ADDS = false;
+  static constexpr bool IS_TABLE = false;
 
   template <class Int>
   static __device__ __forceinline__ Int at(const void* given, Int position, Int length) {
@@ -61,23 +60,5 @@ struct Buffer {
   }
 };
 
-// No axis is permuted.
-struct Identity {
-  static constexpr bool IS_TABLE = false, ADDS = false;
-};
-
-// A recognised pattern, which the planner has turned into the strides of a copy. Its numbers are
-// the first index, then an extent and a stride for each axis of the pattern, fastest first.
-template <i64... NUMBERS>
-struct Strided : Identity {};
-
-// No axis is permuted, and where a table would be the launch has a second array to add.
-template <class Number>
-struct Plus {
-  static constexpr bool IS_TABLE = false, ADDS = true;
-
-  template <class Words>
-  static __device__ __forceinline__ Words sum(Words a, Words b) {
-    return add_packs<Number>(a, b);
-  }
-};
+// No axis is looked up.
+struct Identity {};

@@ -1,4 +1,5 @@
-// Addition, the one place where a kernel knows a dtype. It rounds to nearest and keeps denormals.
+// What happens to the words between their load and their store. This is the one place where a
+// kernel knows a dtype. Addition rounds to nearest and keeps denormals.
 #pragma once
 #include "ptx.cuh"
 #include "words.cuh"
@@ -39,15 +40,26 @@ struct BFloat16 {
   }
 };
 
-template <class Number, class Word, int COUNT>
-__device__ __forceinline__ Pack<Word, COUNT> add_packs(Pack<Word, COUNT> a, Pack<Word, COUNT> b) {
-  using Bits = typename Number::Bits;
-  constexpr int NUMBERS = COUNT * sizeof(Word) / sizeof(Bits);
-  Pack<Bits, NUMBERS> left, right;
-  left.access[0] = a.access[0];
-  right.access[0] = b.access[0];
+// Nothing.
+struct Store {
+  static constexpr bool ADDS = false;
+};
+
+// A second array, the kernel's last argument, is added to them.
+template <class Number>
+struct Plus {
+  static constexpr bool ADDS = true;
+
+  template <class Words>
+  static __device__ __forceinline__ Words sum(Words a, Words b) {
+    using Bits = typename Number::Bits;
+    constexpr int NUMBERS = Words::BYTES / sizeof(Bits);
+    Pack<Bits, NUMBERS> left, right;
+    left.access[0] = a.access[0];
+    right.access[0] = b.access[0];
 #pragma unroll
-  for (int k = 0; k < NUMBERS; ++k) left.word[k] = Number::add(left.word[k], right.word[k]);
-  a.access[0] = left.access[0];
-  return a;
-}
+    for (int k = 0; k < NUMBERS; ++k) left.word[k] = Number::add(left.word[k], right.word[k]);
+    a.access[0] = left.access[0];
+    return a;
+  }
+};
