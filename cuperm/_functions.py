@@ -7,10 +7,8 @@ import numpy as np
 
 from cuperm._cache import Cache
 from cuperm._indices.checked import checked_integer
-from cuperm._indices.fixed import Order
 from cuperm._libraries import Array, adapter_for, apply
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import ByChecked, ByOrder
 from cuperm._ops.views import Transpose
 from cuperm._permutation import Permutation
 
@@ -36,12 +34,8 @@ def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None =
         _refuse_axis_order(x, perm)
         axis = -1
     axis = checked_integer(axis, "axis")
-    indices = adapter.plain_indices(perm, x)
-    if isinstance(indices, Order):
-        result: Array = adapter.apply(ByOrder(indices, axis, False), x, None, out)
-    else:
-        result = adapter.apply(ByChecked(axis, False), x, indices, out)
-    return result
+    kind, indices = adapter.plain_indices(perm, x)
+    return adapter.apply(kind(axis, False), x, indices, out)  # type: ignore[no-any-return]
 
 
 def _refuse_axis_order(x: Any, perm: object) -> None:

@@ -45,8 +45,8 @@ class Dry(SimulatedNumpy):
         key = ()
         for each in (x, *z, *[y] * bool(case.out)):
             key += each.layout.shape, each.layout.strides, dtype, self._device, each.offset % SLOT
-        if case.module:
-            key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
+            if each is x and (case.module or case.one_off):
+                key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
         return (*key, (0, None) if case.out == "x" else APART) if case.out else key
 
 
@@ -74,7 +74,7 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, monkeypatch):
             other = library.key(replace(case, shape=shape))
             is_alike = formula and call._pattern(other, size) == call._pattern(key, n)
             if is_alike and (got := formula(size)):
-                wanted = call._bound(library, op, other, call.schedule)
+                wanted = call._bound(library, op, other)
                 assert replace(got, allocate=None) == replace(wanted, allocate=None), (case, size)
                 served += size != n
     assert served > 400

@@ -1,6 +1,5 @@
 """The real executor, plans and kernels, without a GPU."""
 
-from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -91,11 +90,10 @@ def test_a_corrupt_buffer_stays_in_bounds(built, call):
 
 def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
     monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
-    gpu = replace(TINY, clusters=lambda blocks: 1)  # which no cached plan is for
     cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
     cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
     for case in cases:
-        with simulating(programs, gpu) as device:
+        with simulating(programs, TINY) as device:
             before, wanted = case.contents()
             assert case.mismatch(run(case, before), wanted) is None
         assert "i64" in device.launched[0].expression

@@ -9,6 +9,7 @@ from cuperm._commands.check.case import Case
 from cuperm._launch import call as executor
 from cuperm._launch import source
 from cuperm._ops.op import Op
+from cuperm._planning.schedule import schedule
 from tests import test_hard_inputs
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
@@ -93,10 +94,10 @@ def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
 
 def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):
     def forgetful(*how):
-        program = executor.schedule(*how)
+        program = schedule(*how)
         return program._replace(launches=program.launches[:1])
 
     case = Case((9, 64), 4, out="shifted")
     assert fault(programs, case, TINY) is None
-    monkeypatch.setattr(executor, "_schedule_once", forgetful)
+    monkeypatch.setattr(executor, "schedule", forgetful)
     assert fault(programs, case, TINY)

@@ -11,7 +11,6 @@ from cuperm import Permutation
 from cuperm._commands.check.case import Case
 from cuperm._commands.indices import indices_of
 from cuperm._indices import recognise
-from cuperm._indices.fixed import Order
 from cuperm._indices.recognise import structure_of
 from tests.gpus import H100, T4
 
@@ -117,7 +116,3 @@ def test_two_indices_away_is_another_permutation(perm):
     program = Case((512, 2**17), 4, perm=f"nearly {perm}").program(H100)
     assert [launch.plan.family for launch in program.launches] == ["cluster"]
     assert not program.tables[0].by_runs
-
-
-def test_a_one_off_is_not_searched():
-    assert Order.for_one_call(range(70_000), is_capturing=False).known_structure is None

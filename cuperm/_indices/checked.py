@@ -44,6 +44,17 @@ def checked_indices(
     return checked
 
 
+@untraced
+def checked_for_one_call(perm: object, is_capturing: bool) -> NDArray[np.int64]:
+    # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
+    if is_capturing:
+        raise RuntimeError(
+            "plain indices cannot be captured in a CUDA graph; make a cuperm.Permutation of "
+            "them and call it once before the capture"
+        )
+    return checked_indices(perm, "perm")
+
+
 def checked_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {value!r:.60}; it must be True or False")

@@ -9,13 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._cache import Cache
-from cuperm._dynamo import untraced
 from cuperm._indices import recognise
 from cuperm._indices.checked import checked_indices
 from cuperm._indices.structure import Structure
-
-SEARCHED_LENGTH = 1024  # up to here, no structure beats the plain indices
-
 
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
 _by_name: WeakValueDictionary[str, "Order"] = WeakValueDictionary()
@@ -24,38 +20,21 @@ _by_name: WeakValueDictionary[str, "Order"] = WeakValueDictionary()
 class Order:
     """What the layers below `Permutation` work with."""
 
-    def __init__(self, indices: NDArray[np.int64], specialize: bool, *, one_off: bool = False):
+    def __init__(self, indices: NDArray[np.int64], specialize: bool) -> None:
         self.indices = np.array(indices, dtype=np.int64)
-        self.indices.flags.writeable = one_off  # which compiled autograd wraps in a tensor
-        self.length, self.specialize, self.one_off = len(indices), specialize, one_off
+        self.indices.flags.writeable = False
+        self.length, self.specialize = len(indices), specialize
         # Two ways for a traced program to name this order; see `named`.
-        self.key = self.text = ""
+        self.key = f"key:{int(specialize)}{hashlib.sha256(self.indices.data).hexdigest()[:32]}"
+        self.text = ""
         self.caches = Cache()  # of the operations that use it
-        self.tables = Cache()  # what the launcher has made of the indices
-        if not one_off:
-            self.key = f"key:{int(specialize)}{hashlib.sha256(self.indices.data).hexdigest()[:32]}"
-            # An inverse shares these rather than the order itself, which would make a cycle.
-            self.tables = _tables.setdefault(self.key, self.tables)
-
-    @classmethod
-    @untraced
-    def for_one_call(cls, perm: object, is_capturing: bool) -> "Order":
-        # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
-        if is_capturing:
-            raise RuntimeError(
-                "plain indices cannot be captured in a CUDA graph; make a cuperm.Permutation of "
-                "them and call it once before the capture"
-            )
-        return cls(checked_indices(perm, "perm"), specialize=False, one_off=True)
+        # What the launcher makes of the indices. An inverse shares this rather than the whole
+        # order, which would make a cycle.
+        self.tables = _tables.setdefault(self.key, Cache())
 
     @cached_property
     def structure(self) -> Structure:
         return recognise.structure_of(self.indices)
-
-    @property
-    def known_structure(self) -> Structure | None:
-        """What the planner is told. A one-off is not worth a search, nor planned tables."""
-        return None if self.one_off or self.length <= SEARCHED_LENGTH else self.structure
 
     @cached_property
     def hashed(self) -> int:
@@ -66,7 +45,7 @@ class Order:
         """It holds no way back, so that tables are freed without waiting for the collector."""
         inverted = np.empty_like(self.indices)
         inverted[self.indices] = np.arange(self.length)
-        return Order(inverted, self.specialize, one_off=self.one_off)
+        return Order(inverted, self.specialize)
 
     @cached_property
     def of_runs(self) -> "Order":

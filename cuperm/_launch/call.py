@@ -6,10 +6,8 @@ gets its sizes from a formula. Any other is planned.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from cuperm._cache import MAX_CACHED
 from cuperm._launch import source
 from cuperm._launch.binding import Run, bind
 from cuperm._launch.protocols import Library, Signature
@@ -17,7 +15,6 @@ from cuperm._layout import SLOT, Layout, dense_strides
 from cuperm._ops import rules
 from cuperm._ops.op import Op
 from cuperm._piece import Piece
-from cuperm._planning.program import Program
 from cuperm._planning.schedule import APART, schedule
 from cuperm._planning.varying import Batch
 
@@ -26,8 +23,6 @@ MAX_FORMULAS = 64  # for one pattern, since they are tried in turn
 # The Signature of x and then of any operand; with out, its own and how near to those it lies
 Key = tuple[Any, ...]
 Spans = tuple[int, ...]  # where x, the operand and out each begin and end
-
-_schedule_once = lru_cache(MAX_CACHED)(schedule)  # for plain indices, which are new at each call
 
 
 @dataclass(slots=True)
@@ -97,7 +92,7 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
         if is_wanted and (formula := _formula(library, op, key, Batch(n))):
             known.append(formula)
             return calls.add(key, formula(n))
-    call = _bound(library, op, key, _schedule_once)
+    call = _bound(library, op, key)
     for pattern in patterns:
         if pattern not in formulas:
             formulas.add(pattern, [])
@@ -119,14 +114,14 @@ def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
     _lowered(library, op, tuple(varying))
     if batch.least == batch.most:  # it is the length of the indices, too
         return None
-    return batch.formula(_bound(library, op, tuple(varying), schedule))
+    return batch.formula(_bound(library, op, tuple(varying)))
 
 
-def _bound(library: Library, op: Op, key: Key, scheduler: Callable[..., Program]) -> Call:
+def _bound(library: Library, op: Op, key: Key) -> Call:
     piece, shape, spans = _lowered(library, op, key)
     x, near = Signature(*key[:5]), key[-1] if len(key) % 5 else APART
     device = library.device(x.device)
-    run, sizes = bind(scheduler(piece, device.gpu, near), op, library, device)
+    run, sizes = bind(schedule(piece, device.gpu, near), op, library, device)
     result = shape, dense_strides(shape), x.dtype
     return Call(run, sizes, library.allocator(device.index), result, device.index, spans)
 

@@ -117,16 +117,15 @@ class CudaDevice:
         with self.current():
             runtime.memsetAsync(address, 0, nbytes, stream)
 
-    def upload(self, values: NDArray[Any], address: int, stream: int, *, wait: bool) -> None:
+    def upload(self, values: NDArray[Any], address: int, stream: int) -> None:
         kind = runtime.memcpyHostToDevice
         runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, stream)
-        if wait:
-            runtime.streamSynchronize(stream)
+        runtime.streamSynchronize(stream)
 
     def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
         with libcuda.beside_capture():
             memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
-            self.upload(values, memory.ptr, stream.ptr, wait=True)
+            self.upload(values, memory.ptr, stream.ptr)
         return memory, memory.ptr
 
     def is_capturing(self, stream: int) -> bool:

@@ -41,8 +41,7 @@ class Device(Protocol):
 
     def zero(self, address: int, nbytes: int, stream: int) -> None: ...
 
-    def upload(self, values: NDArray[Any], address: int, stream: int, *, wait: bool) -> None:
-        """`values` has been read by the time this returns."""
+    def upload(self, values: NDArray[Any], address: int, stream: int) -> None: ...
 
     def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
         """Copies to new memory, outside the graph: its owner and address."""

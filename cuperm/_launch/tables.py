@@ -39,16 +39,14 @@ class DeviceTable:
                 "this permutation's table is not on the GPU yet, and cannot be sent during a "
                 "CUDA graph capture; call the permutation once before the capture"
             )
-        values, lasting = indices.values(), not indices.order.one_off
+        values = indices.values()
         with device.current():
             if is_capturing:
                 self._memory, self.address = device.upload_beside_capture(values)
                 return
             _free_retired()
-            self._memory, self.address = library.allocate(
-                values.nbytes, device.index, lasting=lasting
-            )
-            device.upload(values, self.address, stream, wait=lasting)
+            self._memory, self.address = library.allocate(values.nbytes, device.index, lasting=True)
+            device.upload(values, self.address, stream)
 
     def note_use(self, stream: int) -> None:
         if self._device.is_capturing(stream):

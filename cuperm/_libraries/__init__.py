@@ -26,7 +26,7 @@ def apply(
 
 def adapter_for(x: object) -> Any:
     """It has `apply(op, x, operand, out)`, `explain(op, x)`, and `plain_indices(indices, x)`, which
-    gives an Order for one call or else the operand of a `ByChecked`."""
+    gives the class of the operation for them, and its operand."""
     if is_imported("torch"):
         import torch
 

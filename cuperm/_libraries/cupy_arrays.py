@@ -6,10 +6,11 @@ from typing import Any
 
 import cupy
 
-from cuperm._indices.fixed import Order
+from cuperm._indices.checked import checked_for_one_call
 from cuperm._launch import call, driver
 from cuperm._launch.protocols import Device, Library
 from cuperm._ops import rules
+from cuperm._ops.lookups import ByBuffer
 from cuperm._ops.op import Op
 
 _current_device = cupy.cuda.runtime.getDevice
@@ -62,6 +63,8 @@ def explain(op: Op, x: Any) -> str:
     return call.explain(_CUPY, op, x)
 
 
-def plain_indices(indices: object, x: Any) -> Order:
-    index = x.data.device_id
-    return Order.for_one_call(indices, driver.device(index).is_capturing(_CUPY.stream(index)))
+def plain_indices(indices: object, x: Any) -> tuple[type[ByBuffer], Any]:
+    device = driver.device(x.data.device_id)
+    checked = checked_for_one_call(indices, device.is_capturing(_CUPY.stream(device.index)))
+    with device.current():
+        return ByBuffer, cupy.asarray(checked)

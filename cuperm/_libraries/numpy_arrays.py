@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
-from cuperm._indices.fixed import Order
+from cuperm._indices.checked import checked_for_one_call
 from cuperm._layout import Layout
 from cuperm._ops import rules
+from cuperm._ops.lookups import ByBuffer
 from cuperm._ops.op import Op
 
 
@@ -39,8 +40,8 @@ def explain(op: Op, x: NDArray[Any]) -> str:
     return "no kernel: x is a NumPy array, so NumPy reorders it"
 
 
-def plain_indices(indices: object, x: NDArray[Any]) -> Order:
-    return Order.for_one_call(indices, is_capturing=False)
+def plain_indices(indices: object, x: NDArray[Any]) -> tuple[type[ByBuffer], Any]:
+    return ByBuffer, checked_for_one_call(indices, is_capturing=False)
 
 
 def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:

@@ -8,6 +8,8 @@ from cuperm._ops import rules
 from cuperm._ops.op import Array, Op, Primitives
 from cuperm._piece import Lookup, Piece
 
+SEARCHED_LENGTH = 1024  # up to here, no structure beats the plain indices
+
 
 class AlongAxis(Op):
     def __init__(self, axis: int, inverse: bool) -> None:
@@ -44,7 +46,8 @@ class ByOrder(AlongAxis):
         return tuple(x.shape)
 
     def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
-        return Piece(x, y, Lookup(self.axis % len(x.shape), self.applied.known_structure))
+        structure = self.applied.structure if self.order.length > SEARCHED_LENGTH else None
+        return Piece(x, y, Lookup(self.axis % len(x.shape), structure))
 
     def eager(self, library: Primitives, x: Any, operand: None) -> Any:
         return library.take(x, self.applied.indices, self.axis)

@@ -1,7 +1,10 @@
-"""What a planner is told about a GPU, and CUDA's fixed sizes."""
+"""What a planner is told about a GPU, CUDA's fixed sizes, and rounding to them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from cuperm._planning.varying import followed
 
 WARP = 32
 BANKS = 32  # of shared memory, each 4 bytes wide
@@ -26,3 +29,20 @@ H100 = Gpu(
     l2_bytes=50 * 2**20,
     clusters={2: 66, 4: 30, 8: 15, 16: 7}.__getitem__,
 )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def gcd(*numbers: int) -> int:
+    """Unlike `math.gcd`, it leaves a plan good for every batch size that gives the same answer."""
+    common = math.gcd(*[number for number in numbers if isinstance(number, int)])
+    for number in numbers:
+        if not isinstance(number, int):
+            common = int(followed(math.gcd)(common, number))
+    return common

@@ -6,7 +6,7 @@ from math import prod
 
 from cuperm._layout import SLOT, Layout
 from cuperm._piece import Finish
-from cuperm._planning.sizes import gcd
+from cuperm._planning.hardware import gcd
 
 
 @dataclass(frozen=True)

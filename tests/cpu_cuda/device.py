@@ -100,7 +100,7 @@ class CpuDevice:
     def zero(self, address, nbytes, stream):
         ctypes.memset(address, 0, nbytes)
 
-    def upload(self, values, address, stream, *, wait):
+    def upload(self, values, address, stream):
         self.uploads += 1
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
 

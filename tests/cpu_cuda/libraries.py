@@ -5,12 +5,13 @@ from math import prod
 import numpy as np
 import torch
 
-from cuperm._indices.fixed import Order
+from cuperm._indices.checked import checked_for_one_call
 from cuperm._launch import call
 from cuperm._launch.protocols import IRREGULAR
 from cuperm._layout import Layout
 from cuperm._libraries.torch.tensors import TorchLibrary
 from cuperm._ops import rules
+from cuperm._ops.lookups import ByBuffer
 
 POISON = 0xA5
 
@@ -84,4 +85,4 @@ class SimulatedNumpy(_OnCpuDevice):
         return call.explain(self, op, x)
 
     def plain_indices(self, indices, x):
-        return Order.for_one_call(indices, self._device.capturing)
+        return ByBuffer, checked_for_one_call(indices, self._device.capturing)

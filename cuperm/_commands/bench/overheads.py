@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 import cuperm
 from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
+from cuperm._commands.bench.peers import Function
 from cuperm._commands.options import REFERENCE_SHAPE
 from cuperm._commands.timing import Work, wall_times
 from cuperm.nn import Permute
@@ -39,8 +41,29 @@ def host_times() -> list[dict[str, Any]]:
         host_case(
             "transpose", lambda: cuperm.transpose(x), {"x.T.contiguous()": lambda: x.T.contiguous()}
         ),
+        *_serving_host_times(),
         *_training_host_times(),
     ]
+
+
+def _serving_host_times() -> Iterator[dict[str, Any]]:
+    p, rows = Permutation.random(512, seed=0), random_tensor((6000, 512), torch.float32, "cuda", 0)
+    indices, x = torch.tensor(p.indices, device="cuda"), rows[:8].clone()
+    tracked, ours, theirs = x.clone().requires_grad_(), torch.empty_like(x), torch.empty_like(x)
+    # Each size comes again only long after the cache has dropped it.
+    batches = [rows[: n + 1] for n in Permutation.random(len(rows), seed=0).indices]
+    pairs: dict[tuple[str, str], tuple[Function, Function]] = {
+        ("p(x)", "index_select"): (lambda x: p(x), lambda x: x.index_select(1, indices)),
+        ("transpose(x)", "x.T.contiguous()"): (cuperm.transpose, lambda x: x.T.contiguous()),
+    }
+    for (name, rival), (call, other) in pairs.items():
+        is_right = all(torch.equal(call(each), other(each)) for each in batches)
+        for how, inputs in (("repeated", [x]), ("requires_grad", [tracked]), ("new size", batches)):
+            work, rivals_work = (map(each, cycle(inputs)).__next__ for each in (call, other))
+            case = host_case(f"{name}, {how}", work, {rival: rivals_work})
+            yield case | {"ok": case["ok"] and is_right}
+    into: dict[str, Work] = {"index_select": lambda: torch.index_select(x, 1, indices, out=theirs)}
+    yield host_case("p(x, out=y)", lambda: p(x, out=ours), into)
 
 
 def _training_host_times() -> Iterator[dict[str, Any]]:
@@ -49,7 +72,7 @@ def _training_host_times() -> Iterator[dict[str, Any]]:
     layer = Permute(p).cuda()
     indices = layer.get_buffer("indices")
 
-    def both_passes(forward: Callable[[torch.Tensor], torch.Tensor]) -> Work:
+    def both_passes(forward: Function) -> Work:
         return lambda: torch.autograd.grad(forward(x), x, gradient)[0]
 
     rivals = {"x[:, perm]": both_passes(lambda x: x[:, indices])}

@@ -21,10 +21,9 @@ from cuperm._ops.finishes import Add
 from cuperm._ops.lookups import ByBuffer, ByOrder
 from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
-from cuperm._planning.hardware import Gpu
+from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.program import Program
 from cuperm._planning.schedule import schedule
-from cuperm._planning.sizes import round_up
 
 GUARD_BYTES = 64
 
@@ -77,10 +76,9 @@ class Case:
             return Add()
         if self.axes:
             return Transpose(self.axes)
-        if self.module:
+        if self.module or self.one_off:
             return ByBuffer(self.axis, self.module == "inverse")
-        order = Order(self.indices(), self.specialize, one_off=self.one_off)
-        return ByOrder(order, self.axis, False)
+        return ByOrder(Order(self.indices(), self.specialize), self.axis, False)
 
     def buffer(self) -> NDArray[np.int64]:
         """What a Permute must hold for `module` to apply `indices`."""

@@ -67,12 +67,7 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
     if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
         y: Tensor = op.eager(tensors.TorchPrimitives(), x, operand)
         return y
-    if op.order is None:
-        return call_operator(op, x, operand)
-    if isinstance(op, ByOrder) and op.order.one_off and is_dynamo_compiling():
-        # Compiled autograd gets here. As data, the next call's indices compile nothing.
-        return call_operator(ByChecked(*op.settings), x, torch.as_tensor(op.order.indices))
-    return call_operator(op, x, operand, _name_of(op.order))
+    return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
 
 
 def _name_of(order: Order) -> str:

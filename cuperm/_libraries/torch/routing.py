@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cuperm._indices.checked import checked_integer
-from cuperm._indices.fixed import Order
 from cuperm._launch.call import execute
 from cuperm._libraries.torch import operators, tensors
 from cuperm._libraries.torch.internals import PLAIN_TYPES, is_batched_gradient, is_plain, unwrapped
 from cuperm._libraries.torch.linear import differentiably
-from cuperm._libraries.torch.tensors import explain, order_for_one_call, run
+from cuperm._libraries.torch.tensors import checked_buffer, explain, run
+from cuperm._ops.lookups import ByBuffer, ByChecked
 from cuperm._ops.op import Op
 
 __all__ = ["apply", "explain", "plain_indices"]
@@ -44,12 +44,12 @@ def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
     return (operators.apply if is_watched else apply)(op, gradient, operand, None)
 
 
-def plain_indices(indices: Any, x: Tensor) -> Order | Tensor:
+def plain_indices(indices: Any, x: Tensor) -> tuple[type[ByBuffer], Tensor]:
     """To a tracer they are data, and the traced program may be given others."""
     if not is_dynamo_compiling():
-        is_watched = isinstance(indices, Tensor) and not is_plain(indices)
-        return indices if is_watched else order_for_one_call(indices, x)
-    if not isinstance(indices, (list, tuple, range)):
-        return torch.as_tensor(indices)
-    checked = [i if type(i) is int else checked_integer(i, "an index") for i in indices]
-    return torch.tensor(checked, dtype=torch.int64, device="cpu")
+        if not isinstance(indices, Tensor) or is_plain(indices):
+            return ByBuffer, checked_buffer(indices, x)
+    elif isinstance(indices, (list, tuple, range)):
+        indices = [i if type(i) is int else checked_integer(i, "an index") for i in indices]
+        return ByChecked, torch.tensor(indices, dtype=torch.int64, device="cpu")
+    return ByChecked, torch.as_tensor(indices)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from cuperm._indices.fixed import Order
+from cuperm._indices.checked import checked_for_one_call
 from cuperm._launch import call
 from cuperm._launch.call import execute
 from cuperm._launch.protocols import IRREGULAR, Device, Library
@@ -19,7 +19,7 @@ from cuperm._layout import Layout
 from cuperm._libraries.torch import internals
 from cuperm._libraries.torch.dlpack import capsule_address
 from cuperm._ops import rules
-from cuperm._ops.lookups import ByChecked, ByOrder
+from cuperm._ops.lookups import ByBuffer, ByChecked
 from cuperm._ops.op import Op
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
@@ -86,7 +86,7 @@ library = TorchLibrary()
 def run(op: Op, x: Tensor, operand: Any, out: Tensor | None = None) -> Any:
     if op.operand == "indices":
         if isinstance(op, ByChecked):
-            return run(ByOrder(order_for_one_call(operand, x), *op.settings), x, None, out)
+            op, operand = ByBuffer(*op.settings), checked_buffer(operand, x)
         operand = _as_buffer(operand, x)
     if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
@@ -205,8 +205,9 @@ def _as_buffer(indices: Tensor, x: Tensor) -> Tensor:
     return _materialized(indices, "indices").to(x.device, torch.int64).contiguous()
 
 
-def order_for_one_call(indices: object, x: Tensor) -> Order:
-    return Order.for_one_call(indices, x.is_cuda and torch.cuda.is_current_stream_capturing())
+def checked_buffer(indices: object, x: Tensor) -> Tensor:
+    checked = checked_for_one_call(indices, x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.from_numpy(checked).to(x.device, non_blocking=True)
 
 
 def raw(x: Tensor) -> Tensor:

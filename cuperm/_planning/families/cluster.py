@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from cuperm._layout import LINE, SLOT
 from cuperm._planning import arguments
 from cuperm._planning.families import long_rows
-from cuperm._planning.hardware import BANKS, WARP, Gpu
+from cuperm._planning.hardware import BANKS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div, round_up
 
 Numbers = NDArray[np.int64]
 

@@ -4,10 +4,9 @@ from math import prod
 
 from cuperm._layout import SLOT
 from cuperm._planning import arguments
-from cuperm._planning.hardware import Gpu
+from cuperm._planning.hardware import Gpu, ceil_div, gcd
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div, gcd
 
 THREADS = 256
 

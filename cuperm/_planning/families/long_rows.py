@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from cuperm._layout import LINE, SLOT
 from cuperm._planning import arguments
+from cuperm._planning.hardware import gcd, round_up
 from cuperm._planning.problem import UNIT_AXIS, Problem
-from cuperm._planning.sizes import gcd, round_up
 
 SHORT_LENGTH = 2**16  # up to here, a table is small enough to stay in the caches
 TAKES_PADDING = 32  # entries, since a wide load may start at the row's end

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from cuperm._layout import SLOT
 from cuperm._planning import arguments
 from cuperm._planning.families import long_rows
-from cuperm._planning.hardware import WARP, Gpu
+from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div, round_up
 
 RESIDENT_THREADS, HAND = 1024, 8  # as in the kernel
 THREAD_BYTES = 128  # of a chunk, with narrow words counted as the registers that they fill

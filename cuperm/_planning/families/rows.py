@@ -5,10 +5,9 @@ from math import lcm, prod
 
 from cuperm._layout import SLOT
 from cuperm._planning import arguments
-from cuperm._planning.hardware import MAX_BLOCKS, MAX_THREADS, WARP, Gpu
+from cuperm._planning.hardware import MAX_BLOCKS, MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div, gcd, round_up
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Plans for kernels/tabulate.cu."""
 
 from cuperm._planning import arguments
-from cuperm._planning.hardware import MAX_THREADS
+from cuperm._planning.hardware import MAX_THREADS, ceil_div
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div
 
 THREADS = 256
 ONE_BLOCK_LENGTH = 4 * MAX_THREADS  # up to here one block is enough, and saves a launch

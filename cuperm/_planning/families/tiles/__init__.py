@@ -8,10 +8,9 @@ from cuperm._planning import arguments
 from cuperm._planning.families.tiles.groups import Groups, extent, is_transposition, split
 from cuperm._planning.families.tiles.shape import tile_shape
 from cuperm._planning.families.tiles.tuning import Tuning, is_large, tuning
-from cuperm._planning.hardware import RESERVED_BYTES, Gpu
+from cuperm._planning.hardware import RESERVED_BYTES, Gpu, ceil_div
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
-from cuperm._planning.sizes import ceil_div
 
 TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import prod
 
 from cuperm._layout import LINE, SECTOR
+from cuperm._planning.hardware import gcd
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
-from cuperm._planning.sizes import gcd
 
 # A group that has reached this extent wastes little on its last, partial tile.
 LONG_ENOUGH = 2048

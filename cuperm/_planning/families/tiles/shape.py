@@ -7,9 +7,8 @@ from math import isqrt, prod
 from cuperm._layout import LINE, SECTOR, SLOT
 from cuperm._planning.families.tiles.groups import Groups, extent, nearness
 from cuperm._planning.families.tiles.tuning import RAGGED_LOADS, Tuning
-from cuperm._planning.hardware import WARP
+from cuperm._planning.hardware import WARP, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.sizes import gcd, round_up
 
 # A tile's extents come from a list, so that a changing shape meets few kernels.
 FEW_EXTENTS = sorted({*range(1, 9), *(2**k for k in range(15))})

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from cuperm._layout import LINE, SECTOR, SLOT
 from cuperm._planning.families.tiles.groups import Groups, extent
-from cuperm._planning.hardware import Gpu
+from cuperm._planning.hardware import Gpu, gcd
 from cuperm._planning.problem import Problem
-from cuperm._planning.sizes import gcd
 
 # A row of x that takes this many narrow loads is quicker as the aligned slots that cover it.
 RAGGED_LOADS = 64
