@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._cache import Cache
 from cuperm._indices.checked import checked_integer
-from cuperm._libraries import Array, adapter_for, apply
+from cuperm._libraries import Array, Ops, adapter_for
 from cuperm._ops.finishes import Add
 from cuperm._ops.views import Transpose
 from cuperm._permutation import Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
-_transposes, _sums = Cache(), Cache()
+_TRANSPOSES, _SUMS = Ops(Transpose), Ops(lambda _: Add())
 
 
 def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
@@ -61,7 +60,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    return apply(_transposes, Transpose, order, x, None, out)
+    return _TRANSPOSES.apply(order, x, None, out)
 
 
 def copy(x: Array, *, out: Array | None = None) -> Array:
@@ -71,7 +70,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    return apply(_transposes, Transpose, tuple(range(getattr(x, "ndim", 0))), x, None, out)
+    return _TRANSPOSES.apply(tuple(range(getattr(x, "ndim", 0))), x, None, out)
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
@@ -83,4 +82,4 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    return apply(_sums, lambda _: Add(), None, a, b, out)
+    return _SUMS.apply(None, a, b, out)

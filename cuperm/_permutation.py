@@ -1,6 +1,7 @@
 """The Permutation class."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _files
-from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling, untraced
 from cuperm._indices.checked import checked_flag, checked_indices, checked_integer, checked_length
 from cuperm._indices.fixed import Order, shared_order
-from cuperm._libraries import Array, adapter_for, appliers, apply
+from cuperm._libraries import Array, Ops, adapter_for
 from cuperm._ops.lookups import ByOrder
 
 
@@ -48,7 +48,7 @@ class Permutation:
         # An inverse is the same order and a flag, so that torch.compile can trace making one.
         self._order = order
         self._inverted = inverted
-        self._ops = Cache()
+        self._ops = Ops(partial(ByOrder, order, inverse=inverted))
         self._inverse: Permutation | None = None
         self._shown: NDArray[np.int64] | None = None
         return self
@@ -65,16 +65,12 @@ class Permutation:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        if not is_compiling() and (op := self._ops.get(axis)) and (ready := appliers.get(type(x))):
-            return ready(op, x, None, out)  # type: ignore[no-any-return]  # as below, 3% sooner
-        return apply(self._ops, self._op, axis, x, None, out)
-
-    def _op(self, axis: int) -> ByOrder:
-        return ByOrder(self._order, axis, self._inverted)
+        return self._ops.apply(axis, x, None, out)
 
     def explain(self, x: Any, axis: int = -1) -> str:
         """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
-        kernels = adapter_for(x).explain(self._op(checked_integer(axis, "axis")), x)
+        op = ByOrder(self._order, checked_integer(axis, "axis"), self._inverted)
+        kernels = adapter_for(x).explain(op, x)
         return f"{kernels}\nstructure found: {self._applied.structure}"
 
     @property

@@ -1,24 +1,24 @@
 """A permutation as a torch module. Importing this registers cuperm's operators with torch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cuperm._cache import Cache
 from cuperm._indices.checked import checked_indices, checked_integer
-from cuperm._libraries import apply
+from cuperm._libraries import Ops
 from cuperm._libraries.torch import (
     operators,  # noqa: F401
     sharding,
 )
-from cuperm._libraries.torch.tensors import check_indices, check_tensor
+from cuperm._libraries.torch.checks import check_indices, check_tensor
 from cuperm._ops.lookups import ByBuffer
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
-_ops = Cache()
+_FORWARDS, _INVERSES = (Ops(partial(ByBuffer, inverse=inverse)) for inverse in (False, True))
 
 
 class Permute(torch.nn.Module):
@@ -54,17 +54,11 @@ class Permute(torch.nn.Module):
             ) from None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._permuted(x, False)
+        return _FORWARDS.apply(self.axis, _checked(x), getattr(self, self._name), None)
 
     def inverse(self, y: Tensor) -> Tensor:
         """Undoes `forward`."""
-        return self._permuted(y, True)
-
-    def _permuted(self, x: Tensor, inverse: bool) -> Tensor:
-        if not isinstance(x, Tensor):
-            check_tensor(x, "x")
-        settings, indices = (self.axis, inverse), getattr(self, self._name)
-        return apply(_ops, lambda how: ByBuffer(*how), settings, x, indices, None)
+        return _INVERSES.apply(self.axis, _checked(y), getattr(self, self._name), None)
 
     def reset_parameters(self) -> None:
         """Writes the order given at construction, as is needed after `to_empty`."""
@@ -85,3 +79,9 @@ class Permute(torch.nn.Module):
             else:
                 state_dict[key] = torch.tensor(checked_indices(loaded, key), device=loaded.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _checked(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        check_tensor(x, "x")
+    return x

@@ -9,6 +9,7 @@ import torch
 
 from cuperm import Permutation, permute
 from cuperm._commands.indices import indices_of
+from cuperm._libraries.torch import internals
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
 
@@ -79,7 +80,9 @@ def test_a_one_off_on_long_rows(shape):
 
 
 @both_families
-def test_a_permutation_survives_a_full_memory(shape, cupy):
+def test_a_permutation_survives_a_full_memory(shape, cupy, monkeypatch):
+    # Or the table would come from outside the pool, if a test of reduce-overhead has run.
+    monkeypatch.setattr(internals, "may_be_warming_up_graph", lambda: False)
     p, x = shuffled(shape[1], seed=2), positions(shape)
     out, pool = torch.zeros_like(x), cupy.cuda.MemoryPool()
     arrays = cupy.from_dlpack(x), cupy.from_dlpack(out)

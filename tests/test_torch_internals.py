@@ -20,7 +20,12 @@ def test_dlpack_hands_over_the_tensor_itself(device, dtype):
 def test_both_ways_of_reading_a_capsule_agree():
     x = torch.empty(9)[3:]
     capsule = torch.utils.dlpack.to_dlpack(x)
-    assert dlpack.address_by_api(capsule) == dlpack.address_by_layout(capsule) == x.data_ptr()
+    where = dlpack.MEMORY, id(capsule) + dlpack.POINTER_OFFSET
+    assert dlpack.read_pointer is not dlpack.read_pointer_by_api
+    (at,) = dlpack.read_pointer(*where)
+    assert (at,) == dlpack.read_pointer_by_api(*where)
+    data, *device, offset = dlpack.read_tensor(dlpack.MEMORY, at)
+    assert (data + offset, *device) == (x.data_ptr(), *x.__dlpack_device__())
 
 
 @pytest.mark.gpu

@@ -22,7 +22,8 @@ MAX_FORMULAS = 64  # for one pattern, since they are tried in turn
 
 # The Signature of x and then of any operand; with out, its own and how near to those it lies
 Key = tuple[Any, ...]
-Spans = tuple[int, ...]  # where x, the operand and out each begin and end
+
+_IN_PLACE = 0, None
 
 
 @dataclass(slots=True)
@@ -32,39 +33,38 @@ class Call:
     allocate: Callable[..., Any]
     result: tuple[Any, ...]  # its arguments
     device: int
-    spans: Spans
+    # The bytes of memory that x, the operand and out each need from their address on
+    x_reach: int
+    operand_reach: int
+    out_reach: int
+    # Between these distances from x to out, and from the operand, their spans intersect.
+    bounds: tuple[int, ...]
 
 
 def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
     """Each Python frame is 1% of a small call, and torch's own indexing is the time to beat."""
     shape, strides, dtype, device, x_at, x_room = library.describe(x)
     key: Key = shape, strides, dtype, device, x_at % SLOT
-    z_at = 0
+    z_at = z_room = y_room = 0
     if operand is not None:
         shape, strides, dtype, device, z_at, z_room = library.describe(operand)
         key += shape, strides, dtype, device, z_at % SLOT
     if out is not None:
         shape, strides, dtype, device, y_at, y_room = library.describe(out)
-        near = 0 if y_at == x_at else None, 0 if y_at == z_at else None
-        key += shape, strides, dtype, device, y_at % SLOT, near
+        key += shape, strides, dtype, device, y_at % SLOT, _IN_PLACE if y_at == x_at else APART
     call = op.caches[0].get(key) or _new_call(library, op, key)
-    if call is None:
-        return library.irregular(op, x, operand, out)
-    x_begin, x_end, z_begin, z_end, y_begin, y_end = call.spans
-    if (x_end and x_end > x_room) or (z_end and z_end > z_room) or (y_end and y_end > y_room):
+    if not call or call.x_reach > x_room or call.operand_reach > z_room or call.out_reach > y_room:
         return library.irregular(op, x, operand, out)
     if out is None:
         out = call.allocate(*call.result)
         y_at = library.address(out)
     else:
         # Arrays that lie apart share one call; arrays that lie near have one for each distance.
-        past_x, past_z = y_at - x_at, y_at - z_at
-        actual = (
-            past_x if x_begin - y_end < past_x < x_end - y_begin else None,
-            past_z if z_end and z_begin - y_end < past_z < z_end - y_begin else None,
-        )
-        if actual != near:
-            key = *key[:-1], actual
+        x_low, x_high, z_low, z_high = call.bounds
+        past_x = y_at - x_at if x_low < y_at - x_at < x_high else None
+        past_z = y_at - z_at if z_at and z_low < y_at - z_at < z_high else None
+        if past_x or past_z is not None:
+            key = *key[:-1], (past_x, past_z)
             call = op.caches[0].get(key) or _new_call(library, op, key)
     call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
     return out
@@ -72,19 +72,22 @@ def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
 
 def explain(library: Library, op: Op, x: Any) -> str:
     shape, strides, dtype, device, address, _ = library.describe(x)
-    piece, _, _ = _lowered(library, op, (shape, strides, dtype, device, address % SLOT))
+    piece, _ = _lowered(library, op, (shape, strides, dtype, device, address % SLOT))
     return source.explain(schedule(piece, library.device(device).gpu), op.applied)
 
 
 def _new_call(library: Library, op: Op, key: Key) -> Any:
-    if None in key[::5]:
-        return None
+    """None if an array is not regular."""
     calls, formulas = op.caches
     for n in key[0]:
         if n > 1:
             for formula in formulas.get(_pattern(key, n), ()):
                 if call := formula(n):
                     return calls.add(key, call)
+    if any(dtype is None for dtype in key[2::5]) or not library.is_regular(
+        op, *_signatures(op, key)[:2]
+    ):
+        return None
     patterns = {_pattern(key, n): n for n in key[0] if n > 1}
     for pattern, n in patterns.items():
         known: Any = formulas.get(pattern)  # a second size shows which extent is the batch
@@ -118,26 +121,33 @@ def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
 
 
 def _bound(library: Library, op: Op, key: Key) -> Call:
-    piece, shape, spans = _lowered(library, op, key)
-    x, near = Signature(*key[:5]), key[-1] if len(key) % 5 else APART
+    (x, operand, out), (piece, shape) = _signatures(op, key), _lowered(library, op, key)
     device = library.device(x.device)
-    run, sizes = bind(schedule(piece, device.gpu, near), op, library, device)
-    result = shape, dense_strides(shape), x.dtype
-    return Call(run, sizes, library.allocator(device.index), result, device.index, spans)
+    run, sizes = bind(schedule(piece, device.gpu, key[-1] if out else APART), op, library, device)
+    spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
+    (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans
+    x_reach, z_reach, y_reach = (end or -(2**64) for _, end in spans)  # empty ones may lie anywhere
+    bounds = x_begin - y_end, x_end - y_begin, z_begin - y_end, z_end - y_begin
+    allocate, result = library.allocator(device.index), (shape, dense_strides(shape), x.dtype)
+    return Call(
+        run, sizes, allocate, result, device.index, x_reach, z_reach, y_reach, bounds if out else ()
+    )
 
 
-def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...], Spans]:
-    """Checks the arrays, and gives the work, the result's shape and the spans."""
-    x, operand = Signature(*key[:5]), Signature(*key[5:10]) if op.operand else None
+def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...]]:
+    """Checks the arrays, and gives the work and the result's shape."""
+    x, operand, out = _signatures(op, key)
     first, shape = _layout(library, x), op.result(x, operand)
-    second = _layout(library, operand) if operand else None
-    y, y_span = first._replace(shape=shape).fresh(), (0, 0)
-    if len(key) % 5:
-        rules.check_like(x, shape, out := Signature(*key[-6:-1]), "out")
+    y = first._replace(shape=shape).fresh()
+    if out:
+        rules.check_like(x, shape, out, "out")
         rules.check_out_layout(y := _layout(library, out))
-        y_span = y.span
-    spans = *first.span, *(second.span if second else (0, 0)), *y_span
-    return op.lower(first, second, y, x.dtype), shape, spans
+    return op.lower(first, operand and _layout(library, operand), y, x.dtype), shape
+
+
+def _signatures(op: Op, key: Key) -> tuple[Signature, Signature | None, Signature | None]:
+    operand = Signature(*key[5:10]) if op.operand else None
+    return Signature(*key[:5]), operand, Signature(*key[-6:-1]) if len(key) % 5 else None
 
 
 def _layout(library: Library, array: Signature) -> Layout:

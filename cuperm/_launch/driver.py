@@ -22,7 +22,6 @@ PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
 
 _CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
 _LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-_ARGUMENT_BYTES = 4096  # CUDA's limit
 
 _current_context = driver.ctxGetCurrent
 _launch_kernel = driver.launchKernel
@@ -32,7 +31,7 @@ class _ArgumentSlots(threading.local):
     """Room for a launch's arguments. Each thread has its own, as launching releases the GIL."""
 
     def __init__(self) -> None:
-        values = ctypes.create_string_buffer(_ARGUMENT_BYTES)
+        values = ctypes.create_string_buffer(4096)  # CUDA's limit
         first = ctypes.addressof(values)
         # The shape is the fourth argument, but lies last here as its size varies.
         self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
@@ -40,13 +39,13 @@ class _ArgumentSlots(threading.local):
 
 
 _slots = _ArgumentSlots()
-_write_arguments = struct.Struct(f"PPPP{_ARGUMENT_BYTES - 32}s").pack_into
 
 
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.launcher = cache(self._launcher)  # unbounded: a graph may hold any kernel that has run
+        self.launcher = cache(self._launcher)
+        self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
         self.gpu = Gpu(
             multiprocessors=self._attribute(runtime.cudaDevAttrMultiProcessorCount),
             shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
@@ -83,18 +82,20 @@ class CudaDevice:
         slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
         with self.current():
             function, context = self._load(kernel), _current_context()
+        self._functions.append(function)
+        handle, write = function.ptr, struct.Struct(f"PPPP{kernel.shape_bytes}s").pack_into
 
         def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
             across, down, width, height, shared, shape = size
             values, pointers = _slots.both
-            _write_arguments(values, 0, x, y, indices, extra, shape)
+            write(values, 0, x, y, indices, extra, shape)
             previous = _current_context()
             # They differ on a thread's first CUDA call, and for an array on another GPU.
             if previous != context:
                 driver.ctxSetCurrent(context)
             try:
                 _launch_kernel(
-                    function.ptr, across, down, 1, width, height, 1, shared, stream, pointers, 0
+                    handle, across, down, 1, width, height, 1, shared, stream, pointers, 0
                 )
             finally:
                 if previous != context:

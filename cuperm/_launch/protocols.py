@@ -24,7 +24,7 @@ class Signature(NamedTuple):
 
 
 # What describes an array whose values are not in a device's memory as they are
-IRREGULAR = None, None, None, None, 0, 0
+IRREGULAR = (), (), None, None, 0, 0
 
 # Takes a Size, the stream, and the addresses of x, y, the indices and one more array
 Launcher = Callable[[Size, int, int, int, int, int], None]
@@ -59,8 +59,12 @@ class Library(Protocol):
     def describe(self, x: Any, /) -> tuple[Any, ...]:
         """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
 
+    def is_regular(self, op: Any, x: Signature, operand: Signature | None) -> bool:
+        """Whether any indices are as kernels need them: contiguous int64 on x's device."""
+        return True
+
     def irregular(self, op: Any, x: Any, operand: Any, out: Any) -> Any:
-        """Takes over a call in which an array is IRREGULAR, or has too little memory."""
+        """Takes over a call in which an array is not regular, or has too little memory."""
         raise ValueError("an array's values are not in its memory")
 
     def stride_unit(self, dtype: Any) -> int:

@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     expression: str
     declaration: str = ""  # what the source must have appended
     cluster: int = 1  # blocks in one
+    shape_bytes: int = 0  # of that argument
 
 
 class Indices(NamedTuple):
@@ -92,7 +93,7 @@ def _kernel(launch: Launch, program: Program, order: Order | None) -> Kernel:
         constants += plan.fixed if indices.are_compiled_in else ()
     spelled = (str(c).lower() if isinstance(c, bool) else str(c) for c in constants)
     expression = f"{plan.family}<{', '.join([f'u{8 * plan.word}', lookup, *spelled])}>"
-    return Kernel(plan.family, expression, declaration, plan.cluster)
+    return Kernel(plan.family, expression, declaration, plan.cluster, len(plan.shape))
 
 
 def _literal(indices: NDArray[np.int64]) -> tuple[str, str]:

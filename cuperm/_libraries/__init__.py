@@ -11,17 +11,23 @@ from cuperm._ops.op import Op
 
 Array = TypeVar("Array")
 
-appliers: dict[type, Any] = {}
+appliers: dict[type, Callable[[Op, Any, Any, Any], Any]] = {}
 
 
-def apply(
-    ops: Cache, make: Callable[[Any], Op], how: Any, x: Array, operand: Any, out: Any
-) -> Array:
-    """Applies `make(how)`, which `ops` keeps together with the caches that it has found."""
-    if is_compiling():  # the compiler would guard on the caches, and start over as they fill
-        return adapter_for(x).apply(make(how), x, operand, out)  # type: ignore[no-any-return]
-    function = appliers.get(type(x)) or appliers.setdefault(type(x), adapter_for(x).apply)
-    return function(ops.get(how) or ops.add(how, make(how)), x, operand, out)  # type: ignore[no-any-return]
+class Ops:
+    """Operations that are made once from a key, and so find their caches only once."""
+
+    def __init__(self, make: Callable[[Any], Op]) -> None:
+        self._make, self._made = make, Cache()
+
+    def apply(self, key: Any, x: Array, operand: Any, out: Any) -> Array:
+        y: Array
+        if is_compiling():  # the compiler would guard on the caches, and start over as they fill
+            y = adapter_for(x).apply(self._make(key), x, operand, out)
+        else:
+            apply = appliers.get(type(x)) or appliers.setdefault(type(x), adapter_for(x).apply)
+            y = apply(self._made.get(key) or self._made.add(key, self._make(key)), x, operand, out)
+        return y
 
 
 def adapter_for(x: object) -> Any:

@@ -2,6 +2,9 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
 
 from cuperm._planning.problem import Axis
 from cuperm._planning.varying import followed
@@ -16,8 +19,14 @@ def integer_bits(count: int, *spans: tuple[int, int]) -> int:
 
 
 def packed(bits: int, fields: Iterable[int]) -> bytes:
-    values = tuple(fields)
-    return followed(struct.Struct(f"<{len(values)}{'i' if bits == 32 else 'q'}").pack)(*values)
+    """Fields that do not follow the batch size are packed once, ahead of any formula."""
+    form, parts = "<", list[Any]()
+    for is_fixed, run in groupby(fields, lambda field: isinstance(field, int)):
+        values = list(run)
+        codes = f"{len(values)}{'i' if bits == 32 else 'q'}"
+        form += f"{len(values) * bits // 8}s" if is_fixed else codes
+        parts += [struct.pack(f"<{codes}", *values)] if is_fixed else values
+    return followed(struct.Struct(form).pack)(*parts)
 
 
 def divisor(value: int, bits: int) -> tuple[int, int, int]:
@@ -26,6 +35,7 @@ def divisor(value: int, bits: int) -> tuple[int, int, int]:
 
 
 @followed
+@lru_cache(1024)
 def _magic(value: int, bits: int) -> int:
     """Granlund and Montgomery's multiplier, less its top bit."""
     magic = ((1 << (value - 1).bit_length()) - value << bits) // value + 1

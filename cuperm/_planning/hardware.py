@@ -43,6 +43,6 @@ def gcd(*numbers: int) -> int:
     """Unlike `math.gcd`, it leaves a plan good for every batch size that gives the same answer."""
     common = math.gcd(*[number for number in numbers if isinstance(number, int)])
     for number in numbers:
-        if not isinstance(number, int):
+        if not isinstance(number, int) and common > 1:
             common = int(followed(math.gcd)(common, number))
     return common

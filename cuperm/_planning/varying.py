@@ -53,6 +53,8 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Any, 
     """An operator's method, and its reflection."""
 
     def method(a: Any, b: Any) -> Any:
+        if symbol in "*//" and type(b) is int and b == 1:
+            return a
         batch, value = (a if type(a) is Varying else b).batch, function(_plain(a), _plain(b))
         slopes = [0 if type(each) is int else getattr(each, "slope", None) for each in (a, b)]
         stays_linear = None not in slopes and (
@@ -123,6 +125,10 @@ class Varying:
     def __format__(self, spec: str) -> str:
         """With separators it is for a person to read, and no kernel depends on it."""
         return format(self.value if spec == "," else int(self), spec)
+
+    def __len__(self) -> int:
+        """Of packed arguments, which is the same for every size."""
+        return len(self.value)
 
     def __neg__(self) -> Any:
         return self * -1

@@ -7,7 +7,7 @@ import torch
 
 from cuperm._indices.checked import checked_for_one_call
 from cuperm._launch import call
-from cuperm._launch.protocols import IRREGULAR
+from cuperm._launch.protocols import IRREGULAR, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch.tensors import TorchLibrary
 from cuperm._ops import rules
@@ -22,7 +22,7 @@ class _OnCpuDevice:
 
     def describe(self, x):
         shape, strides, dtype, _, address, room = self.describe_itself(x)
-        if shape is None:
+        if dtype is None:
             return IRREGULAR
         in_bytes = tuple(self.stride_unit(dtype) * stride for stride in strides)
         begin, end = Layout(tuple(shape), in_bytes, dtype.itemsize, 0).span
@@ -45,6 +45,7 @@ class _OnCpuDevice:
 
 class SimulatedTorch(_OnCpuDevice, TorchLibrary):
     describe_itself = TorchLibrary.describe
+    device_type = 1  # kDLCPU
 
     def has_kernels(self, x):
         return x.is_cpu
@@ -55,7 +56,7 @@ class SimulatedTorch(_OnCpuDevice, TorchLibrary):
         return fresh
 
 
-class SimulatedNumpy(_OnCpuDevice):
+class SimulatedNumpy(_OnCpuDevice, Library):
     """Stands in for CuPy, whose strides are in bytes and may be negative."""
 
     reserves_captured_memory = False

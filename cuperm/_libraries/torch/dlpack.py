@@ -1,37 +1,33 @@
-"""Reads an array's address out of its DLPack capsule, copying nothing.
+"""What it takes to read a DLPack capsule where it lies, copying nothing.
 
-Wrapping the capsule in a CuPy array instead would cost as much as allocating the result.
+Wrapping it in a CuPy array would cost as much as allocating the result, and even one call through
+ctypes is a twentieth of a small permutation.
 """
 
 import ctypes
+import sys
+from struct import Struct
+from typing import Any
 
 import numpy as np
 
-_Fields = ctypes.POINTER(ctypes.c_uint64)  # a DLTensor: `data` is field 0, `byte_offset` field 5
-_fields_at = _Fields.from_address
-_POINTER_OFFSET = object.__basicsize__  # CPython keeps a capsule's pointer right after its header
+CUDA = 2  # kDLCUDA
+MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))  # to read at any address
+POINTER_OFFSET = object.__basicsize__  # CPython keeps a capsule's pointer right after its header
 
-_get_pointer = ctypes.PYFUNCTYPE(_Fields, ctypes.py_object, ctypes.c_char_p)(
+read_pointer: Any = Struct("P").unpack_from
+read_tensor = Struct("Pii24xQ").unpack_from  # data, the device's type and index, and byte_offset
+
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-def address_by_api(capsule: object) -> int:
-    fields = _get_pointer(capsule, b"dltensor")
-    return int(fields[0] + fields[5])
+def read_pointer_by_api(_: object, at: int) -> tuple[int]:
+    return (_get_pointer(at - POINTER_OFFSET, b"dltensor"),)
 
 
-def address_by_layout(capsule: object) -> int:
-    """Saves a call through ctypes, which is a twentieth of a whole permutation's host time."""
-    fields = _fields_at(id(capsule) + _POINTER_OFFSET)
-    address: int = fields[0] + fields[5]
-    return address
-
-
-def _layout_is_as_expected() -> bool:
-    capsule = np.zeros(1).__dlpack__()
-    stored = ctypes.c_void_p.from_address(id(capsule) + _POINTER_OFFSET).value
-    return stored == ctypes.addressof(_get_pointer(capsule, b"dltensor").contents)
-
-
-capsule_address = address_by_layout if _layout_is_as_expected() else address_by_api
+_sample = np.zeros(1).__dlpack__()
+_where = MEMORY, id(_sample) + POINTER_OFFSET
+if read_pointer(*_where) != read_pointer_by_api(*_where):
+    read_pointer = read_pointer_by_api

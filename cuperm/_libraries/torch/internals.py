@@ -28,6 +28,8 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 is_zero_tensor = Tensor._is_zerotensor
 
 
+increment_version = torch._C._increment_version  # of each tensor in a tuple
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cuperm._indices.fixed import named
-from cuperm._libraries.torch import internals, tensors
+from cuperm._libraries.torch import checks, internals, tensors
 from cuperm._ops.op import Op
 
 Way = Callable[[Op, Tensor, Any], Tensor]  # to apply an operation to x and an operand
@@ -75,7 +75,7 @@ def linear_operator(kind: type[Op], schema: str, *tags: torch.Tag) -> None:
 
     def fake(x: Tensor, *rest: Any) -> Tensor:
         op, operand, _ = parsed(rest)
-        return x.new_empty(tensors.checked_result(op, x, operand, None))
+        return x.new_empty(checks.checked_result(op, x, operand, None))
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
         modes = internals.grad_modes()

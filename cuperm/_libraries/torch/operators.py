@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._dynamo import is_imported, run_while_tracing
 from cuperm._indices.fixed import Order, named
 from cuperm._layout import Layout
-from cuperm._libraries.torch import tensors
+from cuperm._libraries.torch import checks, tensors
 from cuperm._libraries.torch.linear import call_operator, linear_operator
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
@@ -37,12 +37,12 @@ _compiled: set[Order] = set()
 
 
 def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
-    tensors.check_tensor(x, "x")
+    checks.check_tensor(x, "x")
     if op.operand == "addend":
-        tensors.check_tensor(operand, "b")
+        checks.check_tensor(operand, "b")
     if out is None:
         return _fresh(op, x, operand)
-    tensors.checked_result(op, x, operand, out)
+    checks.checked_result(op, x, operand, out)
     refuse_gradient(x, operand, out)
     if not out.is_contiguous():
         _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))

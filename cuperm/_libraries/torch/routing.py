@@ -9,7 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._indices.checked import checked_integer
 from cuperm._launch.call import execute
 from cuperm._libraries.torch import operators, tensors
-from cuperm._libraries.torch.internals import PLAIN_TYPES, is_batched_gradient, is_plain, unwrapped
+from cuperm._libraries.torch.internals import (
+    PLAIN_TYPES,
+    increment_version,
+    is_batched_gradient,
+    is_plain,
+    unwrapped,
+)
 from cuperm._libraries.torch.linear import differentiably
 from cuperm._libraries.torch.tensors import checked_buffer, explain, run
 from cuperm._ops.lookups import ByBuffer, ByChecked
@@ -34,9 +40,13 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         if out is None:
             return differentiably(unwrapped(x), operand, op, run, _derive)
         operators.refuse_gradient(x, operand, out)
-    if operand is None and out is None:  # as `run` would, a frame later
-        return execute(tensors.library, op, x, None, None)
-    return run(op, x, operand, out)
+    if out is None:
+        return execute(tensors.library, op, x, operand, None)
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
+    execute(tensors.library, op, x, operand, out)
+    increment_version((out,))
+    return out
 
 
 def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:

@@ -1,0 +1,57 @@
+"""What a call requires of torch tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuperm._layout import Layout
+from cuperm._libraries.torch import internals
+from cuperm._ops import rules
+from cuperm._ops.op import Op
+
+
+def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
+    """Its shape, after all checks that read no memory."""
+    check_tensor(x, "x")
+    if op.operand == "indices":
+        check_indices(operand, x)
+    elif op.operand:
+        check_tensor(operand, "b")
+    shape = op.result(x, operand)
+    if out is not None:
+        check_tensor(out, "out")
+        rules.check_like(x, shape, out, "out")
+    return shape
+
+
+def check_tensor(x: object, name: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is of type {type(x).__name__}; it must be a torch.Tensor")
+    if not is_dense(x):
+        kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
+        raise TypeError(f"{name} is a {kind} tensor; it must be a plain dense one")
+
+
+def is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+
+
+def check_indices(indices: Tensor, x: Tensor | None = None) -> None:
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+        raise TypeError(f"the indices have dtype {indices.dtype}; they must be integers")
+    if indices.ndim != 1:
+        raise ValueError(f"the indices have shape {tuple(indices.shape)}; they must be 1-D")
+    if indices.is_meta and x is not None and not x.is_meta:
+        raise ValueError("the indices are on the meta device; load a state_dict first")
+
+
+def check_storage(x: Tensor, name: str) -> None:
+    """A storage can shrink under its tensors, as FSDP's parameters' do."""
+    end = x.storage_offset() + Layout(tuple(x.shape), x.stride(), 1, 0).span[1]
+    held = 0 if internals.is_zero_tensor(x) else x.detach().untyped_storage().nbytes()
+    if x.numel() and end * x.itemsize > held:
+        raise ValueError(
+            f"{name} reaches byte {end * x.itemsize:,} of a storage of {held:,} bytes; the "
+            "storage is too small, so it was freed or resized"
+        )
