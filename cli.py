@@ -79,6 +79,12 @@ def integers(pattern: str, example: str) -> dict[str, Any]:
     **integers("-?[0-9]{1,9}", "axes, like 0,2,1"),
     help="Reorder the axes instead.",
 )
+@click.option(
+    "--take",
+    type=click.IntRange(0, 2**31 - 1),
+    metavar="N",
+    help="Take N random indices, with repeats, instead.",
+)
 @click.option("--backend", type=click.Choice(["torch", "cupy"]), default="torch")
 @device_option
 @click.option("--explain", is_flag=True, help="Say which kernel runs, and why.")
@@ -91,6 +97,7 @@ def run(
     perm: str,
     one_based: bool,
     transpose: tuple[int, ...] | None,
+    take: int | None,
     backend: str,
     device: str | None,
     explain: bool,
@@ -107,7 +114,12 @@ def run(
         from cuperm._commands import run as command
 
         element, machine = options.parse_dtype(dtype, backend), find_machine(device)
-        if transpose is None:
+        if take is not None:
+            if (transpose, perm, one_based) != (None, "random", False):
+                raise ValueError("--take goes with none of --transpose, --perm and --one-based")
+            require_room(machine, options.largest_shape(shape, axis, take), element.itemsize, take)
+            asked = options.parse_map(shape, axis, take, seed)
+        elif transpose is None:
             require_room(machine, shape or (), element.itemsize, options.index_count(shape, axis))
             asked = options.parse_permutation(shape, axis, perm, seed, one_based)
         elif (axis, perm, one_based) != (-1, "random", False):

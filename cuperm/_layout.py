@@ -39,13 +39,21 @@ class Layout(NamedTuple):
         return Layout(shape, strides, self.itemsize, self.phase)
 
     def walks_like(self, other: "Layout") -> bool:
-        """Whether each element has the same offset in `other`, which has this shape."""
+        """Whether each element has the same offset in `other`."""
+        if self.shape != other.shape:
+            return False
         each = zip(self.shape, self.strides, other.strides, strict=True)
         return all(n == 1 or ours == theirs for n, ours, theirs in each)
 
     def fresh(self) -> "Layout":
         """The layout of a new C-contiguous array of this shape."""
         return Layout(self.shape, dense_strides(self.shape, self.itemsize), self.itemsize, 0)
+
+    def ordered_like(self, other: "Layout") -> "Layout":
+        """The layout of a new array of this shape, whose axes lie in the order of the other's."""
+        order = sorted(range(len(self.shape)), key=lambda a: -(abs(other.strides[a]) or 2**64))
+        back = tuple(order.index(axis) for axis in range(len(order)))
+        return self.transposed(tuple(order)).fresh().transposed(back)
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:

@@ -3,20 +3,22 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _files
 from cuperm._dynamo import is_compiling, untraced
+from cuperm._fixed import FixedIndices
+from cuperm._index_map import IndexMap, composed
 from cuperm._indices.checked import checked_flag, checked_indices, checked_integer, checked_length
 from cuperm._indices.fixed import Order, shared_order
-from cuperm._libraries import Array, Ops, adapter_for
+from cuperm._libraries import Ops
 from cuperm._ops.lookups import ByOrder
 
 
-class Permutation:
+class Permutation(FixedIndices):
     """A fixed reordering of one axis: ``p(x)[..., j] == x[..., p.indices[j]]``.
 
     `indices` is a list, tuple, range, or one-dimensional NumPy, torch or CuPy array of integers.
@@ -33,10 +35,6 @@ class Permutation:
 
     __module__ = "cuperm"  # pickles name the public path
 
-    # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
-    _order = Order(np.empty(0, np.int64), specialize=True)
-    _inverted = False
-
     @untraced
     def __init__(self, indices: Any, *, specialize: bool = True) -> None:
         specialize = checked_flag(specialize, "specialize")
@@ -50,38 +48,11 @@ class Permutation:
         self._inverted = inverted
         self._ops = Ops(partial(ByOrder, order, inverse=inverted))
         self._inverse: Permutation | None = None
-        self._shown: NDArray[np.int64] | None = None
         return self
 
     @classmethod
     def _of(cls, indices: NDArray[np.int64], specialize: bool = True) -> "Permutation":
         return object.__new__(cls)._adopt(shared_order(indices, specialize), False)
-
-    @property
-    def _applied(self) -> Order:
-        return self._order.inverse if self._inverted else self._order
-
-    def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
-        """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
-        if type(axis) is not int:
-            axis = checked_integer(axis, "axis")
-        return self._ops.apply(axis, x, None, out)
-
-    def explain(self, x: Any, axis: int = -1) -> str:
-        """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
-        op = ByOrder(self._order, checked_integer(axis, "axis"), self._inverted)
-        kernels = adapter_for(x).explain(op, x)
-        return f"{kernels}\nstructure found: {self._applied.structure}"
-
-    @property
-    @untraced
-    def indices(self) -> NDArray[np.int64]:
-        """The indices, from 0 to n - 1, as a read-only int64 array."""
-        # A copy, since the flag can be lifted: torch.compile does so to any array that it meets.
-        if self._shown is None or self._shown.flags.writeable:
-            self._shown = self._applied.indices.copy()
-            self._shown.flags.writeable = False
-        return self._shown
 
     @property
     def inverse(self) -> "Permutation":
@@ -95,15 +66,19 @@ class Permutation:
     def _flipped(self) -> "Permutation":
         return object.__new__(type(self))._adopt(self._order, not self._inverted)
 
+    @overload
+    def then(self, other: "Permutation") -> "Permutation": ...
+    @overload
+    def then(self, other: IndexMap) -> IndexMap: ...
     @untraced
-    def then(self, other: "Permutation") -> "Permutation":
-        """One permutation equal to ``other(self(x))``, specialized if both are.
+    def then(self, other: Any) -> Any:
+        """One permutation or `IndexMap` equal to ``other(self(x))``, specialized if both are.
 
         >>> Permutation([2, 0, 1]).then(Permutation.reverse(3))
         Permutation([1, 0, 2])
         """
         if not isinstance(other, Permutation):
-            raise TypeError(f"other is of type {type(other).__name__}; it must be a Permutation")
+            return composed(self, other)
         if len(other) != len(self):
             raise ValueError(f"other has {len(other)} indices; it must have {len(self)}, like this")
         specialize = self._order.specialize and other._order.specialize
@@ -183,23 +158,12 @@ class Permutation:
         """Writes a .npy file, a .json list, or one index a line. A failure leaves the old file."""
         _files.save(_checked_path(path), self._applied.indices)
 
-    def __len__(self) -> int:
-        return self._order.length
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Permutation):
             return NotImplemented
         return np.array_equal(self._applied.indices, other._applied.indices)
 
-    def __hash__(self) -> int:
-        return self._applied.hashed
-
-    def __repr__(self) -> str:
-        option = "" if self._order.specialize else ", specialize=False"
-        if len(self) <= 40:
-            return f"Permutation({self.indices.tolist()}{option})"
-        start = ", ".join(map(str, self._applied.indices[:8]))
-        return f"Permutation([{start}, ... {len(self):,} indices]{option})"
+    __hash__ = FixedIndices.__hash__
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.

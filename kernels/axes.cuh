@@ -52,6 +52,24 @@ __device__ __forceinline__ Place<Int, RANK> locate(Int index, const Axis<Int> (&
   return place;
 }
 
+// Gives a thread several rows along one axis, `apart` from each other, so that they share its
+// look-ups. In `axes`, that axis has only the first row of each thread.
+template <class Int>
+struct Spread {
+  Int apart, extent;
+  Offsets<Int> step;
+
+  __device__ __forceinline__ bool has(Int first, int row) const {
+    return row == 0 || row * apart < extent - first;
+  }
+
+  // Past the axis's end it repeats the first row: with no branch, all loads are in flight at once.
+  __device__ __forceinline__ Offsets<Int> at(Int first, int row) const {
+    const Int steps = has(first, row) ? row : 0;
+    return {steps * step.x, steps * step.y, steps * step.z};
+  }
+};
+
 // The bytes from an array's lowest to its highest, as offsets from its first element. A wide load
 // may cover bytes that it does not need, but none outside these.
 template <class Int>

@@ -4,38 +4,54 @@
 #include "ptx.cuh"
 #include "words.cuh"
 
-// Each has the Bits that hold one value, and adds them.
-template <class Bits_>
-struct Integer {
+// Each has the Bits that hold one value, and adds two. A longer sum is kept in a Total: `widen`
+// makes one, `sum` adds two, and `round` gives the Bits again.
+template <class Bits_, Bits_ (*ADD)(Bits_, Bits_)>
+struct OwnTotal {
   using Bits = Bits_;
-  static __device__ __forceinline__ Bits add(Bits a, Bits b) { return a + b; }
+  using Total = Bits;
+  static __device__ __forceinline__ Bits add(Bits a, Bits b) { return ADD(a, b); }
+  static __device__ __forceinline__ Total widen(Bits value) { return value; }
+  static __device__ __forceinline__ Total sum(Total a, Total b) { return ADD(a, b); }
+  static __device__ __forceinline__ Bits round(Total total) { return total; }
 };
 
-struct Float16 {
+template <class Bits>
+__device__ __forceinline__ Bits add_wrapping(Bits a, Bits b) {
+  return a + b;
+}
+
+template <class Bits>
+using Integer = OwnTotal<Bits, add_wrapping<Bits>>;
+using Float32 = OwnTotal<u32, add_float32>;
+using Float64 = OwnTotal<u64, add_float64>;
+
+struct Float16 : Float32 {
   using Bits = u16;
   static __device__ __forceinline__ Bits add(Bits a, Bits b) { return add_float16(a, b); }
+  static __device__ __forceinline__ Total widen(Bits value) { return widen_float16(value); }
+  static __device__ __forceinline__ Bits round(Total total) { return round_to_float16(total); }
 };
 
-struct Float32 {
-  using Bits = u32;
-  static __device__ __forceinline__ Bits add(Bits a, Bits b) { return add_float32(a, b); }
-};
-
-struct Float64 {
-  using Bits = u64;
-  static __device__ __forceinline__ Bits add(Bits a, Bits b) { return add_float64(a, b); }
-};
-
-struct BFloat16 {
+// The top half of a float32.
+struct BFloat16 : Float32 {
   using Bits = u16;
+  static __device__ __forceinline__ Total widen(Bits value) { return (u32)value << 16; }
+
+  static __device__ __forceinline__ Bits round(Total total) {
+#if __CUDA_ARCH__ >= 800
+    return round_to_bfloat16(total);
+#else
+    const bool is_nan = (total & 0x7fffffff) > 0x7f800000;
+    return is_nan ? 0x7fff : (total + 0x7fff + (total >> 16 & 1)) >> 16;
+#endif
+  }
+
   static __device__ __forceinline__ Bits add(Bits a, Bits b) {
 #if __CUDA_ARCH__ >= 800
     return add_bfloat16(a, b);
 #else
-    // The top half of a float32. Rounding twice is harmless, as that has over twice the precision.
-    const u32 sum = add_float32((u32)a << 16, (u32)b << 16);
-    const bool is_nan = (sum & 0x7fffffff) > 0x7f800000;
-    return is_nan ? 0x7fff : (sum + 0x7fff + (sum >> 16 & 1)) >> 16;
+    return round(sum(widen(a), widen(b)));  // twice is harmless, at over twice the precision
 #endif
   }
 };

@@ -14,21 +14,6 @@ struct GatherShape {
   Axis<Int> axes[RANK];
 };
 
-// The indices of one pack, out of `packs` along the permuted axis.
-template <class Lookup, class Int, int PACK>
-__device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
-                                        Int (&sources)[PACK]) {
-  if constexpr (Lookup::IS_TABLE) {
-    const auto entries =
-        Pack<typename Lookup::Index, PACK>::load(Lookup::table(indices) + pack * PACK);
-#pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = entries.word[k];
-  } else {
-#pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = Lookup::at(indices, pack * PACK + k, packs * PACK);
-  }
-}
-
 // axes[AXIS] is the permuted one; a copy or a sum has -1. PACK > 1 only if it is contiguous in y.
 template <class Word, class Lookup, class Finish, class Int, int RANK, int AXIS, int PACK,
           int ITEMS>
@@ -46,7 +31,8 @@ __global__ void gather(const char* x, char* y, const void* indices,
       look_up<Lookup>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, sources);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) {
-      packs[item].word[k] = __ldg((const Word*)(x + (place.x + sources[k] * shape.x_step)));
+      const auto* from = (const Word*)(x + (place.x + sources[k] * shape.x_step));
+      packs[item].word[k] = Lookup::FILLS && sources[k] < 0 ? Word{} : __ldg(from);
     }
     if constexpr (Finish::ADDS) {
       packs[item] = Finish::sum(packs[item], Pack<Word, PACK>::load(z + place.z));

@@ -33,6 +33,11 @@ __device__ __forceinline__ void copy_async(char* to, const char* from, bool want
 #endif
 }
 
+// Starts bringing a line into L2.
+__device__ __forceinline__ void prefetch(const char* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 template <class Access>
 __device__ __forceinline__ void store_if(bool wanted, char* to, Access value) {
 #define STORE(instruction, ...) \
@@ -159,6 +164,25 @@ __device__ __forceinline__ unsigned add_float32(unsigned a, unsigned b) {
 __device__ __forceinline__ unsigned short add_float16(unsigned short a, unsigned short b) {
   asm("add.rn.f16 %0, %0, %1;" : "+h"(a) : "h"(b));
   return a;
+}
+
+__device__ __forceinline__ unsigned widen_float16(unsigned short value) {
+  unsigned wide;
+  asm("cvt.f32.f16 %0, %1;" : "=r"(wide) : "h"(value));
+  return wide;
+}
+
+__device__ __forceinline__ unsigned short round_to_float16(unsigned wide) {
+  unsigned short value;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(value) : "r"(wide));
+  return value;
+}
+
+// From sm_80 on.
+__device__ __forceinline__ unsigned short round_to_bfloat16(unsigned wide) {
+  unsigned short value;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(value) : "r"(wide));
+  return value;
 }
 
 // From sm_80 on. Before sm_90 there is no add, so this is a * 1 + b.

@@ -9,59 +9,11 @@
 // while the tile is still in flight, and then applies them to every band that threadIdx.y picks.
 //
 // With too few tiles to fill the GPU, gridDim.y blocks load the same tile and each writes a part.
-#include "axes.cuh"
 #include "lookups.cuh"
-#include "ptx.cuh"
+#include "staging.cuh"
 
-// What does not depend on the batch size.
-struct Tile {
-  i32 width, height;  // of the block
-  i32 rows, row_words;
-  i32 pitch;  // of a row in shared memory; equal to its stride in x modulo 16
-  i32 band_rows;
-  i32 x_is_dense;            // a tile is one run of x; otherwise each row is one
-  i32 x_is_ragged;           // runs do not all start and end on a multiple of 16 bytes
-  Divisor<i32> run_slots;    // aligned 16-byte slots that may cover a run
-  Divisor<i32> length;       // of the permutation
-  Divisor<i32> slice_words;  // that one index selects
-};
-
-template <int RANK>
-struct RowsShape {
-  Axis<i64> tiles[RANK];  // a tile's rows are neighbours along tiles[0]
-  i64 rows;               // along tiles[0]; the last tile may be short
-  i64 x_row_stride, y_row_stride;
-  Span<i64> x_span;
-  Tile tile;
-};
-
-// Starts loading the aligned slots that cover a tile. Every byte keeps its address modulo 16.
-template <class Word, int RANK>
-__device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged,
-                                          int thread, const Tile& tile,
-                                          const RowsShape<RANK>& shape) {
-  const int threads = tile.width * tile.height, row_bytes = tile.row_words * sizeof(Word);
-  const auto load_slot = [&](i64 run, int slot, int run_bytes, char* to) {
-    const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
-    if (within >= run_bytes) return;
-    if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
-      return copy_async<16>(to + within, x + run + within);
-    }
-    shape.x_span.template copy_part<Word>(to + within, x, run + within);
-  };
-  if (tile.x_is_dense) {
-#pragma unroll 1
-    for (int slot = thread; slot < tile.run_slots.value; slot += threads) {
-      load_slot(origin, slot, rows * row_bytes, staged);
-    }
-  } else {
-#pragma unroll 1
-    for (int i = thread; i < rows * tile.run_slots.value; i += threads) {
-      const int row = tile.run_slots.quotient(i), slot = i - row * tile.run_slots.value;
-      load_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
-    }
-  }
-}
+// The source of a word that is filled: behind the tile, where there are zeros for every band.
+__device__ __forceinline__ int zeros(const Tile& tile) { return tile.rows * tile.pitch + 16; }
 
 // Each of these finds the bytes in the tile that PACK words of the output, from `word` on, come
 // from. `fetch` only starts loading indices and `resolve` uses them, so that the wait can be
@@ -76,9 +28,12 @@ struct AlignedSources {
     indices = indices.load(table + min(word, tile.row_words - PACK));
   }
 
-  __device__ __forceinline__ void resolve(int, int (&sources)[PACK], const Tile&) const {
+  __device__ __forceinline__ void resolve(int, int (&sources)[PACK], const Tile& tile) const {
 #pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = indices.word[k] * sizeof(Word);
+    for (int k = 0; k < PACK; ++k) {
+      sources[k] = indices.word[k] * sizeof(Word);
+      if (is_signed<Index> && indices.word[k] < 0) sources[k] = zeros(tile);
+    }
   }
 };
 
@@ -99,6 +54,7 @@ struct RaggedSources {
     for (int k = 0; k < PACK; ++k) {
       const int row_start = tile.rows > 1 ? (row + (k >= left)) * tile.pitch : 0;
       sources[k] = row_start + indices.word[k] * sizeof(Word);
+      if (is_signed<Index> && indices.word[k] < 0) sources[k] = zeros(tile);
     }
   }
 };
@@ -122,6 +78,7 @@ struct SliceSources {
     for (int s = 0; s < SLICES; ++s) {
       const int column = (indices[s] - s) * tile.slice_words.value + skipped;
       starts[s] = tile.length.quotient(slice + s) * tile.pitch + column * (int)sizeof(Word);
+      if (is_signed<Index> && indices[s] < 0) starts[s] = zeros(tile);
     }
     // Word k lies in slice k / SLICE or the one after it, counted from the pack's first.
 #pragma unroll
@@ -145,7 +102,7 @@ __device__ __forceinline__ auto make_sources() {
 //          when one wide load fetches all of a pack's indices.
 // RAGGED:  rows of y do not all start on a pack. A tile is then one run of y, and the words before
 //          its first aligned pack and after its last are stored singly.
-// TILE:    the Tile's fields, when the permutation is compiled in. Most arithmetic then folds away.
+// TILE:    the Tile's fields, when the indices are compiled in. Most arithmetic then folds away.
 template <class Word, class Lookup, int RANK, int PACK, int COLUMNS, int SLICE, bool RAGGED,
           i32... TILE>
 __global__ void __launch_bounds__(1024)
@@ -173,6 +130,12 @@ __global__ void __launch_bounds__(1024)
     for (int c = 0; c < COLUMNS; ++c) columns[c].fetch(head + word + c * step, table, tile);
   };
 
+  if constexpr (Lookup::FILLS) {
+    constexpr int ZEROS = SLICE > 0 ? PACK : 1;  // a slice's words are counted on from its first
+#pragma unroll 1
+    for (int i = thread; i / ZEROS * tile.band_rows < rows; i += tile.width * tile.height)
+      ((Word*)(staged + zeros(tile) + i / ZEROS * tile.band_rows * tile.pitch))[i % ZEROS] = Word{};
+  }
   fetch(first);
   load_tile<Word>(x, place.x, rows, staged, thread, tile, shape);
   wait_for_copies();

@@ -57,6 +57,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
   const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
   Int from[ITEMS], to[ITEMS], within[ITEMS];
+  bool is_filled[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
@@ -64,6 +65,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
     Int index = 0;
     if constexpr (AXIS >= 0)
       index = Lookup::at(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value);
+    is_filled[item] = Lookup::FILLS && index < 0;
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
     from[item] = place.x + index * shape.x_step + (MIRRORED ? skew + MIRRORED - 16 : -skew);
     to[item] = place.y - skew;
@@ -72,7 +74,8 @@ __global__ void slices(const char* x, char* y, const void* indices,
   Pack<Word, PACK> slots[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)
-    slots[item] = load_slot<Word>(x, from[item], shape.x_span);
+    slots[item] =
+        is_filled[item] ? Pack<Word, PACK>{} : load_slot<Word>(x, from[item], shape.x_span);
 
   const Span<Int> slice{0, shape.slice_bytes};
 #pragma unroll

@@ -6,8 +6,12 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using u128 = uint4;
+using i16 = short;
 using i32 = int;
 using i64 = long long;
+
+template <class Integer>
+constexpr bool is_signed = (Integer)-1 < 0;
 
 template <int BYTES>
 struct WordOf {

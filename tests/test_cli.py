@@ -43,6 +43,9 @@ def test_help_has_an_example(command):
         ("--perm 3,1,2 --one-based --axis 0 --dtype bool", [3, 36]),
         ("--perm bit-reversal --shape 3,16,5 --axis 1 --dtype uint16", [3, 16, 5]),
         ("--transpose 1,0", [10, 36]),
+        ("--take 50", [10, 36]),
+        ("--take 0 --axis 0 --backend cupy", [10, 36]),
+        ("--take 900 --shape 600,1000", [600, 1000]),
         ("--transpose -1,0,1 --shape 3,4,5 --backend cupy", [3, 4, 5]),
         ("--perm interleave --shape 600,1000 --dtype bfloat16", [600, 1000]),
     ],
@@ -51,10 +54,11 @@ def test_run(device, options, shape):
     result = invoke(f"run --json --device {device} {options}")
     summary = json.loads(result.stdout)
     (case,) = summary["cases"]
+    runs = device == "cuda" and case["take"] != 0
     assert (result.exit_code, summary["ok"], case["shape"]) == (0, True, shape)
-    assert (summary["device"], summary["kernel_ran"]) == (device, device == "cuda")
+    assert (summary["device"], summary["kernel_ran"]) == (device, runs)
     assert ("share" in case) == (shape == [600, 1000])
-    assert bool(case["name_expression"]) == (device == "cuda")
+    assert bool(case["name_expression"]) == runs
 
 
 @pytest.mark.parametrize(
@@ -81,6 +85,10 @@ def test_run(device, options, shape):
         ("run --transpose 0,2,1", "--shape"),
         ("run --transpose 0,0", "1 is missing"),
         ("run --transpose 1,0 --perm reverse", "none of"),
+        ("run --take 5 --perm reverse", "none of"),
+        ("run --take -1", "0<=x"),
+        ("run --take 5 --shape 3,0", "no place"),
+        ("run --take 2000000000 --shape 9999,3 --device cpu", "free memory"),
         ("run --device cuda", "no NVIDIA driver"),
         ("check --device cuda", "no NVIDIA driver"),
         ("bench", "no NVIDIA driver"),

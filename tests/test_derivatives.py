@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuperm import Permutation, permute
+from cuperm import IndexMap, Permutation, permute
 from tests.helpers import DEVICES
-from tests.ways import ORDER, every_function, every_way, made, reference, spelled
+from tests.ways import MAPS, ORDER, every_function, every_way, made, reference, spelled
 
 pytestmark = [
     pytest.mark.parametrize("device", DEVICES),
@@ -86,6 +86,31 @@ def test_compiled(device, way, kind, backend):
     derive, f, x = TRANSFORMS[kind], spelled(way, device), sample(device)
     compiled = torch.compile(lambda x: derive(f, x), fullgraph=True, backend=backend)
     assert_close(compiled(x), derive(reference, x))
+
+
+@pytest.mark.parametrize("function", MAPS)
+@pytest.mark.parametrize("kind", TRANSFORMS | EAGER_ONLY)
+def test_maps(device, function, kind):
+    derive, x = (TRANSFORMS | EAGER_ONLY)[kind], sample(device)
+    ours, theirs = made(function, x.shape, device)
+    wanted = derive(theirs, x)
+    assert wanted.any()
+    assert_close(derive(ours, x), wanted)
+    if kind in TRANSFORMS and function != "map adjoint":
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: derive(ours, x), fullgraph=True, backend="aot_eager")
+        assert_close(compiled(x), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("indices", [[5, 0, 3], [1, 1, 4, 0, 1, 5, 2, 2]])
+def test_gradcheck_of_maps_that_change_the_length(device, indices, dtype):
+    m = IndexMap(indices, 6, mask=[index != 0 for index in indices])
+    x = sample(device).to(dtype)
+    for f, at in [(m, x), (m.adjoint, m(x))]:
+        at.requires_grad_()
+        assert torch.autograd.gradcheck(f, at, check_forward_ad=True, check_batched_grad=True)
+        assert torch.autograd.gradgradcheck(lambda x, f=f: f(x * x), at, check_fwd_over_rev=True)
 
 
 @every_way

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from cuperm import Permutation, permute
+from cuperm import IndexMap, Permutation, permute
 from cuperm.nn import Permute
 from tests.helpers import numbered
 from tests.ways import ORDER, UNDO, reference
@@ -51,6 +51,15 @@ def check_dtensors():
         assert_close(total, 2 * reference(whole))
         (total * weights).sum().backward()
         assert_close(term.grad, weights[:, UNDO])
+
+    m = IndexMap([5, 5, 0, 2, 1], 6, mask=[True] * 4 + [False])
+    for placement in (Shard(0), Shard(1), Replicate()):
+        x = distribute_tensor(whole, mesh, [placement]).requires_grad_()
+        y = m(x)
+        assert (y.shape, y.placements) == ((5, 5), (placement,))
+        assert_close(m.adjoint(y).full_tensor(), m.adjoint(m(whole)))
+        (y.full_tensor() * m(weights)).sum().backward()
+        assert_close(x.grad.full_tensor(), m.adjoint(m(weights)))
 
     x = distribute_tensor(whole.clone(), mesh, [Shard(0)])
     assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))

@@ -13,6 +13,7 @@ from cuperm import Permutation, _cache, add, copy, permute, transpose
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.random_cases import random_cases
+from cuperm._commands.options import DTYPES
 from cuperm._launch import call
 from cuperm._layout import SLOT
 from cuperm._planning.schedule import APART
@@ -41,7 +42,11 @@ class Dry(SimulatedNumpy):
 
     def key(self, case):
         (x, *z), y = case.arena.inputs, case.arena.y
-        dtype = np.dtype(case.add or f"V{case.itemsize}")
+        dtype = np.dtype(
+            case.add
+            or (case.adjoint and case.dtype in DTYPES and case.dtype)
+            or f"V{case.itemsize}"
+        )
         key = ()
         for each in (x, *z, *[y] * bool(case.out)):
             key += each.layout.shape, each.layout.strides, dtype, self._device, each.offset % SLOT
@@ -65,13 +70,17 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, monkeypatch):
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         axis, op = draw.choice([0, draw.randrange(len(case.shape))]), case.op()
-        if (n := case.shape[axis]) < 2 or case.out == "shifted":
+        is_maps_own = case.take and axis == case.axis % len(case.shape)
+        if (n := case.shape[axis]) < 2 or case.out == "shifted" or is_maps_own:
             continue
         key = library.key(case)
         formula = call._formula(library, op, key, Batch(n))
         for size in (n, n + 1, n + 2, n + 16, 2 * n, draw.randint(2, 3 * n), n + 2**12, n << 14):
             shape = (*case.shape[:axis], size, *case.shape[axis + 1 :])
-            other = library.key(replace(case, shape=shape))
+            resized = replace(case, shape=shape)
+            if case.take:
+                vars(resized)["index_map"] = case.index_map
+            other = library.key(resized)
             is_alike = formula and call._pattern(other, size) == call._pattern(key, n)
             if is_alike and (got := formula(size)):
                 wanted = call._bound(library, op, other)

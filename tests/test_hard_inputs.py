@@ -12,7 +12,7 @@ from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
 from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, numbered, on_each_path, scaled
-from tests.ways import FUNCTIONS, every_function, every_function_with_out, made
+from tests.ways import FUNCTIONS, MAPS, SUMS, every_function, every_function_with_out, made
 
 pytestmark = on_each_path
 
@@ -102,7 +102,7 @@ def test_negative_strides(device, function, n, request):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name != "add"])
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in SUMS])
 @pytest.mark.parametrize("shape", [(32, 8), (1024, 400)])
 def test_every_bit_pattern_survives(device, function, shape):
     shape = scaled(device, *shape)
@@ -142,7 +142,7 @@ def test_high_rank(device, function):
     for _ in range(rank):
         reversal = torch.cat([2 * reversal, 2 * reversal + 1])
     ours, theirs = made(function, (2, 2), device, axis=0)
-    wanted = flat if function == "transpose" else theirs(flat[reversal].view(2, -1)).view(-1)
+    wanted = flat if function == "transpose" else theirs(flat[reversal].view(2, -1)).flatten()
     assert torch.equal(ours(backwards).view(-1), wanted)
 
     ours, theirs = made(function, (2, 8), device)
@@ -220,7 +220,7 @@ def test_a_changed_index_array_leaves_no_stale_plan(device):
     assert permute(x, indices).tolist() == [1, 2, 0]
 
 
-@every_function
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in MAPS])
 def test_the_gradient_is_exactly_the_inverse(device, function):
     ours, theirs = made(function, (8, 8), device)
     x = torch.randn(8, 8, device=device, requires_grad=True)

@@ -14,6 +14,8 @@ LAYERS = [
     ["__init__", "__main__"],
     ["_functions"],
     ["_permutation"],
+    ["_index_map"],
+    ["_fixed"],
     ["_libraries", "_files"],
     ["_launch"],
     ["_ops", "_planning"],

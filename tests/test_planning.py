@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from cuperm._commands.check.case import Case
@@ -141,6 +141,18 @@ def assert_within_limits(program, gpu):
         (Case((1, 128_256), 2), "gather"),
         (Case((2048, 128_256), 2, module="forward"), "gather"),
         (Case((2048, 128_256), 2, one_off=True), "gather"),
+        (Case((4096, 4096), 2, take="sorted 2048"), "rows"),
+        (Case((4096, 4096), 2, take="sorted 2048", adjoint=True), "rows"),
+        (Case((4096, 8192), 4, take="sorted 200"), "columns"),
+        (Case((512, 128_256), 2, take="random 128256"), "columns"),
+        (Case((512, 128_256), 2, take="sorted 32000", adjoint=True), "columns"),
+        (Case((4096, 512), 2, axis=0, take="masked random 9000"), "slices"),
+        (Case((4096, 512), 2, take="random 700", x="transposed"), "tiles"),
+        (Case((4096, 512), 4, take="skewed 900", adjoint=True, dtype="float32"), "accumulate_rows"),
+        (
+            Case((4096, 512), 4, axis=0, take="random 900", adjoint=True, dtype="int32"),
+            "accumulate",
+        ),
         (Case((128, 2**20), 4), "passes"),
         (Case((1, 2**20), 4), "gather"),
         (Case((128, 2**20), 16), "gather"),
@@ -181,3 +193,32 @@ def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     (table,) = case.program(gpu).tables
     assert Indices.of(case.op().applied, table).values().nbytes <= 8 * n
     assert replace(case, shape=(301, n), x="offset").program(gpu).tables == (table,)
+
+
+@pytest.mark.parametrize(
+    ("take", "size"),
+    [("random", 2**12), ("random", 2**19), ("skewed", 2**17), ("stretched", 2**17 - 1)]
+    + [("distinct", int(ratio * 2**17)) for ratio in (1.01, 1.5, 2, 15)],
+)
+def test_a_maps_tables_are_small(take, size):
+    case, count = Case((64, size), 4, take=f"{take} {2**17}", dtype="float32"), 2**17
+    ops = [(each.op(), each) for each in (case, replace(case, adjoint=True))]
+    tables = [Indices.of(op.applied, each.program(H100).tables[0]) for op, each in ops]
+    assert sum(table.values().nbytes for table in tables) <= 12 * count + 4 * size * ops[1][0].sums
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["distinct", "masked random", "skewed"]),
+    st.lists(st.integers(1, 40) | st.integers(1, 2**17), min_size=4, max_size=4),
+    st.sampled_from(["int8", "float16", "float32", "complex128"]),
+    st.sampled_from(VIEWS),
+    st.booleans(),
+    st.sampled_from([H100, T4]),
+)
+def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint, gpu):
+    count, batch, size, inner = extents
+    shape, itemsize = (batch, size, inner if inner < 40 else 1), np.dtype(dtype).itemsize
+    case = Case(shape, itemsize, 1, x, take=f"{kind} {count}", adjoint=adjoint, dtype=dtype)
+    assume(batch * max(size, count) * shape[2] < 2**36)
+    assert_within_limits(case.program(gpu), gpu)

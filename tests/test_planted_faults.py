@@ -26,8 +26,16 @@ TABULATE = Case((2, 256), 2, module="inverse"), TINY
 CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
 LONG_CHUNKS = Case((3, 100_000), 4), TINY
 PASSES = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
+COLUMNS = Case((9, 3001), 4, take="sorted 101", out="offset"), TINY
+SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
+SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
+STAGED_SUMS = Case((21, 100), 4, take="skewed 400", adjoint=True, dtype="float32"), TINY
 
 OFF_BY_ONE = [
+    ("columns", COLUMNS, "first + k < shape.row_words) to", "first + k <= shape.row_words) to"),
+    ("columns", SPARSE, "((1u << k) - 1)", "((2u << k) - 1)"),
+    ("accumulate", SUMS, "unit < end;", "unit + 1 < end;"),
+    ("accumulate_rows", STAGED_SUMS, "word + PACK <= words", "word + PACK < words"),
     ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
     ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
@@ -42,8 +50,11 @@ OFF_BY_ONE = [
     ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
 ]
 
-# The barrier is the last line of each text. gather and slices have none.
+# The barrier is the last line of each text. The direct kernels have none.
 BARRIERS = [
+    ("accumulate_rows", STAGED_SUMS, "if (phase != 1) __syncthreads();"),
+    ("accumulate_rows", STAGED_SUMS, "if (phase == 0) wait_for_copies();"),
+    ("accumulate_rows", STAGED_SUMS, "tile.row_words);\n  }\n  __syncthreads();"),
     ("rows", ROWS, "__syncthreads();"),
     ("rows", ROWS, "  wait_for_copies();"),
     ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),

@@ -11,6 +11,7 @@ from tests.helpers import assert_same_bits, numbered, on_each_device
 from tests.ways import ORDER, UNDO
 
 V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
+MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
 
 pytestmark = on_each_device
 
@@ -45,3 +46,19 @@ def test_an_exported_program_with_all_five_operators(device):
     wanted = (x[:, ORDER][:, ORDER].roll(1, 1) + x).T
     assert_same_bits(got, wanted)
     assert_same_bits(*(torch.autograd.grad(y, x, wanted.detach())[0] for y in (got, wanted)))
+
+
+def test_a_pickled_map(device):
+    stored = (MAP1 / "index_map.pickle").read_bytes()
+    m = pickle.loads(stored)
+    assert repr(m).endswith("size=3, mask=[True, True, True, False], specialize=False)")
+    assert m(torch.tensor([10, 20, 30], device=device)).tolist() == [30, 30, 10, 0]
+    with pytest.raises(ValueError, match=r"indices\[0\] is 7"):
+        pickle.loads(stored.replace(b"\x02\x00\x00\x00", b"\x07\x00\x00\x00"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_map_and_its_adjoint(device):
+    x = numbered(5, 3, device=device)
+    got = torch.export.load(MAP1 / "program.pt2").module()(x)
+    assert_same_bits(got, x * x.new_tensor([1, 0, 2]))

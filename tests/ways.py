@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import Permutation, add, copy, permute, transpose
+from cuperm import IndexMap, Permutation, add, copy, permute, transpose
 from cuperm.nn import Permute
 
 ORDER = [3, 0, 4, 1, 5, 2]
@@ -36,7 +36,9 @@ every_way = pytest.mark.parametrize(
 )
 
 
-WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add"]
+MAPS = ["map", "map adjoint", "map sums"]
+SUMS = ["add", "map sums"]
+WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add", *MAPS]
 FUNCTIONS = [*WITH_OUT, "module", "module inverse"]
 every_function = pytest.mark.parametrize("function", FUNCTIONS)
 every_function_with_out = pytest.mark.parametrize("function", WITH_OUT)
@@ -51,6 +53,8 @@ def made(function, shape, device, axis=-1):
     if function == "add":
         return lambda x, out=None: add(x, x, out=out), lambda x: x + x
     order = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
+    if function in MAPS:
+        return _made_map(function, order, axis)
     ours = {
         "compiled in": lambda: partial(Permutation(order), axis=axis),
         "table": lambda: partial(Permutation(order, specialize=False), axis=axis),
@@ -59,3 +63,25 @@ def made(function, shape, device, axis=-1):
         "module inverse": lambda: Permute(np.argsort(order), axis).to(device).inverse,
     }[function]()
     return ours, lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
+
+
+def _made_map(function, order, axis):
+    """It is as long as its axis, so that it can write over its input."""
+    n = len(order)
+    indices, mask = (order if function == "map adjoint" else order // 2), order % 5 != 2
+    m = IndexMap(indices, n, mask=mask)
+
+    def taken(x, places):
+        """With zeros for -1."""
+        places = torch.tensor(places, device=x.device)
+        y = x.index_select(axis, places.clamp(min=0)).movedim(axis, -1)
+        return y.masked_fill(places < 0, 0).movedim(-1, axis)
+
+    if function == "map":
+        return partial(m, axis=axis), lambda x: taken(x, np.where(mask, indices, -1))
+    # Where each number of `order` stands. No more than two are added, so the order is no matter.
+    places = np.full(2 * n, -1)
+    places[order[mask]] = np.flatnonzero(mask)
+    if function == "map adjoint":
+        return partial(m.adjoint, axis=axis), lambda x: taken(x, places[:n])
+    return partial(m.adjoint, axis=axis), lambda x: taken(x, places[::2]) + taken(x, places[1::2])

@@ -1,9 +1,14 @@
-"""Named kinds of permutation, for the checks and the benchmark."""
+"""Named kinds of permutation and of map, for the checks and the benchmark."""
+
+from collections.abc import Sequence
+from math import gcd, isqrt, prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm import Permutation
+from cuperm import IndexMap, Permutation
+from cuperm._indices.mapping import FILL
+from cuperm._layout import SECTOR
 
 BLOCK = 128  # neighbours that move together in "blocks"
 
@@ -28,3 +33,57 @@ def indices_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int
             named: Permutation = getattr(Permutation, kind)(n)
             return named.indices
     raise ValueError(f"no permutation is called {kind!r}")
+
+
+def map_of(kind: str, size: int, random: np.random.Generator, specialize: bool = True) -> IndexMap:
+    """`kind` is a name and the number of indices, as in "sorted 100", maybe after "masked"."""
+    indices = _taken(kind.removeprefix("masked "), size, random)
+    mask = indices != FILL
+    if kind.startswith("masked "):
+        mask &= random.random(len(indices)) < 0.8
+    return IndexMap(indices, size, mask=mask, specialize=specialize)
+
+
+def needed_bytes(taken: NDArray[np.int64], shape: Sequence[int], axis: int, itemsize: int) -> int:
+    """The sectors of a contiguous array that hold one of these places of an axis."""
+    run, rows = prod(shape[axis:][1:]) * itemsize, prod(shape[:axis])
+    if not (len(taken) and run and rows):
+        return 0
+    sample = min(rows, SECTOR // gcd(SECTOR, shape[axis] * run))  # then the pattern repeats
+    starts = np.add.outer(np.arange(sample) * shape[axis], np.unique(taken)).ravel() * run
+    first, last = starts // SECTOR, (starts + run - 1) // SECTOR
+    sectors = (last - first + 1).sum() - np.count_nonzero(first[1:] == last[:-1])
+    return int(sectors) * SECTOR * rows // sample
+
+
+def _taken(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int64]:
+    name, _, number = kind.partition(" ")
+    count = int(number) if number.isdigit() else 0
+    match name:
+        case _ if not size:
+            return np.full(count, FILL)
+        case "distinct":
+            return random.permutation(size)[:count]
+        case "sorted":
+            return np.sort(random.permutation(size)[:count])
+        case "random":
+            return random.integers(size, size=count)
+        case "skewed":  # one index takes half of all places
+            return np.where(
+                random.random(count) < 0.5, size // 3, random.integers(size, size=count)
+            )
+        case "stretched":  # as a nearest-neighbour resampling
+            return np.arange(count) * size // max(count, 1)
+        case "runs":  # stretches of about 100 neighbours, in any order
+            parts = np.split(np.arange(size), np.sort(random.integers(size, size=size // 100)))
+            return np.concatenate([parts[at] for at in random.permutation(len(parts))])[:count]
+        case "punctured":  # every fourth is dropped
+            return np.flatnonzero(np.arange(size) % 4 != 3)
+        case "triangle":  # below a square's diagonal
+            return np.flatnonzero(np.tri(isqrt(size), k=-1))
+        case "tiles":  # of 4 x 4 x 4, over a padded grid such as 21x45x80
+            grid = np.arange(size).reshape([int(extent) for extent in number.split("x")])
+            padded = np.pad(grid, [(0, -n % 4) for n in grid.shape], constant_values=FILL)
+            t, h, w = (n // 4 for n in padded.shape)
+            return padded.reshape(t, 4, h, 4, w, 4).transpose(0, 2, 4, 1, 3, 5).ravel()
+    raise ValueError(f"no map is called {kind!r}")

@@ -4,9 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from cuperm import Permutation, _files
+from cuperm import IndexMap, Permutation, _files
+from cuperm._commands.indices import map_of
 from cuperm._indices.checked import checked_length
 from cuperm._ops import rules
 
@@ -21,10 +23,10 @@ TORCH_ONLY_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 @dataclass(frozen=True)
 class Reordering:
-    """A permutation of `axis`, or if there is none, a transposition by `axes`."""
+    """A permutation or a map of `axis`, or if there is none, a transposition by `axes`."""
 
     shape: tuple[int, ...]
-    permutation: Permutation | None = None
+    permutation: Permutation | IndexMap | None = None
     axis: int | None = None
     axes: tuple[int, ...] = ()
 
@@ -66,6 +68,23 @@ def parse_permutation(
             extents[axis] = len(permutation)
     rules.check_axis(extents, axis, len(permutation))
     return Reordering(tuple(extents), permutation, axis)
+
+
+def parse_map(shape: tuple[int, ...] | None, axis: int, count: int, seed: int) -> Reordering:
+    shape = shape or REFERENCE_SHAPE
+    axis = rules.axis_within(len(shape), axis)
+    if count and not shape[axis]:
+        raise ValueError(f"--take is {count}, but axis {axis} has no place to take; use 0")
+    return Reordering(
+        shape, map_of(f"random {count}", shape[axis], np.random.default_rng(seed)), axis
+    )
+
+
+def largest_shape(shape: tuple[int, ...] | None, axis: int, count: int) -> tuple[int, ...]:
+    """Of a map's input and its result."""
+    extents = list(shape or REFERENCE_SHAPE)
+    extents[axis] = max(index_count(shape, axis), count)
+    return tuple(extents)
 
 
 def _given(perm: str, one_based: bool, names: list[str]) -> Permutation:

@@ -18,6 +18,7 @@ def refusal_json(cause: str) -> str:
 def run_lines(case: Case, explain: bool) -> Iterator[str]:
     shape = tuple(case["shape"])
     how = f"axes {tuple(case['axes'])}" if case["axes"] else f"axis {case['axis']}"
+    how += f", {case['take']:,} indices" if case["take"] is not None else ""
     yield f"input            {shape} {case['dtype']}, {how}"
     if case["name_expression"]:
         yield f"name expression  {case['name_expression']}"

@@ -9,6 +9,7 @@ import torch
 
 import cuperm
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
+from cuperm._commands.indices import needed_bytes
 from cuperm._commands.machine import Machine
 from cuperm._commands.options import Reordering
 from cuperm._commands.timing import Work, wall_times
@@ -24,7 +25,7 @@ def run(
     kind = TorchBackend if backend_name == "torch" else NumpyLikeBackend
     backend: Backend = kind(machine.device)
     tensor = random_tensor(asked.shape, dtype, machine.device, seed)
-    x, nbytes = backend.from_tensor(tensor), tensor.nbytes
+    x = backend.from_tensor(tensor)
     plain = backend.indexable(x)
     rivals: dict[str, Work]
     if asked.permutation is not None and asked.axis is not None:
@@ -41,16 +42,20 @@ def run(
             "reference": lambda: backend.transpose(plain, asked.axes),
         }
         explanation = adapter_for(x).explain(Transpose(asked.axes), x)
-    if nbytes >= LARGE_BYTES:
-        rivals["copy"] = tensor.clone
 
     wait: Work = torch.cuda.synchronize if machine.gpu else lambda: None
     wait()
     start = time.perf_counter()
-    got = rivals["cuperm"]()
+    got: Any = rivals["cuperm"]()
     first_call = time.perf_counter() - start
     mismatch = _mismatch(backend, got, rivals["reference"]())
+    read = tensor.nbytes
+    if isinstance(m := asked.permutation, cuperm.IndexMap) and asked.axis is not None:
+        read = needed_bytes(m.indices, asked.shape, asked.axis, tensor.itemsize)
+    nbytes = (read + got.nbytes) // 2  # of a copy that moves as much
     del got
+    if nbytes >= LARGE_BYTES:
+        rivals["copy"] = torch.ones(nbytes, dtype=torch.uint8, device=machine.device).clone
     times = wall_times(rivals, wait)
 
     expression = re.search(r"^name expression: (.*)$", explanation, re.MULTILINE)
@@ -60,6 +65,7 @@ def run(
         "dtype": str(dtype).removeprefix("torch."),
         "axis": asked.axis,
         "axes": list(asked.axes) or None,
+        "take": len(asked.permutation) if isinstance(asked.permutation, cuperm.IndexMap) else None,
         "backend": backend.name,
         "name_expression": expression[1] if expression else None,
         "explanation": explanation,

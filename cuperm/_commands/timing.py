@@ -11,6 +11,7 @@ Work = Callable[[], object]
 
 MAX_REPEATS = 50
 SECONDS_A_CASE = 0.1
+HEAD_START = 500_000  # cycles for each call, so that the GPU never waits for the host
 
 
 def device_time(work: Work) -> float:
@@ -22,6 +23,7 @@ def device_time(work: Work) -> float:
     torch.cuda.synchronize()
     repeats = max(5, min(MAX_REPEATS, int(SECONDS_A_CASE / (time.perf_counter() - start))))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    torch.cuda._sleep(HEAD_START * repeats)
     work()
     for event in events:
         work()

@@ -1,4 +1,4 @@
-"""From whatever a user calls a permutation to checked int64 indices."""
+"""From whatever a user calls indices to checked int64 indices."""
 
 import operator
 import sys
@@ -9,8 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
+from cuperm._indices.mapping import FILL
 
 MAX_LENGTH = 2**31 - 1
+
+_TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "float", "complex")}
+_NONZERO = ". For the places where a mask is True, pass what nonzero gives"
 
 
 class BadIndexError(ValueError):
@@ -44,6 +48,22 @@ def checked_indices(
     return checked
 
 
+def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
+    """A new array of places from 0 to size - 1, with FILL where the mask is False."""
+    given = _on_host(indices, "indices")
+    is_kept = np.ones(len(given), bool) if mask is None else _on_host(mask, "mask", "b")
+    if len(is_kept) != len(given):
+        raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(given)}, one an index")
+    if (is_wrong := is_kept & ((given < -size) | (given >= size))).any():
+        at, allowed = int(is_wrong.argmax()), f"each is from {-size} to {size - 1}"
+        allowed = allowed if size else "each must be masked"
+        raise BadIndexError(f"indices[{at}] is {given[at]}; with size {size}, {allowed}", at)
+    checked = np.where(is_kept, given, 0).astype(np.int64)
+    np.add(checked, size, out=checked, where=checked < 0)
+    checked[~is_kept] = FILL
+    return checked
+
+
 @untraced
 def checked_for_one_call(perm: object, is_capturing: bool) -> NDArray[np.int64]:
     # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
@@ -63,7 +83,7 @@ def checked_flag(value: object, name: str) -> bool:
 
 def checked_integer(value: Any, name: str) -> int:
     # torch lets a bool tensor pass for an index, as Python does a bool.
-    if not (isinstance(value, bool) or str(getattr(value, "dtype", "")) == "torch.bool"):
+    if not _is_boolean(value):
         try:
             return operator.index(value)
         except TypeError:
@@ -74,48 +94,57 @@ def checked_integer(value: Any, name: str) -> int:
 def checked_length(n: object, name: str = "n") -> int:
     length = checked_integer(n, name)
     if not 0 <= length <= MAX_LENGTH:
-        raise ValueError(f"{name} is {length:,}; a permutation has 0 to {MAX_LENGTH:,} indices")
+        raise ValueError(f"{name} is {length:,}; it must be from 0 to {MAX_LENGTH:,}")
     return length
 
 
-def _on_host(indices: Any, name: str) -> NDArray[Any]:
-    if isinstance(indices, range):
-        checked_length(max(0, -((indices.start - indices.stop) // indices.step)), f"len({name})")
-        if max(abs(indices.start), abs(indices.stop), abs(indices.step)) < 2**62:
-            return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
-    if isinstance(indices, list | tuple | range):
-        return _from_sequence(indices, name)
+def _on_host(values: Any, name: str, kinds: str = "iu") -> NDArray[Any]:
+    """A one-dimensional array whose dtype is of one of NumPy's `kinds`: integers, or booleans."""
+    if isinstance(values, range):
+        checked_length(max(0, -((values.start - values.stop) // values.step)), f"len({name})")
+        if kinds != "b" and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**62:
+            return np.arange(values.start, values.stop, values.step, dtype=np.int64)
+    if isinstance(values, list | tuple | range):
+        return _from_flags(values, name) if kinds == "b" else _from_sequence(values, name)
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    is_torch = torch is not None and isinstance(indices, torch.Tensor)
-    is_cupy = cupy is not None and isinstance(indices, cupy.ndarray)
-    if not (is_torch or is_cupy or isinstance(indices, np.ndarray)):
+    is_torch = torch is not None and isinstance(values, torch.Tensor)
+    is_cupy = cupy is not None and isinstance(values, cupy.ndarray)
+    if not (is_torch or is_cupy or isinstance(values, np.ndarray)):
         raise TypeError(
-            f"{name} is of type {type(indices).__name__}; it must be a list, tuple or range, "
+            f"{name} is of type {type(values).__name__}; it must be a list, tuple or range, "
             "or a NumPy, torch or CuPy array"
         )
-    if indices.ndim != 1:
-        raise ValueError(f"{name} has shape {tuple(indices.shape)}; it must have one dimension")
-    if checked_length(len(indices), f"len({name})") == 0:
-        return np.empty(0, np.int64)
-    if is_torch:
-        return _from_tensor(indices, name)
-    if indices.dtype.kind not in "iu":
-        raise _not_integers(indices.dtype, name)
-    return np.asarray(indices.get() if is_cupy else indices)
-
-
-def _from_tensor(indices: Any, name: str) -> NDArray[Any]:
-    if not str(indices.dtype).startswith(("torch.int", "torch.uint")):
-        raise _not_integers(indices.dtype, name)
-    if indices.is_meta:
+    if values.ndim != 1:
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; it must have one dimension")
+    if checked_length(len(values), f"len({name})") == 0:
+        return np.empty(0, bool if kinds == "b" else np.int64)
+    if is_torch and values.is_meta:
         raise ValueError(f"{name} is on the meta device and has no values; make it on the CPU")
-    return np.asarray(indices.numpy(force=True))
+    kind = (
+        _TORCH_KINDS.get(str(values.dtype).rstrip("123468"), "V") if is_torch else values.dtype.kind
+    )
+    if kind not in kinds:
+        first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if kind != "V" else ""
+        wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
+        raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
+    return np.asarray(values.numpy(force=True) if is_torch else values.get() if is_cupy else values)
+
+
+def _from_flags(flags: Sequence[Any], name: str) -> NDArray[np.bool_]:
+    if set(map(type, flags)) - {bool}:
+        plain = (
+            flag.item() if _is_boolean(flag) and hasattr(flag, "item") else flag for flag in flags
+        )
+        flags = [checked_flag(flag, f"{name}[{at}]") for at, flag in enumerate(plain)]
+    return np.array(flags, dtype=bool)
 
 
 def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
     if set(map(type, indices)) - {int}:
         if isinstance(indices[0], list | tuple):
             raise ValueError(f"{name} is nested; it must have one dimension")
+        if _is_boolean(indices[0]):
+            raise TypeError(f"{name}[0] is {indices[0]!r}; it must be an integer{_NONZERO}")
         indices = [checked_integer(value, f"{name}[{at}]") for at, value in enumerate(indices)]
     try:
         return np.array(indices, dtype=np.int64)
@@ -123,8 +152,8 @@ def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
         return np.array(indices, dtype=object)
 
 
-def _not_integers(dtype: object, name: str) -> TypeError:
-    return TypeError(f"{name} has dtype {dtype}; it must hold integers")
+def _is_boolean(value: object) -> bool:
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")) in ("bool", "torch.bool")
 
 
 def _out_of_range(given: NDArray[Any], lowest: int, highest: int, name: str) -> ValueError:

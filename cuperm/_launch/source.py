@@ -44,22 +44,35 @@ class Indices(NamedTuple):
 
     @property
     def are_compiled_in(self) -> bool:
-        return self.order.specialize and self.order.length <= NAMED_LIMIT
+        """A table in a family's format also grows with the size."""
+        longest = max(self.order.length, self.order.size if self.table.format else 0)
+        return self.order.specialize and longest <= NAMED_LIMIT
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        fills = bool(self.order.mapping and self.order.mapping.fills)
+        return np.dtype("u2") if self.table.format else index_type(self.order.size, fills)
 
     def values(self) -> NDArray[Any]:
-        form = self.table.format
-        return form.build(self.order.indices) if form else plain_table(self.order.indices)
+        form, indices = self.table.format, self.order.indices
+        return form.build(indices) if form else plain_table(indices, self.dtype)
 
     def lookup(self) -> tuple[str, str]:
         """Their type in kernels/lookups.cuh, and its declaration."""
-        order, form = self.order, self.table.format
+        order, form, entry = (
+            self.order,
+            self.table.format,
+            f"{self.dtype.kind}{8 * self.dtype.itemsize}",
+        )
         if not self.are_compiled_in:
-            return f"RunTime<u{16 if form else 8 * index_type(order.length).itemsize}>", ""
-        key = "type", form
-        if key not in order.tables:
-            is_literal = order.length <= LITERAL_LIMIT and not form
-            order.tables[key] = _literal(order.indices) if is_literal else _named(self.values())
-        return order.tables[key]  # type: ignore[no-any-return]
+            return f"RunTime<{entry}>", ""
+        if ("type", form) not in order.tables:
+            is_literal = order.length <= LITERAL_LIMIT and not form and self.dtype.itemsize == 2
+            order.tables["type", form] = (
+                _literal(order.indices) if is_literal else _named(self.values())
+            )
+        name, declaration = order.tables["type", form]
+        return name if entry == "u16" else f"As<{entry}, {name}>", declaration
 
 
 def kernels(program: Program, order: Order | None) -> list[Kernel]:
@@ -77,7 +90,7 @@ def explain(program: Program, order: Order | None) -> str:
             f"grid: {plan.grid[0]:,} x {plan.grid[1]}; block: {plan.block[0]} x {plan.block[1]}; "
             f"shared memory: {plan.shared_bytes:,} bytes",
         ]
-    return "\n".join(lines) or "no kernel: x is empty"
+    return "\n".join(lines) or "no kernel: the result is empty"
 
 
 def _shortened(found: re.Match[str]) -> str:
@@ -85,9 +98,9 @@ def _shortened(found: re.Match[str]) -> str:
 
 
 def _kernel(launch: Launch, program: Program, order: Order | None) -> Kernel:
-    plan, lookup, declaration = launch.plan, launch.lookup, ""
+    plan, lookup, declaration = launch.plan, launch.lookup or "Identity", ""
     constants = plan.constants
-    if launch.indices and launch.indices.space == "table":
+    if launch.indices and launch.indices.space == "table" and not launch.lookup:
         indices = Indices.of(order, program.tables[launch.indices.number])
         lookup, declaration = indices.lookup()
         constants += plan.fixed if indices.are_compiled_in else ()

@@ -18,15 +18,15 @@ class Ops:
     """Operations that are made once from a key, and so find their caches only once."""
 
     def __init__(self, make: Callable[[Any], Op]) -> None:
-        self._make, self._made = make, Cache()
+        self.make, self._made = make, Cache()
 
     def apply(self, key: Any, x: Array, operand: Any, out: Any) -> Array:
         y: Array
         if is_compiling():  # the compiler would guard on the caches, and start over as they fill
-            y = adapter_for(x).apply(self._make(key), x, operand, out)
+            y = adapter_for(x).apply(self.make(key), x, operand, out)
         else:
             apply = appliers.get(type(x)) or appliers.setdefault(type(x), adapter_for(x).apply)
-            y = apply(self._made.get(key) or self._made.add(key, self._make(key)), x, operand, out)
+            y = apply(self._made.get(key) or self._made.add(key, self.make(key)), x, operand, out)
         return y
 
 

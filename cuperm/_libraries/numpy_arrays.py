@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
 from cuperm._indices.checked import checked_for_one_call
+from cuperm._indices.mapping import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.lookups import ByBuffer
@@ -23,6 +24,19 @@ class _Primitives:
     def add(self, a: NDArray[Any], b: NDArray[Any]) -> Any:
         with np.errstate(all="ignore"):  # a GPU overflows in silence too
             return np.asanyarray(np.add(a, b, order="C"))
+
+    def take_or_fill(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
+        y = np.zeros_like(x, shape=(*x.shape[:axis], len(indices), *x.shape[axis + 1 :]), order="C")
+        places = np.flatnonzero(indices != FILL)
+        y.swapaxes(0, axis)[places] = x.swapaxes(0, axis)[indices[places]]
+        return y
+
+    def add_at(self, x: NDArray[Any], indices: Any, size: int, axis: int) -> Any:
+        terms = x.swapaxes(0, axis).astype("f4" if x.dtype == "f2" else x.dtype, copy=False)
+        totals = np.zeros((size + 1, *terms.shape[1:]), terms.dtype)  # a FILL adds to the last
+        with np.errstate(all="ignore"):
+            np.add.at(totals, indices, terms)
+            return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
 
 
 @untraced

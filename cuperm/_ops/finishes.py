@@ -13,20 +13,21 @@ _NUMBER_TYPES = {
     "float32": "Float32",
     "float64": "Float64",
 } | {f"{sign}int{bits}": f"Integer<u{bits}>" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_COMPLEX_TYPES = {"complex64": "Float32", "complex128": "Float64"}
 
 
 class Add(Op):
     operand = "addend"
+    sums = True
 
     def result(self, a: Array, b: Array) -> tuple[int, ...]:
         rules.check_like(a, tuple(a.shape), b, "b")
-        _number_type(a.dtype)
+        number_type(a.dtype, "a", "add")
         return tuple(a.shape)
 
     def lower(self, a: Layout, b: Layout, y: Layout, dtype: object) -> Piece:
-        if any(at % a.itemsize for each in (a, b, y) for at in (each.phase, *each.strides)):
-            raise ValueError("add needs a, b and out to be aligned to their item size")
-        return Piece(a, y, finish=Finish(b, _number_type(dtype)))
+        check_aligned("add", a, b, y)
+        return Piece(a, y, finish=Finish(b, number_type(dtype, "a", "add")))
 
     def eager(self, library: Primitives, a: Any, b: Any) -> Any:
         return library.add(a, b)
@@ -38,11 +39,15 @@ class Add(Op):
         return self
 
 
-def _number_type(dtype: object) -> str:
-    """The type in kernels/finishes.cuh that adds this torch or NumPy dtype."""
-    name = str(dtype).removeprefix("torch.")
-    if name not in _NUMBER_TYPES:
-        raise TypeError(
-            f"a has dtype {dtype}; add takes float16, bfloat16, float32, float64 and the integers"
-        )
-    return _NUMBER_TYPES[name]
+def number_type(dtype: object, name: str, function: str, *, with_complex: bool = False) -> str:
+    """The type in kernels/finishes.cuh that adds this torch or NumPy dtype, or its parts."""
+    types = _NUMBER_TYPES | _COMPLEX_TYPES if with_complex else _NUMBER_TYPES
+    if not (found := types.get(str(dtype).removeprefix("torch."))):
+        floats = "float16, bfloat16, float32, float64" + ", complex64, complex128" * with_complex
+        raise TypeError(f"{name} has dtype {dtype}; {function} takes {floats} and the integers")
+    return found
+
+
+def check_aligned(function: str, *arrays: Layout) -> None:
+    if any(at % each.itemsize for each in arrays for at in (each.phase, *each.strides)):
+        raise ValueError(f"{function} needs its arrays to be aligned to their item size")

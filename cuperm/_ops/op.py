@@ -19,6 +19,12 @@ class Primitives(Protocol):
     def transpose(self, x: Any, axes: tuple[int, ...]) -> Any: ...
     def add(self, a: Any, b: Any) -> Any: ...
 
+    def take_or_fill(self, x: Any, indices: Any, axis: int) -> Any:
+        """With zeros where an index is FILL."""
+
+    def add_at(self, x: Any, indices: Any, size: int, axis: int) -> Any:
+        """Adds each place of x to its index's, of `size`. 16-bit floats are added in float32."""
+
 
 _caches = Cache()  # of the operations without fixed indices
 
@@ -28,6 +34,7 @@ class Op(ABC):
 
     operand: ClassVar[Literal["addend", "indices", None]] = None  # what a second array is to it
     order: Order | None = None  # its fixed indices
+    sums = False  # whether it needs to know the dtype
     settings: tuple[Any, ...] = ()  # all else that it was made from
 
     @abstractmethod

@@ -16,11 +16,13 @@ def axis_within(rank: int, axis: int) -> int:
     return axis % rank
 
 
-def check_axis(shape: Sequence[int], axis: int, length: int) -> None:
+def check_axis(
+    shape: Sequence[int], axis: int, length: int, why: str = "", name: str = "x"
+) -> None:
     if shape[axis_within(len(shape), axis)] != length:
         raise ValueError(
-            f"x has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
-            f"the permutation has {length} indices"
+            f"{name} has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
+            + (why or f"the permutation has {length} indices")
         )
 
 

@@ -2,10 +2,12 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+from cuperm._planning.hardware import ceil_div, round_up
 from cuperm._planning.problem import Axis
 from cuperm._planning.varying import followed
 
@@ -40,6 +42,15 @@ def _magic(value: int, bits: int) -> int:
     """Granlund and Montgomery's multiplier, less its top bit."""
     magic = ((1 << (value - 1).bit_length()) - value << bits) // value + 1
     return magic - (magic >> bits - 1 << bits)  # signed, like the field
+
+
+def spread(axis: Axis, rows: int, multiple: int) -> tuple[Axis, int, list[int]]:
+    """An axis of each thread's first row, a thread's rows, and the fields of a Spread."""
+    apart = round_up(ceil_div(axis.extent, rows), multiple)
+    if (rows - 1) * apart >= axis.extent + apart // 2 or apart >= axis.extent:  # too many are spare
+        return axis, 1, [0] * 5
+    steps = (apart * stride for stride in axis.strides)
+    return replace(axis, extent=apart), rows, [apart, axis.extent, *steps]
 
 
 def axes(walked: Sequence[Axis], bits: int) -> list[int]:

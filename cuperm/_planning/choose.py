@@ -1,4 +1,4 @@
-"""Which kernel family takes a problem."""
+"""Which kernel family takes a permutation, a copy or a sum of two arrays."""
 
 from cuperm._planning.families import cluster, gather, long_rows, passes, rows, slices, tiles
 from cuperm._planning.hardware import Gpu
@@ -11,27 +11,35 @@ SMALL_BYTES = 2048
 
 def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
     """`may_plan` allows the kernels whose tables are planned from the indices."""
-    is_small = problem.rows * problem.row_bytes < gpu.multiprocessors * SMALL_BYTES
-    if not is_small and tiles.suits(problem):
+    is_tiny = is_small(problem, gpu)
+    if not is_tiny and tiles.suits(problem):
         return tiles.plan(problem, gpu)
-    staged = None if is_small or not problem.permutes else rows.plan(problem, gpu)
+    staged = None if is_tiny or not problem.permutes else rows.plan(problem, gpu)
     if not problem.adds:
         if slices.suits(problem, can_stage=staged is not None):
             return slices.plan(problem)
         if (whole := slices.unmirrored(problem)) and slices.suits(whole, can_stage=False):
             return slices.plan(whole, mirrored=problem.slice_bytes)
-    is_long = not is_small and (not staged or problem.permuted.extent > long_rows.SHORT_LENGTH)
+    is_long = not is_tiny and (not staged or problem.permuted.extent > long_rows.SHORT_LENGTH)
     if is_long and may_plan and (planned := _planned(problem, gpu, can_stage=staged is not None)):
         return planned
-    if staged and staged.grid[0] * staged.grid[1] >= gpu.multiprocessors // 4:
+    if staged and fills_gpu(staged, gpu):
         return staged
-    if staged or is_small:
+    if staged or is_tiny:
         return gather.plan(problem, gpu, "there are too few rows for staging to pay")
     if not long_rows.are_contiguous_words(problem):
         return gather.plan(problem, gpu, "no other kernel takes this layout")
     if not may_plan:
         return gather.plan(problem, gpu, "a row exceeds shared memory, and the indices may change")
     return gather.plan(problem, gpu, "planned tables would not pay for these long rows")
+
+
+def is_small(problem: Problem, gpu: Gpu) -> bool:
+    return problem.rows * problem.row_bytes < gpu.multiprocessors * SMALL_BYTES
+
+
+def fills_gpu(plan: Plan, gpu: Gpu) -> bool:
+    return plan.grid[0] * plan.grid[1] >= gpu.multiprocessors // 4
 
 
 def in_place(problem: Problem, gpu: Gpu, *, may_plan: bool) -> Plan | None:

@@ -22,6 +22,10 @@ class Gpu:
     # function because the answer takes a compilation, which only long rows are worth.
     clusters: Callable[[int], int] = lambda blocks: 0
 
+    def has_spare(self, tasks: int, each: int) -> bool:
+        """Whether there are still enough threads if each takes so many of the tasks."""
+        return tasks >= each * self.multiprocessors * MAX_THREADS
+
 
 H100 = Gpu(
     multiprocessors=132,

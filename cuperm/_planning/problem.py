@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
+from cuperm._indices.mapping import Mapping
 from cuperm._layout import SLOT, Layout
 from cuperm._piece import Finish
 from cuperm._planning.hardware import gcd
@@ -38,10 +39,13 @@ class Problem:
     z_phase: int
     spans: tuple[tuple[int, int], ...]  # of x, y and, in a sum, z
     finish: str = "Store"  # a type of kernels/finishes.cuh
+    widest: int = SLOT  # word that a family wants
+    x_extent: int = 1  # along `permuted`
+    mapping: Mapping | None = None  # unless the indices are a permutation
 
     @property
     def permutes(self) -> bool:
-        return self.permuted.extent > 1
+        return self.permuted is not UNIT_AXIS
 
     @property
     def adds(self) -> bool:
@@ -55,7 +59,9 @@ class Problem:
     def word(self) -> int:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
         strides = (stride for axis in self.axes for stride in axis.strides)
-        return gcd(SLOT, self.slice_bytes, self.x_phase, self.y_phase, self.z_phase, *strides)
+        return gcd(
+            self.widest, self.slice_bytes, self.x_phase, self.y_phase, self.z_phase, *strides
+        )
 
     @property
     def rows(self) -> int:
@@ -63,7 +69,12 @@ class Problem:
 
     @property
     def row_bytes(self) -> int:
+        """Of y."""
         return self.permuted.extent * self.slice_bytes
+
+    @property
+    def x_row_bytes(self) -> int:
+        return self.x_extent * self.slice_bytes
 
     def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
         """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
@@ -79,24 +90,36 @@ class Problem:
         return (*inner, *self.batch[:position], permuted, *outer), len(inner) + position
 
 
-def simplify(x: Layout, y: Layout, axis: int | None, finish: Finish | None = None) -> Problem:
-    """The problem of moving non-empty x into y, permuted on `axis` or finished if given."""
+def simplify(
+    x: Layout,
+    y: Layout,
+    axis: int | None,
+    finish: Finish | None = None,
+    mapping: Mapping | None = None,
+) -> Problem:
+    """The problem of moving x into non-empty y, looked up on `axis` and finished if given."""
     z = finish and finish.addend
     layouts = (x, y, z) if z else (x, y)
-    axes = [Axis(*each) for each in zip(x.shape, *(a.strides for a in layouts), strict=True)]
-    permuted = UNIT_AXIS if axis is None else axes.pop(axis)
+    axes = [Axis(*each) for each in zip(y.shape, *(a.strides for a in layouts), strict=True)]
+    permuted, x_extent = (UNIT_AXIS, 1) if axis is None else (axes.pop(axis), x.shape[axis])
     axes = sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride))
     # An element is an axis of bytes: what merges with it is the slice.
     inner, *batch = _merged([Axis(x.itemsize, *[1] * len(layouts)), *axes])
+    if mapping:  # a single place has no stride to speak of, but must be looked up all the same
+        x_stride = permuted.x_stride if x_extent > 1 else inner.extent
+        y_stride = permuted.y_stride if permuted.extent > 1 else inner.extent
+        permuted = Axis(permuted.extent, x_stride, y_stride)
     return Problem(
         batch=tuple(batch),
-        permuted=permuted if permuted.extent > 1 else UNIT_AXIS,
+        permuted=permuted if mapping or permuted.extent > 1 else UNIT_AXIS,
         slice_bytes=inner.extent,
         x_phase=x.phase,
         y_phase=y.phase,
         z_phase=z.phase if z else 0,
         spans=tuple(layout.span for layout in layouts),
-        finish=f"Plus<{finish.number}>" if finish else "Store",
+        finish=(f"Plus<{finish.number}>" if z else finish.number) if finish else "Store",
+        x_extent=x_extent,
+        mapping=mapping,
     )
 
 

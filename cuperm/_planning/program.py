@@ -63,7 +63,7 @@ class Launch(NamedTuple):
     y: Ref
     indices: Ref | None = None
     extra: Ref | None = None  # an addend, or counters
-    lookup: str = "Identity"  # a type of kernels/lookups.cuh; a table names its own
+    lookup: str = ""  # a type of kernels/lookups.cuh, unless there is none or a table names its own
 
 
 class Program(NamedTuple):
@@ -72,11 +72,13 @@ class Program(NamedTuple):
     tables: tuple[Table, ...] = ()
 
 
-def index_type(length: int) -> np.dtype[np.unsignedinteger]:
-    return np.dtype(np.uint16 if length <= 2**16 else np.uint32)
+def index_type(size: int, fills: bool = False) -> np.dtype[Any]:
+    """Of a plain table whose indices are below `size`."""
+    width = 2 if size <= (2**15 if fills else 2**16) else 4
+    return np.dtype(f"{'i' if fills else 'u'}{width}")
 
 
-def plain_table(indices: NDArray[np.int64]) -> NDArray[Any]:
+def plain_table(indices: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The format of every family that has none of its own."""
     padding = np.resize(indices[:TABLE_PADDING], TABLE_PADDING)
-    return np.concatenate([indices, padding], dtype=index_type(len(indices)), casting="unsafe")
+    return np.concatenate([indices, padding], dtype=dtype, casting="unsafe")

@@ -53,7 +53,7 @@ class CpuDevice:
         for place, span in zip(places, spans, strict=True):
             arena[place] = _memory(*span)
         offsets = [
-            next((at + p - b for at, (b, e) in zip(starts, spans, strict=True) if b <= p < e), -1)
+            next((at + p - b for at, (b, e) in zip(starts, spans, strict=True) if b <= p < e), 0)
             for p in pointers
         ]
         after = self._run(kernel, size, offsets, places, arena)
@@ -66,7 +66,7 @@ class CpuDevice:
     def _spans_around(self, pointers):
         """The live spans that hold a pointer, merged where they meet."""
         live = sorted(span[1:] for span in self._spans if span[0]() is not None)
-        if stray := [p for p in pointers if p and not any(b <= p < e for b, e in live)]:
+        if stray := [p for p in pointers if p and not any(b <= p < e or b == p for b, e in live)]:
             raise KernelError(f"{stray[0]:#x} is in no live array")
         merged = []
         for begin, end in live:

@@ -16,6 +16,7 @@ void store_if(bool wanted, char* to, Access value) {
   if (wanted) *(Access*)to = value;
 }
 
+inline void prefetch(const char* from) { (void)*(volatile const char*)from; }
 inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}
 inline void fence_copy_engine() {}
@@ -45,3 +46,11 @@ Bits add_as(Bits a, Bits b) {
 constexpr auto add_float16 = add_as<_Float16, unsigned short>;
 constexpr auto add_float32 = add_as<float, unsigned>;
 constexpr auto add_float64 = add_as<double, unsigned long long>;
+
+inline unsigned widen_float16(unsigned short value) {
+  return __builtin_bit_cast(unsigned, (float)__builtin_bit_cast(_Float16, value));
+}
+
+inline unsigned short round_to_float16(unsigned wide) {
+  return __builtin_bit_cast(unsigned short, (_Float16) __builtin_bit_cast(float, wide));
+}

@@ -232,7 +232,7 @@ void Delivery::send(unsigned block, char* to, uint4 value) {
 // kernel's shape argument. Standard output: the arena afterwards.
 struct Request {
   long long kernel, across, down, width, height, shared_bytes, cluster, waits, backwards;
-  long long x, y, indices, extra;  // offsets in the arena, or -1
+  long long x, y, indices, extra;  // offsets in the arena; an absent one is in a guard
   long long arena_bytes, shape_bytes, spans;
 };
 
@@ -252,12 +252,11 @@ int main() {
   const Request r = *(Request*)read_bytes(sizeof(Request));
   const Span* spans = (Span*)read_bytes(r.spans * sizeof(Span));
   char* arena = read_bytes(r.arena_bytes);
-  const auto at = [&](long long offset) { return offset < 0 ? nullptr : arena + offset; };
   shim::kernel = shim::launchers[r.kernel];
-  shim::arguments = {at(r.x),
-                     at(r.y),
-                     at(r.indices),
-                     at(r.extra),
+  shim::arguments = {arena + r.x,
+                     arena + r.y,
+                     arena + r.indices,
+                     arena + r.extra,
                      read_bytes(r.shape_bytes),
                      (size_t)r.shape_bytes};
   ASAN_POISON_MEMORY_REGION(arena, r.arena_bytes);

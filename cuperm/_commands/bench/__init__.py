@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import model, overheads, peers
 from cuperm._commands.bench.workloads import Workload, load_workloads
 from cuperm._commands.timing import Work, device_time, replay_time
@@ -38,19 +39,21 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         count = max(2, min(ROTATED_INPUTS, ROTATED_BYTES // x.nbytes))
         inputs += [workload.input(seed) for seed in range(1, count)]
 
+    reference, gradient = next(iter(rivals.eager.values())), x
+    if is_backward and workload.take:  # small and whole, so that sums are exact in any order
+        gradient = torch.randint_like(reference(x), -3, 4)
+
     def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:
         if not is_backward:
             return lambda: function(x)
         leaf = torch.empty_like(x).requires_grad_()
         y = function(leaf)
-        return lambda: torch.autograd.grad(y, leaf, x, retain_graph=True)[0]
+        return lambda: torch.autograd.grad(y, leaf, gradient, retain_graph=True)[0]
 
     def time_of(calls: list[Work]) -> float:
         return replay_time(calls) if len(calls) > 1 else device_time(calls[0])
 
-    reference = next(iter(rivals.eager.values()))
-    # torch's backward pass adds to zeros, which turns -0.0 into 0.0.
-    wanted = x.index_select(workload.axis, rivals.other.argsort()) if is_backward else reference(x)
+    wanted = rivals.undo(gradient) if is_backward and rivals.undo else reference(x)
     is_right, extra_bytes = _checked(work_of(rivals.ours, x), x, wanted)
     del wanted
 
@@ -60,7 +63,10 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         else each.clone(memory_format=torch.contiguous_format)
         for each in inputs
     ]
-    copy_time = time_of([partial(rivals.copy, each) for each in dense])
+    copied, moved = dense, rivals.moved_bytes or (3 if workload.op == "add" else 2) * x.nbytes
+    if rivals.moved_bytes:
+        copied = [random_tensor((moved // 2,), torch.uint8, "cuda", seed=0)]
+    copy_time = time_of([partial(rivals.copy, each) for each in copied])
     our_time = time_of([work_of(rivals.ours, each) for each in inputs])
 
     in_torch = dict(rivals.eager) if "torch" in peer_names else {}
@@ -73,7 +79,7 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         if "cupy" in peer_names and rivals.in_cupy:
             times["cupy"] = device_time(peers.cupy_work(rivals.in_cupy, x, rivals.other))
         in_jax = "jax" in peer_names and can_compile and dense[0] is x
-        if in_jax and (took := peers.jax_time(rivals.in_jax, x, rivals.other)):
+        if in_jax and rivals.in_jax and (took := peers.jax_time(rivals.in_jax, x, rivals.other)):
             times["jax"] = took
     case = {
         "group": workload.group,
@@ -83,7 +89,7 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         "dtype": workload.dtype,
         "microseconds": our_time,
         "copy_microseconds": copy_time,
-        "gigabytes_per_second": (3 if workload.op == "add" else 2) * x.nbytes / our_time / 1e3,
+        "gigabytes_per_second": moved / our_time / 1e3,
         "share": copy_time / our_time,
         "extra_bytes": extra_bytes,
         "peers": {name: copy_time / time for name, time in times.items()},

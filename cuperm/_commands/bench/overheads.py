@@ -12,12 +12,14 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import cuperm
 from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench.peers import Function
+from cuperm._commands.indices import map_of
 from cuperm._commands.options import REFERENCE_SHAPE
 from cuperm._commands.timing import Work, wall_times
 from cuperm.nn import Permute
@@ -64,6 +66,9 @@ def _serving_host_times() -> Iterator[dict[str, Any]]:
             yield case | {"ok": case["ok"] and is_right}
     into: dict[str, Work] = {"index_select": lambda: torch.index_select(x, 1, indices, out=theirs)}
     yield host_case("p(x, out=y)", lambda: p(x, out=ours), into)
+    m = map_of("random 384", 512, np.random.default_rng(0))
+    taken = torch.tensor(m.indices, device="cuda")
+    yield host_case("IndexMap", lambda: m(x), {"index_select": lambda: x.index_select(1, taken)})
 
 
 def _training_host_times() -> Iterator[dict[str, Any]]:
@@ -145,6 +150,22 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
 
         return call, lambda: x[:, torch.tensor(made[0].indices)]
 
+    def mapping(n: int) -> list[tuple[Work, Work]]:
+        x, taken = (
+            random_tensor((16, n), torch.int32, "cuda", 0),
+            torch.randint(n, (n,), device="cuda"),
+        )
+        made = []
+
+        def call() -> torch.Tensor:
+            made.append(cuperm.IndexMap(taken, n))
+            return made[0](x)
+
+        return [
+            (call, lambda: x[:, taken]),
+            (lambda: made[0].adjoint(x), lambda: torch.zeros_like(x).index_add_(1, taken, x)),
+        ]
+
     def transposing(x: torch.Tensor, *axes: int) -> tuple[Work, Work]:
         return lambda: cuperm.transpose(x, axes), lambda: x.permute(axes)
 
@@ -165,6 +186,10 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
     record("300 one-offs", [permuting(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
     for power in (17, 20, 26):
         record(f"make and plan 2^{power}", [planning(2**power)])
+    for name, calls in zip(
+        ("make and call a map of 2^20", "its adjoint"), mapping(2**20), strict=True
+    ):
+        record(name, [calls])
     for shape in ((2048, 2048), (41, 43, 45, 47)):
         y = x.view(-1)[: prod(shape)].view(shape)
         record(f"new transpose, rank {y.ndim}", [transposing(y, *reversed(range(y.ndim)))])

@@ -7,13 +7,16 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import cuperm
 from cuperm._commands.bench.workloads import Workload
+from cuperm._commands.indices import map_of, needed_bytes
 from cuperm._commands.timing import Work, wall_times
 from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
@@ -36,7 +39,9 @@ class Rivals:
     eager: dict[str, Function]  # the first is also the reference, and the one that is compiled
     other: Tensor
     in_cupy: Callable[[Any, Any], Any] | None
-    in_jax: Callable[[Any, Any], Any]
+    in_jax: Callable[[Any, Any], Any] | None
+    undo: Function | None = None  # the backward pass, exactly
+    moved_bytes: int = 0  # that the job must read and write, unless `copy` moves as many
 
 
 def is_installed(peer: str) -> bool:
@@ -44,7 +49,8 @@ def is_installed(peer: str) -> bool:
 
 
 def rivals(workload: Workload) -> Rivals:
-    return {"permute": _permuting, "transpose": _transposing, "add": _adding}[workload.op](workload)
+    ops = {"permute": _permuting, "take": _taking, "transpose": _transposing, "add": _adding}
+    return ops[workload.op](workload)
 
 
 def _permuting(workload: Workload) -> Rivals:
@@ -67,6 +73,44 @@ def _permuting(workload: Workload) -> Rivals:
         in_jax=lambda x, taken: x.at[(*before, taken)].get(
             unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
         ),
+        # torch's backward pass adds to zeros, which turns -0.0 into 0.0.
+        undo=lambda y: y.index_select(axis, indices.argsort()),
+    )
+
+
+def _taking(workload: Workload) -> Rivals:
+    shape, axis = workload.shape, workload.axis % len(workload.shape)
+    m, itemsize = map_of(workload.take, shape[axis], np.random.default_rng(0)), workload.itemsize
+    kept = np.arange(len(m)) if m.mask is None else np.flatnonzero(m.mask)
+    places, taken = (torch.tensor(each, device="cuda") for each in (kept, m.indices[kept]))
+    mapped, before = [*shape[:axis], len(m), *shape[axis + 1 :]], (slice(None),) * axis
+    selection: Any = (*before, taken)
+    eager: dict[str, Function] = {
+        "index_select": lambda x: x.index_select(axis, taken),
+        "torch indexing": lambda x: x[selection].contiguous(),
+    }
+    if m.mask is not None:
+        eager = {"torch": lambda x: x.new_zeros(mapped).index_copy(axis, places, x[selection])}
+    moved = needed_bytes(m.indices[kept], shape, axis, itemsize) + prod(mapped) * itemsize
+    if workload.view == "grad":
+        moved = needed_bytes(kept, mapped, axis, itemsize) + prod(shape) * itemsize
+
+    def undo(y: Tensor) -> Tensor:
+        totals = y.new_zeros(shape, dtype=torch.float32)
+        return totals.index_add_(axis, taken, y.index_select(axis, places).float()).to(y.dtype)
+
+    def in_jax(x: Any, taken: Any) -> Any:
+        return x.at[(*before, taken)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return Rivals(
+        ours=lambda x: m(x, axis),
+        copy=Tensor.clone,
+        eager=eager,
+        other=taken.int(),
+        in_cupy=(lambda x, taken: x.take(taken, axis)) if m.mask is None else None,
+        in_jax=in_jax if m.mask is None else None,
+        undo=undo,
+        moved_bytes=moved,
     )
 
 

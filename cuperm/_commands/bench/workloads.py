@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
@@ -29,6 +29,11 @@ class Workload:
     perm: str = "random"  # a name from indices.py
     view: str = "dense"  # a name from views.py, or "inplace", or "grad" for the backward pass
     axes: list[int] | None = None
+    take: str = ""  # a map's name from indices.py
+
+    @property
+    def itemsize(self) -> int:
+        return int(getattr(torch, self.dtype).itemsize)
 
     def input(self, seed: int = 0) -> torch.Tensor:
         lying = view("dense" if self.view in ("inplace", "grad") else self.view, self.shape)
@@ -44,7 +49,12 @@ class Workload:
 
 def load_workloads() -> list[Workload]:
     listed = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
-    return [Workload(**fields) for fields in listed] + _lengths() + _random_axes()
+    workloads = []
+    for each in (Workload(**fields) for fields in listed):
+        workloads.append(each)
+        if each.take:
+            workloads.append(replace(each, name=f"{each.name}-grad", view="grad"))
+    return workloads + _lengths() + _random_axes()
 
 
 def _lengths() -> list[Workload]:

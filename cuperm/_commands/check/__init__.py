@@ -90,6 +90,9 @@ def call_of(case: Case, device: str) -> Callable[..., Any]:
     if case.axes:
         is_copy = case.axes == tuple(sorted(case.axes))
         return cuperm.copy if is_copy else partial(cuperm.transpose, axes=case.axes)
+    if case.take:
+        m = case.index_map
+        return partial(m.adjoint if case.adjoint else m, axis=case.axis)
     if case.one_off:
         return partial(cuperm.permute, perm=case.indices(), axis=case.axis)
     if case.module:

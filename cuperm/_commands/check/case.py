@@ -7,12 +7,13 @@ afterwards shows a wrong result, a missed element and a stray write alike.
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._commands.indices import indices_of
+from cuperm import IndexMap
+from cuperm._commands.indices import indices_of, map_of
 from cuperm._commands.views import Placed, view
 from cuperm._indices.fixed import Order
 from cuperm._launch import source
@@ -37,7 +38,7 @@ class Arena:
 
 @dataclass(frozen=True)
 class Case:
-    """A permutation of `axis`, unless `axes` makes it a transposition or `add` a sum."""
+    """A permutation of `axis`, unless it is a map (`take`), a transposition (`axes`) or a sum."""
 
     shape: tuple[int, ...]
     itemsize: int
@@ -53,6 +54,8 @@ class Case:
     one_off: bool = False  # plain indices, through cuperm.permute
     dtype: str | None = None  # of this item size; otherwise, or if the library lacks it, raw words
     offsets: tuple[int, int] = (0, 0)  # further elements before x and before a separate out
+    take: str | None = None  # a map's name from indices.py
+    adjoint: bool = False  # of that map, whose result then has `shape`
 
     def __str__(self) -> str:
         if self.add:
@@ -62,7 +65,8 @@ class Case:
         else:
             order = "compiled in" if self.specialize else "a one-off" if self.one_off else "a table"
             order = f"Permute.{self.module}" if self.module else order
-            operation = f"axis {self.axis}, {self.perm}, {order}"
+            operation = f"axis {self.axis}, {self.take or self.perm}, {order}"
+            operation += ", adjoint" * self.adjoint
         out = f", out {self.out}" if self.out else ""
         offsets = f", offsets {self.offsets}" if any(self.offsets) else ""
         items = self.dtype or f"{self.itemsize} B"
@@ -71,7 +75,14 @@ class Case:
     def indices(self) -> NDArray[np.int64]:
         return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
 
+    @cached_property
+    def index_map(self) -> IndexMap:
+        return map_of(self.take or "", self.shape[self.axis], self._random(), self.specialize)
+
     def op(self) -> Op:
+        if self.take:
+            ops = self.index_map._adjoints if self.adjoint else self.index_map._ops
+            return ops.make(self.axis)
         if self.add:
             return Add()
         if self.axes:
@@ -87,8 +98,14 @@ class Case:
     @cached_property
     def arena(self) -> Arena:
         before_x, before_y = (offset * self.itemsize for offset in self.offsets)
-        x, end = self._place(self.x, self.shape, GUARD_BYTES + before_x)
-        y_shape = tuple(self.shape[axis] for axis in self.axes) if self.axes else self.shape
+        x_shape = y_shape = self.shape
+        if self.axes:
+            y_shape = tuple(self.shape[axis] for axis in self.axes)
+        elif self.take:
+            mapped = list(self.shape)
+            mapped[self.axis] = len(self.index_map)
+            x_shape, y_shape = (tuple(mapped), self.shape)[:: 1 if self.adjoint else -1]
+        x, end = self._place(self.x, x_shape, GUARD_BYTES + before_x)
         if self.out in ("x", "shifted"):
             start = GUARD_BYTES + before_x + self.itemsize * (self.out == "shifted")
             y, y_end = self._place(self.x, y_shape, start)
@@ -107,16 +124,43 @@ class Case:
         x, *z = (placed.within(before) for placed in self.arena.inputs)
         if self.add:
             result = (x.view(self.add) + z[0].view(self.add)).view(x.dtype)
+        elif self.take:
+            result = self._mapped(x)
         else:
             result = x.transpose(self.axes) if self.axes else x.take(self.indices(), self.axis)
         after = before.copy()
         self.arena.y.within(after)[...] = result
         return before, after
 
+    def _mapped(self, x: NDArray[Any]) -> NDArray[Any]:
+        """Floats to be summed are first made small and whole, so that any order is exact."""
+        m, y = self.index_map, np.zeros(self.arena.y.layout.shape, x.dtype)
+        places = np.arange(len(m)) if m.mask is None else np.flatnonzero(m.mask)
+        source, target, taken = (
+            x.swapaxes(0, self.axis),
+            y.swapaxes(0, self.axis),
+            m.indices[places],
+        )
+        if not self.adjoint:
+            target[places] = source[taken]
+        elif not self.op().sums:
+            target[taken] = source[places]
+        else:
+            terms, totals = source.view(str(self.dtype)), np.zeros(target.shape, self.dtype)
+            if terms.dtype.kind in "fc":
+                whole = self._random().integers(-3, 4, (2, *terms.shape))
+                terms[...] = whole[0] + 1j * whole[1] if terms.dtype.kind == "c" else whole[0]
+                totals = totals.astype(np.result_type(totals, np.float64))
+            np.add.at(totals, taken, terms[places])
+            target.view(terms.dtype)[...] = totals
+        return y
+
     def program(self, gpu: Gpu, op: Op | None = None) -> Program:
         """What the call would run on such a GPU."""
         (x, *z), y = self.arena.inputs, self.arena.y
-        piece = (op or self.op()).lower(x.layout, z[0].layout if z else None, y.layout, self.add)
+        piece = (op or self.op()).lower(
+            x.layout, z[0].layout if z else None, y.layout, self.add or self.dtype
+        )
         return schedule(piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if z else None))
 
     def kernels(self, gpu: Gpu) -> list[source.Kernel]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import isqrt, prod
 from typing import Any
 
+import numpy as np
+
 from cuperm._commands.check.case import Case
 
 
@@ -13,6 +15,73 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     yield from _permutations(fill_bytes)
     yield from _long_rows(fill_bytes)
     yield from _transpositions(fill_bytes // 4)
+    yield from _maps(fill_bytes // 2)
+    yield from _sums(fill_bytes // 2)
+
+
+def _mapped(row: tuple[int, ...], size: int, take: str, fill_bytes: int, **options: Any) -> Case:
+    rows = max(fill_bytes // (prod(row) * size), fill_bytes // 20_000, 3) | 1
+    return Case((rows, *row), size, axis=1, take=take, **options)
+
+
+def _maps(fill_bytes: int) -> Iterator[Case]:
+    def both_ways(row: tuple[int, ...], size: int, take: str, **options: Any) -> Iterator[Case]:
+        return (
+            _mapped(row, size, take, fill_bytes, adjoint=way, **options) for way in (False, True)
+        )
+
+    for size in (1, 2, 4, 8, 16):
+        # Rows in shared memory
+        yield from both_ways((256,), size, "sorted 192")
+        yield from both_ways((257,), size, "masked distinct 255", x="offset", out="padded")
+        yield _mapped((20, 7), size, "masked random 33", fill_bytes)
+        # Whole slices, and the direct gather
+        yield from both_ways((9, 515), size, "masked distinct 6")
+        yield Case((2, 40), size, take="masked random 48", x="stepped")
+        # Rows that are scattered, or read too sparsely to stage
+        yield _mapped((700,), size, "masked stretched 301", 3 * fill_bytes, x="stepped")
+        yield Case(
+            (fill_bytes // 2000 + 3, 16_000 // size),
+            size,
+            take=f"runs {2001 // size}",
+            out="offset",
+        )
+    for take in ("masked random 1024", "random 1025", "masked random 3"):
+        yield _mapped((40,), 2, take, fill_bytes, specialize=True)
+    yield _mapped((64,), 4, "masked random 64", fill_bytes, out="x")
+    for x in ("transposed", "channels_last"):
+        yield from both_ways((40, 5, 8), 2, "distinct 24", x=x)
+    # Long rows. Their indices need 32 bits however few they are, and their inverses are sparse.
+    for row, take in (((70_001,), "sorted 20001"), ((66_000, 3), "masked runs 40000")):
+        for adjoint in (False, True):
+            yield Case((max(2, fill_bytes // 40_000), *row), 2, 1, take=take, adjoint=adjoint)
+    yield Case((fill_bytes // 330 + 8, 6001), 2, take="masked stretched 1501", x="stepped")
+    yield Case((fill_bytes // 9000 + 4, 70_002), 4, take="runs 9000", adjoint=True)
+    yield Case((66_000, 8), 4, axis=0, take="distinct 999", adjoint=True)
+    yield Case((2, 70_001), 1, take="distinct 9", specialize=True)
+    yield Case((2, 40_000), 1, take="masked distinct 39000", specialize=True)
+    for shape, take in (((3, 0), "random 5"), ((3, 5), "random 0"), ((3, 1), "random 4")):
+        yield Case(shape, 4, take=take)
+    yield from (Case((3, 5), 4, take=f"distinct {n}", adjoint=True) for n in (0, 1))
+
+
+def _sums(fill_bytes: int) -> Iterator[Case]:
+    def summed(row: tuple[int, ...], dtype: str, take: str, **options: Any) -> Case:
+        size = np.dtype(dtype).itemsize
+        return _mapped(row, size, take, fill_bytes, adjoint=True, dtype=dtype, **options)
+
+    for dtype in ("int8", "float16", "float32", "float64", "complex128"):
+        # Rows in shared memory, and straight from global memory
+        yield summed((100,), dtype, "masked random 257")
+        yield summed((5, 3), dtype, "skewed 150", x="offset", out="offset")
+        yield summed((4, 256), dtype, "skewed 80")
+        yield summed((30,), dtype, "masked random 70", x="stepped")
+    yield summed((1000,), "uint32", "skewed 3000", specialize=True)
+    yield summed((64,), "complex64", "random 64", out="x")
+    yield summed((40, 5, 8), "float16", "random 50", x="channels_last")
+    yield summed((3, 1027), "float16", "random 130")
+    yield Case((2, 7), 4, take="skewed 70000", adjoint=True, dtype="float32")
+    yield Case((9, 70_000), 4, take="stretched 90000", adjoint=True, dtype="float32")
 
 
 def _long_rows(fill_bytes: int) -> Iterator[Case]:

@@ -33,6 +33,8 @@ _FUNCTIONS = [
     *["table", "transpose"] * 4,
     *["compiled in", "one-off", "copy", "add"] * 2,
     *["forward", "inverse"],
+    *["map"] * 4,
+    *["adjoint"] * 5,
 ]
 _SUMMABLE = [
     *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
@@ -74,12 +76,26 @@ def _drawn(draw: Random, max_bytes: int) -> Case:
             z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
             return replace(case, add=dtype, dtype=None, z=z)
     axis = draw.choice([-1, -1, draw.choice(axes)])
+    if function in ("map", "adjoint"):
+        return _as_map(draw, replace(case, axis=axis, adjoint=function == "adjoint"))
     case = replace(case, axis=axis, perm=_pattern(draw, shape[axis]))
     if function in ("forward", "inverse"):  # which takes neither `out` nor a negative stride
         x = "dense" if x in ("upside_down", "mirrored") else x
         case = replace(case, x=x, out=None, offsets=(offsets[0], 0))
         return replace(case, module="forward" if function == "forward" else "inverse")
     return replace(case, specialize=function == "compiled in", one_off=function == "one-off")
+
+
+def _as_map(draw: Random, case: Case) -> Case:
+    kinds = ["distinct", "sorted", "runs"]
+    if not case.adjoint or case.dtype in (*_SUMMABLE, "complex64", "complex128"):
+        kinds += ["random", "random", "skewed", "stretched"]
+    size, kind = case.shape[case.axis], draw.choice(kinds)
+    count = max(1, round(size * draw.choice([0.01, 0.3, 0.7, 1, 1, 1.3, 2])))
+    if prod(case.shape) < 2000 and draw.random() < 0.5:
+        count *= 20
+    take = f"{draw.choice(['', '', 'masked '])}{kind} {count}"
+    return replace(case, take=take, specialize=draw.random() < 0.25)
 
 
 def _shape(draw: Random, max_items: int) -> tuple[int, ...]:

@@ -13,12 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._dynamo import is_imported, run_while_tracing
 from cuperm._indices.fixed import Order, named
 from cuperm._layout import Layout
-from cuperm._libraries.torch import checks, tensors
+from cuperm._libraries.torch import checks, primitives
 from cuperm._libraries.torch.linear import call_operator, linear_operator
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import AlongAxis, ByBuffer, ByChecked, ByOrder
+from cuperm._ops.lookups import AlongAxis, ByBuffer, ByChecked, ByMap, ByOrder
 from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
 
@@ -29,6 +29,7 @@ linear_operator(
     "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)",
     torch.Tag.cudagraph_unsafe,  # a replay would skip the host's check
 )
+linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
 linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
 linear_operator(Add, "add(Tensor a, Tensor b)")
 
@@ -63,9 +64,11 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
         if is_dtensor(operand):
             operand = operand.full_tensor()
         if is_dtensor(x):
-            return on_shards(x, op.axis, lambda shard: _fresh(op, shard, operand))
+            return on_shards(
+                x, op.axis, op.result(x, operand), lambda shard: _fresh(op, shard, operand)
+            )
     if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
-        y: Tensor = op.eager(tensors.TorchPrimitives(), x, operand)
+        y: Tensor = op.eager(primitives, x, operand)
         return y
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
 

@@ -18,7 +18,7 @@ def is_dtensor(x: object) -> bool:
     return isinstance(x, DTensor)
 
 
-def on_shards(x: Any, axis: int, reorder: Callable[[Tensor], Tensor]) -> Tensor:
+def on_shards(x: Any, axis: int, shape: Any, reorder: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `reorder` to shards that hold all of `axis`. The result is placed as x is."""
     from torch.distributed.tensor import DTensor, Replicate
 
@@ -27,6 +27,6 @@ def on_shards(x: Any, axis: int, reorder: Callable[[Tensor], Tensor]) -> Tensor:
     # Each term of a pending sum gets the whole gradient.
     of_gradient = [Replicate() if p.is_partial() else p for p in whole]
     local = reorder(x.redistribute(placements=whole).to_local(grad_placements=of_gradient))
-    strides = torch.empty(x.shape, device="meta").stride()
-    y = DTensor.from_local(local, x.device_mesh, whole, shape=x.shape, stride=strides)
+    strides = torch.empty(shape, device="meta").stride()
+    y = DTensor.from_local(local, x.device_mesh, whole, shape=torch.Size(shape), stride=strides)
     return y.redistribute(placements=x.placements)

@@ -15,7 +15,7 @@ from cuperm._launch import call
 from cuperm._launch.call import execute
 from cuperm._launch.protocols import IRREGULAR, Device, Library, Signature
 from cuperm._layout import Layout
-from cuperm._libraries.torch import checks, internals
+from cuperm._libraries.torch import checks, internals, primitives
 from cuperm._libraries.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_pointer, read_tensor
 from cuperm._ops import rules
 from cuperm._ops.lookups import ByBuffer, ByChecked
@@ -23,6 +23,7 @@ from cuperm._ops.op import Op
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
 RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 
 
 class TorchLibrary(Library):
@@ -34,7 +35,7 @@ class TorchLibrary(Library):
 
     def describe(self, x: Tensor) -> tuple[Any, ...]:
         dtype = x.dtype
-        if x.is_neg() or (dtype.is_complex and x.is_conj()):
+        if x.is_neg() or (dtype in _COMPLEX and x.is_conj()):
             return IRREGULAR
         try:
             try:
@@ -109,29 +110,15 @@ def explain(op: Op, x: Tensor) -> str:
     return f"no kernel: x is on {x.device}, so torch reorders it"
 
 
-class TorchPrimitives:
-    def take(self, x: Tensor, indices: Any, axis: int) -> Tensor:
-        if not isinstance(indices, Tensor):
-            indices = torch.tensor(indices, device=x.device)
-        return x.index_select(axis, indices.to(x.device))
-
-    def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return x.permute(axes).clone(memory_format=torch.contiguous_format)
-
-    def add(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
-
-
 def _without_kernels(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
     dtype = x.dtype
     if op.operand == "indices":  # as the kernels do, to stay in bounds
         n = len(operand)
         operand = torch.where(operand < 0, operand + n, operand).clamp(0, n - 1)
-    if op.operand != "addend":
-        x = raw(x)
-    elif not dtype.is_floating_point:  # torch adds no wide unsigned types; signed ones wrap alike
-        x, operand = raw(x), raw(operand)
-    y: Tensor = op.eager(TorchPrimitives(), x, operand).contiguous().view(dtype)
+    # torch adds no wide unsigned types, but signed ones wrap to the same bits.
+    if not (op.sums and (dtype.is_floating_point or dtype.is_complex)):
+        x, operand = raw(x), raw(operand) if op.operand == "addend" else operand
+    y: Tensor = op.eager(primitives, x, operand).contiguous().view(dtype)
     return y if out is None else _copied(y, out)
 
 

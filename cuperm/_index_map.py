@@ -1,0 +1,116 @@
+"""The IndexMap class."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._dynamo import untraced
+from cuperm._fixed import FixedIndices
+from cuperm._indices.checked import checked_flag, checked_integer, checked_length, checked_map
+from cuperm._indices.fixed import shared_order
+from cuperm._indices.mapping import FILL
+from cuperm._libraries import Array, Ops
+from cuperm._ops.lookups import ByMap, ByOrder
+
+
+class IndexMap(FixedIndices):
+    """Fixed indices that may drop, repeat or pad: ``m(x)[..., j] == x[..., m.indices[j]]``.
+
+    `size` is the length of the axis that it reads. Where `mask` is False the result is zero,
+    whatever the index there. The indices are copied and compiled in as a `Permutation`'s are.
+
+    >>> import numpy as np
+    >>> m = IndexMap([2, 2, 0, 0], size=3, mask=[True, True, True, False])
+    >>> m(np.array([10, 20, 30]))
+    array([30, 30, 10,  0])
+    >>> m.adjoint(np.array([1, 2, 3, 4]))
+    array([3, 0, 3])
+    """
+
+    __module__ = "cuperm"  # pickles name the public path
+
+    @untraced
+    def __init__(self, indices: Any, size: int, *, mask: Any = None, specialize: bool = True):
+        size, specialize = checked_length(size, "size"), checked_flag(specialize, "specialize")
+        if isinstance(indices, FixedIndices) and not isinstance(indices, IndexMap):
+            indices = indices.indices
+        self._adopt(checked_map(indices, size, mask), size, specialize)
+
+    def _adopt(self, indices: NDArray[np.int64], size: int, specialize: bool) -> "IndexMap":
+        self._order = order = shared_order(indices, specialize, size)
+        kind = ByMap if order.mapping else ByOrder
+        self._ops, self._adjoints = (Ops(partial(kind, order, inverse=i)) for i in (False, True))
+        return self
+
+    def adjoint(self, y: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+        """Each place gets the sum of the places of `y` that came from it, or zero.
+
+        This is the map's backward pass. Without repeats it moves bits. With them it adds, in the
+        same order on every run, and 16-bit floats are added in float32 and rounded once.
+        """
+        if type(axis) is not int:
+            axis = checked_integer(axis, "axis")
+        return self._adjoints.apply(axis, y, None, out)
+
+    @untraced
+    def then(self, other: Any) -> "IndexMap":
+        """One map equal to ``other(self(x))``, where `other` may be a `Permutation`.
+
+        >>> IndexMap([3, 1], size=4).then(IndexMap([1, 1, 0], size=2))
+        IndexMap([1, 1, 3], size=4)
+        """
+        return composed(self, other)
+
+    @property
+    def size(self) -> int:
+        """The length of the axis that it reads."""
+        return self._order.size
+
+    @property
+    @untraced
+    def mask(self) -> NDArray[np.bool_] | None:
+        """False where the result is zero and `indices` reads 0; None if there is no such place."""
+        if not (self._order.mapping and self._order.mapping.fills):
+            return None
+        mask: NDArray[np.bool_] = self._order.indices != FILL
+        mask.flags.writeable = False
+        return mask
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, IndexMap):
+            return NotImplemented
+        return self.size == other.size and np.array_equal(self._order.indices, other._order.indices)
+
+    __hash__ = FixedIndices.__hash__
+
+    def _arguments(self) -> str:
+        flags = "" if (mask := self.mask) is None else f", mask={self._listed(mask, 'flags')}"
+        return f"{super()._arguments()}, size={self.size}{flags}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Stored data: see "Pickles" in docs/api.md before changing this.
+        indices, specialize = self._order.indices.astype("<i4").tobytes(), self._order.specialize
+        return {"version": 1, "indices": indices, "size": self.size, "specialize": specialize}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != 1:
+            raise ValueError(f"this IndexMap has version {state['version']}; upgrade cuperm")
+        indices = np.frombuffer(state["indices"], dtype="<i4")
+        IndexMap.__init__(
+            self, indices, state["size"], mask=indices != FILL, specialize=state["specialize"]
+        )
+
+
+def composed(first: FixedIndices, other: object) -> IndexMap:
+    if not isinstance(other, FixedIndices):
+        raise TypeError(
+            f"other is of type {type(other).__name__}; it must be a Permutation or an IndexMap"
+        )
+    before, after = first._applied, other._applied
+    if after.size != before.length:
+        raise ValueError(f"other reads {after.size} places, and this gives {before.length}")
+    indices = np.append(before.indices, FILL)[after.indices]  # which a FILL picks too
+    specialize = before.specialize and after.specialize
+    return object.__new__(IndexMap)._adopt(indices, before.size, specialize)

@@ -1,0 +1,46 @@
+"""What a planner may be told about indices that drop, repeat or pad."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+FILL = -1  # the index of a place that gets zero
+LONGEST_LIST = 32  # terms that one thread adds in a row; this is part of a sum's result
+NEAR = 64  # places between neighbours that still tend to share a cache line or two
+
+
+class Mapping(NamedTuple):
+    fills: bool
+    repeats: bool
+    used: int  # places that are read
+    read: tuple[int, ...]  # blocks of 1, 2, 4, ... 64 places that hold one; none for an inverse
+    is_local: bool  # most indices are near the one before
+    levels: tuple[int, ...] = ()  # of the adjoint's partial sums: how many each has
+
+    def inverted(self, size: int) -> "Mapping":
+        """Of the adjoint, which is a map too if nothing repeats. It reads all of its input."""
+        return self._replace(fills=self.used < size, read=())
+
+    def __str__(self) -> str:
+        does = [word for word, holds in (("repeats", self.repeats), ("pads", self.fills)) if holds]
+        kind = "neighbouring" if self.is_local else "scattered"
+        return " and ".join([f"a map that reads {self.used:,} {kind} places", *does])
+
+
+def mapping_of(indices: NDArray[np.int64]) -> Mapping:
+    taken = indices[indices != FILL]
+    rising = np.sort(taken)
+    firsts = np.flatnonzero(np.diff(rising, prepend=FILL))
+    used, counts = rising[firsts], np.diff(firsts, append=len(rising))
+    levels = []
+    while len(counts := -(-counts[counts > LONGEST_LIST] // LONGEST_LIST)):
+        levels.append(int(counts.sum()))
+    return Mapping(
+        fills=len(taken) < len(indices),
+        repeats=len(used) < len(taken),
+        used=len(used),
+        read=tuple(int(np.count_nonzero(np.diff(used >> k, prepend=FILL))) for k in range(7)),
+        is_local=8 * int(np.count_nonzero(np.abs(np.diff(taken)) > NEAR)) <= len(taken),
+        levels=tuple(levels),
+    )

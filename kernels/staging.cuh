@@ -1,0 +1,55 @@
+// Brings a tile of whole rows of x into shared memory, in coalesced 16-byte copies.
+#pragma once
+#include "axes.cuh"
+#include "ptx.cuh"
+
+// What does not depend on the batch size.
+struct Tile {
+  i32 width, height;    // of the block
+  i32 rows, row_words;  // a row of y
+  i32 pitch;            // of a row in shared memory; equal to its stride in x modulo 16
+  i32 band_rows;
+  i32 x_is_dense;            // a tile is one run of x; otherwise each row is one
+  i32 x_is_ragged;           // runs do not all start and end on a multiple of 16 bytes
+  Divisor<i32> run_slots;    // aligned 16-byte slots that may cover a run
+  Divisor<i32> length;       // of the indices
+  Divisor<i32> slice_words;  // that one index selects
+  i32 x_row_words;
+};
+
+template <int RANK>
+struct RowsShape {
+  Axis<i64> tiles[RANK];  // a tile's rows are neighbours along tiles[0]
+  i64 rows;               // along tiles[0]; the last tile may be short
+  i64 x_row_stride, y_row_stride;
+  Span<i64> x_span;
+  Tile tile;
+};
+
+// Starts loading the aligned slots that cover a tile. Every byte keeps its address modulo 16.
+template <class Word, int RANK>
+__device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged,
+                                          int thread, const Tile& tile,
+                                          const RowsShape<RANK>& shape) {
+  const int threads = tile.width * tile.height, row_bytes = tile.x_row_words * sizeof(Word);
+  const auto load_slot = [&](i64 run, int slot, int run_bytes, char* to) {
+    const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
+    if (within >= run_bytes) return;
+    if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
+      return copy_async<16>(to + within, x + run + within);
+    }
+    shape.x_span.template copy_part<Word>(to + within, x, run + within);
+  };
+  if (tile.x_is_dense) {
+#pragma unroll 1
+    for (int slot = thread; slot < tile.run_slots.value; slot += threads) {
+      load_slot(origin, slot, rows * row_bytes, staged);
+    }
+  } else {
+#pragma unroll 1
+    for (int i = thread; i < rows * tile.run_slots.value; i += threads) {
+      const int row = tile.run_slots.quotient(i), slot = i - row * tile.run_slots.value;
+      load_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+    }
+  }
+}
