@@ -65,10 +65,6 @@ def _is_local(problem: Problem) -> bool:
 
 def _reads_most(problem: Problem) -> bool:
     """Whether staging a row fetches little that DRAM, at 64 bytes a time, would not anyway."""
-    if not (problem.mapping and problem.mapping.read):
-        return True
-    # Neighbours are as quick without staging, so for them every sector counts.
-    is_near = problem.mapping.is_local and problem.row_bytes >= 256
-    block_bytes, share = (SECTOR, 63) if is_near else (2 * SECTOR, 56)
-    shift = int(max(1, block_bytes // problem.slice_bytes)).bit_length() - 1
-    return 64 * (problem.mapping.read[shift] << shift) >= share * problem.x_extent
+    if _is_local(problem) and problem.row_bytes >= 256:  # as quick unstaged, so every sector counts
+        return 64 * problem.read_bytes(SECTOR) >= 63 * problem.x_row_bytes
+    return 8 * problem.read_bytes(2 * SECTOR) >= 7 * problem.x_row_bytes

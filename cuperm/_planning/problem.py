@@ -76,6 +76,13 @@ class Problem:
     def x_row_bytes(self) -> int:
         return self.x_extent * self.slice_bytes
 
+    def read_bytes(self, block_bytes: int) -> int:
+        """About what is read of a row of x, if memory comes in blocks of up to 64 bytes."""
+        if not (self.mapping and self.mapping.read):
+            return self.x_row_bytes
+        shift = int(max(1, block_bytes // self.slice_bytes)).bit_length() - 1
+        return (self.mapping.read[shift] << shift) * self.slice_bytes
+
     def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
         """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
 

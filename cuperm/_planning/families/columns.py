@@ -2,7 +2,7 @@
 
 from math import prod
 
-from cuperm._layout import SLOT
+from cuperm._layout import SECTOR, SLOT
 from cuperm._planning import arguments
 from cuperm._planning.families.long_rows import SHORT_LENGTH
 from cuperm._planning.hardware import Gpu, ceil_div, gcd
@@ -23,6 +23,10 @@ def _tuning(problem: Problem) -> tuple[int, int]:
     only where instructions are the limit: for narrow words, an inverse's fills, and ragged rows.
     """
     word, is_inverse = problem.word, problem.mapping and not problem.mapping.read
+    # Where few words share a sector, they must meet in one request, and so in neighbouring threads.
+    in_sector = SECTOR * (problem.row_bytes // word) // max(1, problem.read_bytes(SECTOR))
+    if in_sector < 4 and not is_inverse:
+        return min(SLOT // word, 2 if in_sector >= 2 else 1), 1
     is_costly = problem.permuted.extent > SHORT_LENGTH and problem.row_bytes % SLOT != 0
     rows = 4 if word == 1 or (word == 2 and is_costly) else 2 if word == 2 else 1
     return min(SLOT // word, 8 if is_inverse else 4), rows
