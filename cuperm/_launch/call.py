@@ -28,17 +28,19 @@ _IN_PLACE = 0, None
 
 @dataclass(slots=True)
 class Call:
+    """A program that is bound to a device, and all else that one key decides."""
+
     run: Run
     sizes: Any
     allocate: Callable[..., Any]
-    result: tuple[Any, ...]  # its arguments
+    result: tuple[Any, ...]  # the arguments of `allocate`
     device: int
+    # Between these distances from x to out, and from the operand, their spans intersect.
+    bounds: tuple[int, ...]
     # The bytes of memory that x, the operand and out each need from their address on
     x_reach: int
     operand_reach: int
     out_reach: int
-    # Between these distances from x to out, and from the operand, their spans intersect.
-    bounds: tuple[int, ...]
 
 
 def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
@@ -84,9 +86,9 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
             for formula in formulas.get(_pattern(key, n), ()):
                 if call := formula(n):
                     return calls.add(key, call)
-    if any(dtype is None for dtype in key[2::5]) or not library.is_regular(
-        op, *_signatures(op, key)[:2]
-    ):
+    x, operand, out = _signatures(op, key)
+    is_described = all(each.dtype is not None for each in (x, operand, out) if each)
+    if not (is_described and library.is_regular(op, x, operand)):
         return None
     patterns = {_pattern(key, n): n for n in key[0] if n > 1}
     for pattern, n in patterns.items():
@@ -103,7 +105,10 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
 
 
 def _pattern(key: Key, n: int) -> Key:
-    """The key, with each extent or stride that is k times n written as (k,)."""
+    """The key, with each extent or stride that is k times n written as (k,).
+
+    Keys with one pattern differ only in n, so a formula for one is a formula for all.
+    """
     numbers = [v if v % n else (v // n,) for v in (*key[0], *key[1])]
     return *numbers, *key[2:5], _pattern(key[5:], n) if len(key) > 6 else key[5:]
 
@@ -126,12 +131,10 @@ def _bound(library: Library, op: Op, key: Key) -> Call:
     run, sizes = bind(schedule(piece, device.gpu, key[-1] if out else APART), op, library, device)
     spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
     (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans
-    x_reach, z_reach, y_reach = (end or -(2**64) for _, end in spans)  # empty ones may lie anywhere
-    bounds = x_begin - y_end, x_end - y_begin, z_begin - y_end, z_end - y_begin
+    reaches = (end or -(2**64) for _, end in spans)  # an empty array may lie anywhere
+    bounds = (x_begin - y_end, x_end - y_begin, z_begin - y_end, z_end - y_begin) if out else ()
     allocate, result = library.allocator(device.index), (shape, dense_strides(shape), x.dtype)
-    return Call(
-        run, sizes, allocate, result, device.index, x_reach, z_reach, y_reach, bounds if out else ()
-    )
+    return Call(run, sizes, allocate, result, device.index, bounds, *reaches)
 
 
 def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...]]:

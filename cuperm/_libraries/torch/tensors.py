@@ -60,11 +60,9 @@ class TorchLibrary(Library):
         return x.is_cuda and not torch.version.hip
 
     def is_regular(self, op: Op, x: Signature, operand: Signature | None) -> bool:
-        return (
-            op.operand != "indices"
-            or operand is None
-            or operand[1:4] == ((1,), torch.int64, x.device)
-        )
+        if op.operand != "indices" or not operand:
+            return True
+        return (operand.strides, operand.dtype, operand.device) == ((1,), torch.int64, x.device)
 
     def irregular(self, op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         x, operand = _regular(op, x, operand, out)
