@@ -64,6 +64,16 @@ def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def check_storage(tensor: Any, held: int, name: str) -> None:
+    """A storage can shrink under its torch tensors, as FSDP's parameters' do."""
+    last = Layout(tuple(tensor.shape), tensor.stride(), 1, 0).span[1]
+    if last and (end := (tensor.storage_offset() + last) * tensor.itemsize) > held:
+        raise ValueError(
+            f"{name} reaches byte {end:,} of a storage of {held:,} bytes; the storage is too "
+            "small, so it was freed or resized"
+        )
+
+
 def overlap(x: Layout, y: Layout, distance: int) -> bool:
     """Whether x and y may share a byte when y's address is `distance` past x's."""
     return _may_share(_stand_in(x, 0), _stand_in(y, distance))

@@ -61,6 +61,16 @@ def check_dtensors():
         (y.full_tensor() * m(weights)).sum().backward()
         assert_close(x.grad.full_tensor(), m.adjoint(m(weights)))
 
+    x = distribute_tensor(whole.sin(), mesh, [Shard(0)])[:, :5]
+    for pending in (x.sum(0), x.amax(0), torch.linalg.vector_norm(x, dim=0)):
+        assert pending.placements[0].is_partial()
+        for reorder in (m.adjoint, Permutation.reverse(5)):
+            assert_close(reorder(pending).full_tensor(), reorder(pending.full_tensor()))
+
+    table = distribute_tensor(numbered(4, 3), mesh, [Shard(0)])
+    rows = torch.nn.functional.embedding(distribute_tensor(torch.tensor([0, 3, 1]), mesh), table)
+    assert_close(Permutation([1, 0, 2])(rows, 0).full_tensor(), numbered(4, 3)[[3, 0, 1]])
+
     x = distribute_tensor(whole.clone(), mesh, [Shard(0)])
     assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))
 

@@ -20,8 +20,8 @@ LAYERS = [
     ["_launch"],
     ["_ops", "_planning"],
     ["_piece"],
-    ["_indices", "_layout"],
-    ["_cache", "_dynamo"],
+    ["_indices"],
+    ["_cache", "_dynamo", "_layout"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.autograd.functional import hvp
 from torch.testing import assert_close
 
-from cuperm import add
+from cuperm import IndexMap, Permutation, add, permute
 from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, on_each_path
 from tests.ways import every_function, every_function_with_out, made
@@ -69,5 +70,37 @@ def test_an_operand_whose_storage_is_freed(device):
     for call, operand in [(lambda: add(x, b), b), (lambda: layer(x), layer.indices)]:
         call()
         operand.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="storage is too small"):
+            call()
+    with pytest.raises(ValueError, match="storage is too small"):
+        layer(x.requires_grad_())
+
+
+def freed(x):
+    x.untyped_storage().resize_(0)
+    return x
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_a_freed_out_of_a_watched_call(device):
+    p, x = Permutation.reverse(64), torch.ones(8, 64, device=device)
+    for given, out in [(x.as_subclass(Subclass), x.clone()), (x, x.clone().as_subclass(Subclass))]:
+        with pytest.raises(ValueError, match="out reaches"):
+            p(given, out=freed(out))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="out reaches"):
+        p(x, out=freed(x.clone()))
+
+
+def test_freed_indices_and_masks(device):
+    indices = freed(torch.arange(64, device=device))
+    for call in [
+        lambda: Permutation(indices),
+        lambda: IndexMap(indices, 64),
+        lambda: IndexMap(range(64), 64, mask=freed(torch.ones(64, device=device).bool())),
+        lambda: permute(torch.ones(64, device=device), indices),
+    ]:
         with pytest.raises(ValueError, match="storage is too small"):
             call()

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
 from cuperm._indices.mapping import FILL
+from cuperm._layout import check_storage
 
 MAX_LENGTH = 2**31 - 1
 
@@ -127,7 +129,11 @@ def _on_host(values: Any, name: str, kinds: str = "iu") -> NDArray[Any]:
         first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if kind != "V" else ""
         wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
         raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
-    return np.asarray(values.numpy(force=True) if is_torch else values.get() if is_cupy else values)
+    if not is_torch:
+        return np.asarray(values.get() if is_cupy else values)
+    with suppress(NotImplementedError):  # torch.func's wrappers show no storage
+        check_storage(values, values.untyped_storage().nbytes(), name)
+    return np.asarray(values.numpy(force=True))
 
 
 def _from_flags(flags: Sequence[Any], name: str) -> NDArray[np.bool_]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._layout import Layout
+from cuperm import _layout
 from cuperm._libraries.torch import internals
 from cuperm._ops import rules
 from cuperm._ops.op import Op
@@ -47,11 +47,8 @@ def check_indices(indices: Tensor, x: Tensor | None = None) -> None:
 
 
 def check_storage(x: Tensor, name: str) -> None:
-    """A storage can shrink under its tensors, as FSDP's parameters' do."""
-    end = x.storage_offset() + Layout(tuple(x.shape), x.stride(), 1, 0).span[1]
-    held = 0 if internals.is_zero_tensor(x) else x.detach().untyped_storage().nbytes()
-    if x.numel() and end * x.itemsize > held:
-        raise ValueError(
-            f"{name} reaches byte {end * x.itemsize:,} of a storage of {held:,} bytes; the "
-            "storage is too small, so it was freed or resized"
-        )
+    """A tensor that only stands for another, such as a fake or batched one, passes."""
+    if internals.is_zero_tensor(x):
+        _layout.check_storage(x, 0, name)
+    elif internals.has_storage(x) and (storage := x.untyped_storage()).device.type != "meta":
+        _layout.check_storage(x, storage.nbytes(), name)

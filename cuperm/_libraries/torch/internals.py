@@ -27,6 +27,7 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # Autograd's stand-in for zeros, which has no memory either
 is_zero_tensor = Tensor._is_zerotensor
 
+has_storage = torch._C._has_storage  # which torch.func's wrappers have not
 
 increment_version = torch._C._increment_version  # of each tensor in a tuple
 

@@ -29,11 +29,12 @@ class Reorder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, operand: Any, op: Op, run: Way, derive: Way) -> Tensor:
         ctx.op, ctx.derive, ctx.indices = op, derive, None
+        y = run(op, x, operand)  # first, since it checks the operand
         if op.operand == "indices":
             # A copy, since they may change before the backward pass. Saving them instead would
             # fail at every write, even DistributedDataParallel's of equal values.
-            ctx.indices = operand = operand.clone() if ctx.needs_input_grad[0] else operand
-        return run(op, x, operand)
+            ctx.indices = operand.clone() if ctx.needs_input_grad[0] else operand
+        return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -45,6 +45,8 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
         return _fresh(op, x, operand)
     checks.checked_result(op, x, operand, out)
     refuse_gradient(x, operand, out)
+    if not is_dynamo_compiling():
+        checks.check_storage(out, "out")
     if not out.is_contiguous():
         _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))
     return out.copy_(_fresh(op, x, operand))
@@ -64,9 +66,7 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
         if is_dtensor(operand):
             operand = operand.full_tensor()
         if is_dtensor(x):
-            return on_shards(
-                x, op.axis, op.result(x, operand), lambda shard: _fresh(op, shard, operand)
-            )
+            return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
     if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
         y: Tensor = op.eager(primitives, x, operand)
         return y
