@@ -113,6 +113,19 @@ def test_a_sum_does_not_depend_on_the_run_the_batch_or_the_layout(device):
     assert_same_bits(m.adjoint(y.T.contiguous(), 0), first.T)
 
 
+def test_numpy_adds_bfloat16_in_float32():
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    assert IndexMap([0] * 1000, 1).adjoint(np.ones(1000, bfloat16)) == 1000
+
+
+def test_a_masked_array_keeps_its_mask_or_is_refused():
+    x = np.ma.array([1, 2, 3], mask=[False, False, True])
+    assert M(x).tolist() == [None, None, 1, 0]
+    assert IndexMap([3, 1, 0], 4).adjoint(x).tolist() == [None, 2, 0, 1]
+    with pytest.raises(TypeError, match="masked array"):
+        M.adjoint(M(x))
+
+
 @on_each_path
 def test_only_a_sum_needs_numbers(device):
     flags = torch.tensor([True, False, True], device=device)

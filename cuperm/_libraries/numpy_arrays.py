@@ -26,14 +26,19 @@ class _Primitives:
             return np.asanyarray(np.add(a, b, order="C"))
 
     def take_or_fill(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
-        y = np.zeros_like(x, shape=(*x.shape[:axis], len(indices), *x.shape[axis + 1 :]), order="C")
-        places = np.flatnonzero(indices != FILL)
-        y.swapaxes(0, axis)[places] = x.swapaxes(0, axis)[indices[places]]
+        if not x.shape[axis]:  # there is no place to take instead
+            shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
+            return np.zeros_like(x, shape=shape, order="C")
+        y = x.take(np.maximum(indices, 0), axis)
+        y[(slice(None),) * axis + (indices == FILL,)] = np.zeros((), x.dtype)
         return y
 
     def add_at(self, x: NDArray[Any], indices: Any, size: int, axis: int) -> Any:
-        terms = x.swapaxes(0, axis).astype("f4" if x.dtype == "f2" else x.dtype, copy=False)
-        totals = np.zeros((size + 1, *terms.shape[1:]), terms.dtype)  # a FILL adds to the last
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError("y is a masked array, which an adjoint cannot add; pass y.filled(0)")
+        is_narrow = x.dtype.name in ("float16", "bfloat16")
+        terms = x.swapaxes(0, axis).astype("f4" if is_narrow else x.dtype, copy=False)
+        totals = np.zeros_like(terms, shape=(size + 1, *terms.shape[1:]))  # a FILL adds to the last
         with np.errstate(all="ignore"):
             np.add.at(totals, indices, terms)
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
