@@ -9,7 +9,7 @@ from torch import Tensor
 from cuperm._indices.checked import checked_indices, checked_integer
 from cuperm._libraries import Ops
 from cuperm._libraries.torch import (
-    operators,  # noqa: F401
+    operators,  # noqa: F401 (registers what an exported program calls)
     sharding,
 )
 from cuperm._libraries.torch.checks import check_indices, check_tensor

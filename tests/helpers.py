@@ -1,4 +1,5 @@
 import gc
+import io
 import os
 import subprocess
 import sys
@@ -82,3 +83,8 @@ def run_python(code):
     )
     assert ran.returncode == 0, ran.stderr[-3000:]
     return ran.stdout.strip()
+
+
+def reloaded_trace(model, x):
+    torch.jit.save(torch.jit.trace(model, x), stored := io.BytesIO())
+    return torch.jit.load(io.BytesIO(stored.getvalue()))

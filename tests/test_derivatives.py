@@ -98,7 +98,8 @@ def test_maps(device, function, kind):
     assert_close(derive(ours, x), wanted)
     if kind in TRANSFORMS and function != "map adjoint":
         torch.compiler.reset()
-        compiled = torch.compile(lambda x: derive(ours, x), fullgraph=True, backend="aot_eager")
+        f = ours.func  # Dynamo cannot trace the Jacobian of a partial
+        compiled = torch.compile(lambda x: derive(f, x), fullgraph=True, backend="aot_eager")
         assert_close(compiled(x), wanted)
 
 
