@@ -26,7 +26,7 @@ TABULATE = Case((2, 256), 2, module="inverse"), TINY
 CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
 LONG_CHUNKS = Case((3, 100_000), 4), TINY
 PASSES = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
-COLUMNS = Case((9, 3001), 4, take="sorted 101", out="offset"), TINY
+COLUMNS = Case((3, 70_001), 4, take="sorted 60001", out="offset"), TINY
 SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
 SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
 STAGED_SUMS = Case((21, 100), 4, take="skewed 400", adjoint=True, dtype="float32"), TINY
