@@ -106,18 +106,19 @@ def startup() -> list[dict[str, Any]]:
             "CUDA_CACHE_DISABLE": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         }
-        command = [sys.executable, "-m", __name__, cache]
+        script = f"import json, {__name__} as m; print(json.dumps(m.first_calls({cache!r})))"
+        command = [sys.executable, "-c", script]
         ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     cases: list[dict[str, Any]] = json.loads(ran.stdout)
     return cases
 
 
-def _first_calls(cache: Path) -> list[dict[str, Any]]:
+def first_calls(cache: str) -> list[dict[str, Any]]:
     cases = []
 
     def record(name: str, calls: list[tuple[Work, Work]]) -> None:
         """Each call comes with its reference."""
-        kernels = len(list(cache.glob("*.cubin")))
+        kernels = len(list(Path(cache).glob("*.cubin")))
         seconds, is_right = 0.0, True
         for call, reference in calls:
             torch.cuda.synchronize()
@@ -126,7 +127,7 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
             torch.cuda.synchronize()
             seconds += time.perf_counter() - start
             is_right &= bool((y == reference()).all())
-        kernels = len(list(cache.glob("*.cubin"))) - kernels
+        kernels = len(list(Path(cache).glob("*.cubin"))) - kernels
         cases.append(
             {
                 "group": "startup",
@@ -197,7 +198,3 @@ def _first_calls(cache: Path) -> list[dict[str, Any]]:
     record("600 batches, axes 0,2,1", [transposing(images[:n], 0, 2, 1) for n in range(1, 601)])
     record("600 batches, axes 1,0", [transposing(rows[:n], 1, 0) for n in range(1, 601)])
     return cases
-
-
-if __name__ == "__main__":
-    json.dump(_first_calls(Path(sys.argv[1])), sys.stdout)
