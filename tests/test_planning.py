@@ -222,3 +222,16 @@ def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint
     case = Case(shape, itemsize, 1, x, take=f"{kind} {count}", adjoint=adjoint, dtype=dtype)
     assume(batch * max(size, count) * shape[2] < 2**36)
     assert_within_limits(case.program(gpu), gpu)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method", "wanted"),
+    [
+        ((600, 1001), "forward", ["gather"]),
+        ((600, 1001), "inverse", ["tabulate", "rows"]),
+        ((6000, 1001), "forward", ["tabulate", "rows"]),
+        ((50, 14336), "forward", ["tabulate", "rows"]),
+    ],
+)
+def test_a_buffer_gets_a_table_only_where_that_pays(shape, method, wanted):
+    assert [kernel.family for kernel in Case(shape, 2, module=method).kernels(H100)] == wanted

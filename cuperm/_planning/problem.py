@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 from cuperm._indices.mapping import Mapping
@@ -55,7 +56,7 @@ class Problem:
     def axes(self) -> tuple[Axis, ...]:
         return (*self.batch, self.permuted) if self.permutes else self.batch
 
-    @property
+    @cached_property
     def word(self) -> int:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
         strides = (stride for axis in self.axes for stride in axis.strides)

@@ -4,7 +4,7 @@ from cuperm._indices.structure import Structure
 from cuperm._layout import Layout, overlap
 from cuperm._piece import Lookup, Piece
 from cuperm._planning import maps, patterns
-from cuperm._planning.choose import choose, in_place
+from cuperm._planning.choose import choose, choose_for_buffer, in_place
 from cuperm._planning.families import accumulate, sparse, tabulate
 from cuperm._planning.families.long_rows import SHORT_LENGTH
 from cuperm._planning.families.tiles import groups
@@ -90,7 +90,9 @@ class _Writer:
         elif self.lookup.structure:
             self._write_knowing(self.lookup.structure, self.lookup.axis, y, at)
         else:
-            self._look_up(choose(simplify(self.x, y, self.lookup.axis), self.gpu), at)
+            reads_buffer = self.lookup.is_buffer and not self.lookup.inverse
+            chosen = choose_for_buffer if reads_buffer else choose
+            self._look_up(chosen(simplify(self.x, y, self.lookup.axis), self.gpu), at)
 
     def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
         gpu, problem = self.gpu, simplify(self.x, y, lookup.axis, self.finish, lookup.mapping)

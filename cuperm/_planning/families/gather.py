@@ -11,7 +11,7 @@ from cuperm._planning.program import Plan
 THREADS = 256
 
 
-def plan(problem: Problem, gpu: Gpu, reason: str) -> Plan:
+def plan(problem: Problem, gpu: Gpu, reason: str, *, may_pack: bool = True) -> Plan:
     word = problem.word
     axes, position = problem.walk()
     pack = 1
@@ -19,7 +19,7 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> Plan:
     is_tiny = problem.rows * problem.row_bytes // word <= gpu.multiprocessors * THREADS
     if problem.slice_bytes > word:
         axes, position = problem.walk(Axis(problem.slice_bytes // word, word, word, word))
-    elif problem.permuted.y_stride == word and not is_tiny:
+    elif problem.permuted.y_stride == word and may_pack and not is_tiny:
         strides = (axis.y_stride for axis in problem.batch)
         pack = gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) // word
         axes = (Axis(axes[0].extent // pack, 0, pack * word), *axes[1:])
