@@ -5,44 +5,137 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._indices.checked import checked_integer
+from cuperm._dynamo import is_compiling
+from cuperm._indices.checked import checked_flag, checked_integer, has_rows
 from cuperm._libraries import Array, Ops, adapter_for
 from cuperm._ops.finishes import Add
+from cuperm._ops.given import ByBuffer, ByChecked, CheckedTake, Take
 from cuperm._ops.views import Transpose
 from cuperm._permutation import Permutation
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _SUMS = Ops(Transpose), Ops(lambda _: Add())
+_PERMUTES = Ops(lambda key: (ByChecked if key[0] else ByBuffer)(*key[1:]))
+_TAKES = Ops(lambda key: (CheckedTake if key[0] else Take)(*key[1:]))
 
 
-def permute(x: Array, perm: Any, axis: int | None = None, *, out: Array | None = None) -> Array:
+def permute(
+    x: Array,
+    perm: Any,
+    axis: int | None = None,
+    *,
+    out: Array | None = None,
+    inverse: bool = False,
+    check: bool = True,
+) -> Array:
     """Reorders one axis of `x`, by default the last: ``y[..., j] = x[..., perm[j]]``.
 
-    `perm` is a `Permutation`, or plain indices for a one-off. Those compile nothing of their own,
-    but are read, checked and sent to the GPU on every call.
+    `perm` is a `Permutation`, or indices that may be new at each call and compile nothing. With
+    the rank of `x` they are one order for each row, as `argsort` gives. `inverse` undoes them.
+
+    Indices on the device of `x` stay there. `check` waits until a kernel has found them right;
+    without it, indices that are no permutation give an unspecified result.
 
     >>> import numpy as np
     >>> permute(np.array([[1, 2], [3, 4]]), [1, 0], axis=0)
     array([[3, 4],
            [1, 2]])
+    >>> permute(np.array([[5, 6, 7], [5, 6, 7]]), [[2, 0, 1], [0, 2, 1]], inverse=True)
+    array([[6, 7, 5],
+           [5, 7, 6]])
     """
+    if type(inverse) is not bool or type(check) is not bool:
+        inverse, check = checked_flag(inverse, "inverse"), checked_flag(check, "check")
     if isinstance(perm, Permutation):
-        return perm(x, -1 if axis is None else axis, out=out)
-    adapter = adapter_for(x)
+        return (perm.inverse if inverse else perm)(x, -1 if axis is None else axis, out=out)
     if axis is None:
         _refuse_axis_order(x, perm)
         axis = -1
-    axis = checked_integer(axis, "axis")
-    kind, indices = adapter.plain_indices(perm, x)
-    return adapter.apply(kind(axis, False), x, indices, out)  # type: ignore[no-any-return]
+    elif type(axis) is not int:
+        axis = checked_integer(axis, "axis")
+    return _PERMUTES.apply((check, axis, inverse), x, perm, out)
 
 
 def _refuse_axis_order(x: Any, perm: object) -> None:
-    if isinstance(perm, tuple | list) and len(perm) == x.ndim >= 3:
+    is_as_long = isinstance(perm, tuple | list) and len(perm) == getattr(x, "ndim", 0) >= 3
+    if is_as_long and not has_rows(perm[0]):  # type: ignore[index]
         raise ValueError(
             f"perm is {perm}, as long as x has axes, but permute reorders the elements along one "
             "axis. To reorder the axes, use cuperm.transpose; for the last axis, pass axis=-1"
         )
+
+
+def take(
+    x: Array,
+    indices: Any,
+    axis: int | None = None,
+    *,
+    out: Array | None = None,
+    pad_index: int | None = None,
+    check: bool = True,
+) -> Array:
+    """As `numpy.take`: the indices, of any shape, stand in the place of `axis`.
+
+    `axis` may be left out only if `x` has one. An index equal to `pad_index` gives zero. Indices
+    on the device of `x` stay there. `check` waits until a kernel has found them in range; without
+    it, one that is not gives zero too. The backward pass adds in the same order on every run.
+
+    >>> import numpy as np
+    >>> take(np.array([10, 20, 30]), [[2, 2], [0, -1]], pad_index=-1)
+    array([[30, 30],
+           [10,  0]])
+    """
+    if type(axis) is not int:
+        axis = _only_axis(x) if axis is None else checked_integer(axis, "axis")
+    if type(check) is not bool or pad_index is not None:
+        return _take_with_pad(x, indices, axis, False, out, pad_index, check)
+    return _TAKES.apply((check, axis, False, None), x, indices, out)
+
+
+def take_along_axis(
+    x: Array,
+    indices: Any,
+    axis: int = -1,
+    *,
+    out: Array | None = None,
+    pad_index: int | None = None,
+    check: bool = True,
+) -> Array:
+    """As `numpy.take_along_axis`: each row along `axis` has indices of its own.
+
+    They have the rank of `x`, and on the other axes the two broadcast. All else is as in `take`.
+
+    >>> import numpy as np
+    >>> take_along_axis(np.array([[1, 2, 3], [4, 5, 6]]), [[2, 0], [1, 1]])
+    array([[3, 1],
+           [5, 5]])
+    """
+    if type(axis) is not int:
+        axis = checked_integer(axis, "axis")
+    if type(check) is not bool or pad_index is not None:
+        return _take_with_pad(x, indices, axis, True, out, pad_index, check)
+    return _TAKES.apply((check, axis, True, None), x, indices, out)
+
+
+def _only_axis(x: Any) -> int:
+    if getattr(x, "ndim", 1) != 1:
+        raise ValueError(f"x has shape {tuple(x.shape)}; take needs an axis unless x has just one")
+    return 0
+
+
+def _take_with_pad(
+    x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Any
+) -> Array:
+    check = checked_flag(check, "check")
+    if type(pad).__name__ == "SymInt":  # an extent that torch.export leaves open
+        y: Array = adapter_for(x).apply(_TAKES.make((check, axis, along, pad)), x, indices, out)
+        return y
+    if pad is not None and type(pad) is not int:
+        checked_integer(pad, "pad_index")
+        pad = int(pad)  # at which torch.jit.trace warns that it becomes a constant
+    if pad is not None and not is_compiling() and not -(2**63) <= pad < 2**63:
+        raise ValueError(f"pad_index is {pad}; it must fit in an int64")
+    return _TAKES.apply((check, axis, along, pad), x, indices, out)
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:

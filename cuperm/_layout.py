@@ -38,6 +38,21 @@ class Layout(NamedTuple):
         shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
         return Layout(shape, strides, self.itemsize, self.phase)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Layout":
+        """With other axes of extent 1."""
+        kept = (stride for n, stride in zip(self.shape, self.strides, strict=True) if n != 1)
+        strides = tuple(next(kept) if n != 1 else self.itemsize for n in shape)
+        return Layout(shape, strides, self.itemsize, self.phase)
+
+    def broadcast(self, shape: tuple[int, ...]) -> "Layout":
+        each = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=shape, strides=tuple(s if n != 1 else 0 for n, s in each))
+
+    def with_axis(self, axis: int, extent: int, stride: int) -> "Layout":
+        shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], stride, *self.strides[axis + 1 :])
+        return Layout(shape, strides, self.itemsize, self.phase)
+
     def walks_like(self, other: "Layout") -> bool:
         """Whether each element has the same offset in `other`."""
         if self.shape != other.shape:

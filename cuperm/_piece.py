@@ -7,25 +7,39 @@ from cuperm._indices.structure import Structure
 from cuperm._layout import Layout
 
 
+class Given(NamedTuple):
+    """Indices that are the operand. They are read on the device, and may hold anything."""
+
+    layout: Layout  # of x's rank; rows share their indices along each axis of extent 1
+    is_signed: bool
+    permutes: bool  # otherwise they may drop and repeat, and one that names no place gives zero
+    pad: int | None = None  # an index that gives zero even so
+    checks: bool = False  # nothing is given back unless they are right
+    keeps: bool = False  # they are also copied, for a backward pass
+
+
 class Lookup(NamedTuple):
     """Along `axis`, y's place j comes from x's place indices[j]."""
 
     axis: int
     structure: Structure | None = None  # without one, no tables are planned from the indices
-    is_buffer: bool = False  # they are the operand: contiguous int64, which may hold anything
-    inverse: bool = False  # of that buffer, or of a map
-    mapping: Mapping | None = None  # unless they are a permutation
+    given: Given | None = None  # unless they are fixed
+    inverse: bool = False  # of given indices, or of a map
+    mapping: Mapping | None = None  # of fixed ones, unless they are a permutation
 
 
 class Finish(NamedTuple):
-    """The operand is added to what was moved. With none, what a map's inverse repeats is added."""
+    """The operand is added to what was moved. With none, what an inverse repeats is added."""
 
     addend: Layout | None
     number: str  # a type of kernels/finishes.cuh
 
 
 class Piece(NamedTuple):
-    """Moves x into y, which has its shape on all axes but a map's."""
+    """Moves x into y, which has its shape on the axes that are not looked up.
+
+    Given indices may have x broadcast, and their inverse then sums over that axis too.
+    """
 
     x: Layout
     y: Layout

@@ -4,6 +4,10 @@
 #include "axes.cuh"
 #include "ptx.cuh"
 
+// Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
+constexpr u32 NOWHERE = ~0u, RECEIVER = 1 << 28, SEND = 1 << 18;
+constexpr int HAND = 8;  // words that a thread of passes.cu deals with one load of indices
+
 template <int RANK>
 struct LongRows {
   i64 count;

@@ -21,8 +21,6 @@ struct ClusterShape {
   i32 sends_at, addresses_at, totals_at;  // bytes into the tables, which start with the takes
 };
 
-constexpr u32 NOWHERE = ~0u;
-constexpr u32 RECEIVER = 1 << 28, SEND = 1 << 18;  // the units of an address's fields
 constexpr int DELIVERIES_BYTES = 128;
 
 // Starts loading bytes of x so that each keeps its address modulo 16.

@@ -14,9 +14,15 @@ template <int... INDICES>
 alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PADDING] = {
     (u16)INDICES..., (u16)INDICES...};
 
-// What most lookups share: a table that the host has checked. Self says where it is.
+// A kernel's shape starts with its lookup's Arguments, of which most have none.
+struct Defaults {
+  struct Arguments {};
+  static constexpr bool IS_TABLE = false, IS_GIVEN = false, FILLS = false, SCATTERS = false;
+};
+
+// What most lookups share: a table whose entries are all in bounds. Self says where it is.
 template <class Self, class Entry>
-struct Checked {
+struct Checked : Defaults {
   using Index = Entry;
   static constexpr bool IS_TABLE = true, FILLS = is_signed<Entry>;
 
@@ -59,8 +65,8 @@ struct RunTime : Checked<RunTime<Entry>, Entry> {
 
 // A long table that is mostly -1, as a bit for each place and the other entries alone.
 // cuperm/_planning/families/sparse.py describes it.
-struct Sparse {
-  static constexpr bool IS_TABLE = false, FILLS = true;
+struct Sparse : Defaults {
+  static constexpr bool FILLS = true;
 
   // COUNT places of one group, from `first` on
   template <class Int, int COUNT>
@@ -83,36 +89,83 @@ struct Sparse {
   }
 };
 
-// A module's int64 buffer, which may hold anything. It is neither aligned nor padded as a table is.
-struct Buffer {
-  static constexpr bool IS_TABLE = false, FILLS = false;
+struct Bounds {
+  i64 step;  // in bytes, from one index to the next
+  i64 size;  // of the axis that they name places of
+  i64 pad;   // the index that stands for zero
+};
 
+// The caller's own indices, which may hold anything. They are neither aligned nor padded as a table
+// is. One that names no place gives -1 where that fills, and otherwise some place.
+template <class Entry_, bool FILLS_, bool SCATTERS_>
+struct Given : Defaults {
+  using Entry = Entry_;
+  using Arguments = Bounds;
+  static constexpr bool IS_GIVEN = true, FILLS = FILLS_, SCATTERS = SCATTERS_;
+
+  static __device__ __forceinline__ bool is_pad(Entry entry, const Bounds& bounds) {
+    return (i64)entry == bounds.pad && (is_signed<Entry> || bounds.pad >= 0);
+  }
+
+  // Counted from the front. It is below the size only if the entry is in range.
+  static __device__ __forceinline__ u64 unchecked(Entry entry, const Bounds& bounds) {
+    return is_signed<Entry> && (i64)entry < 0 ? entry + bounds.size : entry;
+  }
+
+  // The size fits in an Int.
   template <class Int>
-  static __device__ __forceinline__ Int at(const void* given, Int position, Int length) {
-    const i64 entry = __ldg((const i64*)given + position),
-              index = entry < 0 ? entry + length : entry;
-    return index < 0 ? 0 : min(index, (i64)length - 1);
+  static __device__ __forceinline__ Int place_of(Entry entry, const Bounds& bounds) {
+    if constexpr (sizeof(Int) == 8) {
+      const u64 place = unchecked(entry, bounds);
+      if (place >= (u64)bounds.size) return FILLS ? -1 : 0;
+      return FILLS && is_pad(entry, bounds) ? -1 : place;
+    } else {
+      // A third of the instructions: of the low half and its sum with the size, one is in range.
+      const u32 low = entry, size = bounds.size;
+      const u32 place = is_signed<Entry> ? min(low, low + size) : low;
+      if constexpr (!FILLS) return min(place, size - 1);
+      const bool is_low = (is_signed<Entry> ? (Entry)(i32)low : (Entry)low) == entry;
+      return place < size && is_low && !is_pad(entry, bounds) ? place : -1;
+    }
+  }
+
+  static __device__ __forceinline__ Entry entry(const char* row, i64 position,
+                                                const Bounds& bounds) {
+    return __ldg((const Entry*)(row + position * bounds.step));
+  }
+
+  template <class Int = i32>
+  static __device__ __forceinline__ Int at(const char* row, i64 position, const Bounds& bounds) {
+    return place_of<Int>(entry(row, position, bounds), bounds);
   }
 };
 
-// No axis is looked up.
-struct Identity {
-  static constexpr bool FILLS = false;
-};
+template <class Entry>
+using Taking = Given<Entry, true, false>;
+template <class Entry>
+using Permuting = Given<Entry, false, false>;
+// The indices name places of y rather than of x.
+template <class Entry>
+using Undoing = Given<Entry, false, true>;
 
-// The indices of one pack, out of `packs` along their axis.
+// No axis is looked up.
+struct Identity : Defaults {};
+
+// The indices of one pack, out of `packs` along their axis. Given ones start `row` bytes in.
 template <class Lookup, class Int, int PACK>
 __device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
-                                        Int (&sources)[PACK]) {
+                                        Int (&sources)[PACK], Int row = 0,
+                                        const typename Lookup::Arguments& arguments = {}) {
   if constexpr (Lookup::IS_TABLE) {
     const auto entries =
         Pack<typename Lookup::Index, PACK>::load(Lookup::table(indices) + pack * PACK);
 #pragma unroll
     for (int k = 0; k < PACK; ++k) sources[k] = entries.word[k];
-  } else if constexpr (Lookup::FILLS) {
-    Lookup::neighbours(indices, pack * PACK, packs * PACK, sources);
-  } else {
+  } else if constexpr (Lookup::IS_GIVEN) {
 #pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = Lookup::at(indices, pack * PACK + k, packs * PACK);
+    for (int k = 0; k < PACK; ++k)
+      sources[k] = Lookup::template at<Int>((const char*)indices + row, pack * PACK + k, arguments);
+  } else {
+    Lookup::neighbours(indices, pack * PACK, packs * PACK, sources);
   }
 }

@@ -26,9 +26,7 @@ struct PassesShape {
   i32 unused;
 };
 
-constexpr int WARP = 32;
 constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 registers
-constexpr int HAND = 8;                 // words that a thread deals with one load of indices
 
 // Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
 // STREAMS tells L2 to evict them first. That takes a way through registers.

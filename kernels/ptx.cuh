@@ -63,6 +63,20 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+// The lanes of this warp whose digit equals this one's. A vote for each bit beats match.any, which
+// takes a turn for each different value.
+template <int BITS>
+__device__ __forceinline__ unsigned lanes_alike(unsigned digit) {
+  unsigned alike = ~0u;
+#pragma unroll
+  for (int bit = 0; bit < BITS; ++bit) {
+    const bool is_set = digit >> bit & 1;
+    const unsigned lanes = __ballot_sync(~0u, is_set);
+    alike &= is_set ? lanes : ~lanes;
+  }
+  return alike;
+}
+
 // Counters in global memory, by which one block waits for others.
 
 __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }

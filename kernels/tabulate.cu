@@ -1,25 +1,19 @@
-// Makes a table for the other kernels out of an int64 buffer, which may hold anything.
+// Makes a table for the other kernels out of given indices, which may hold anything.
 //
-// Every entry written is in bounds. The inverse scatters, which leaves entries unwritten if the
-// buffer repeats an index, so it is always laid over the forward table. One block can do both in
-// one launch.
+// Every entry written is in bounds, or a fill. The inverse scatters, and so leaves entries as they
+// were if an index repeats.
 #include "lookups.cuh"
 
-template <class Index, class Lookup, bool GATHERS, bool SCATTERS>
-__global__ void tabulate(const char* buffer, char* table, const void*, const i64 length) {
-  const auto write = [&](bool inverse) {
-    const i64 threads = (i64)gridDim.x * blockDim.x;
-#pragma unroll 4
-    for (i64 position = (i64)blockIdx.x * blockDim.x + threadIdx.x; position < length;
-         position += threads) {
-      const i64 index = Lookup::at(buffer, position, length);
-      const i64 entry = inverse ? index : position;
-      const Index value = inverse ? position : index;
-      ((Index*)table)[entry] = value;
-      if (entry < TABLE_PADDING) ((Index*)table)[length + entry] = value;
-    }
-  };
-  if constexpr (GATHERS) write(false);
-  if constexpr (GATHERS && SCATTERS) __syncthreads();
-  if constexpr (SCATTERS) write(true);
+struct TabulateShape : Bounds {
+  i64 length;
+};
+
+template <class Index, class Lookup, bool INVERSE>
+__global__ void tabulate(const char* given, char* table, const void*, const TabulateShape shape) {
+  const i64 position = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (position >= shape.length) return;
+  const i64 index = Lookup::at(given, position, shape), entry = INVERSE ? index : position;
+  const Index value = INVERSE ? position : index;
+  ((Index*)table)[entry] = value;
+  if (entry < TABLE_PADDING) ((Index*)table)[shape.length + entry] = value;
 }

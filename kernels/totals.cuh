@@ -7,6 +7,12 @@
 #pragma once
 #include "finishes.cuh"
 
+// Its entries, or units of them
+struct List {
+  u32 first, end;
+  bool is_of_partials;
+};
+
 // Running sums of the numbers in one word.
 template <class Number, class Word>
 struct Totals {

@@ -6,9 +6,12 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using u128 = uint4;
+using i8 = signed char;
 using i16 = short;
 using i32 = int;
 using i64 = long long;
+
+constexpr int WARP = 32;
 
 template <class Integer>
 constexpr bool is_signed = (Integer)-1 < 0;
@@ -36,6 +39,11 @@ struct WordOf<8> {
 
 // `?:` on two elements of an array may select an address, which moves the array out of registers.
 __device__ __forceinline__ u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
+
+template <class Word>
+__device__ __forceinline__ Word load_if(bool wanted, const Word* from) {
+  return wanted ? __ldg(from) : Word{};
+}
 
 // COUNT words that move to and from memory in the widest accesses their size allows.
 template <class Word, int COUNT>

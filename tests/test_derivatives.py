@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, Permutation, permute
 from tests.helpers import DEVICES
-from tests.ways import MAPS, ORDER, every_function, every_way, made, reference, spelled
+from tests.ways import GIVEN, MAPS, ORDER, every_function, every_way, made, reference, spelled
 
 pytestmark = [
     pytest.mark.parametrize("device", DEVICES),
@@ -100,6 +100,20 @@ def test_maps(device, function, kind):
         torch.compiler.reset()
         f = ours.func  # Dynamo cannot trace the Jacobian of a partial
         compiled = torch.compile(lambda x: derive(f, x), fullgraph=True, backend="aot_eager")
+        assert_close(compiled(x), wanted)
+
+
+@pytest.mark.parametrize("function", GIVEN)
+@pytest.mark.parametrize("kind", [kind for kind in TRANSFORMS | EAGER_ONLY if "vmap" not in kind])
+def test_given_indices(device, function, kind):
+    derive, x = (TRANSFORMS | EAGER_ONLY)[kind], sample(device)
+    ours, theirs = made(function, x.shape, device)
+    wanted = derive(theirs, x)
+    assert wanted.any()
+    assert_close(derive(ours, x), wanted)
+    if kind in TRANSFORMS and "row" not in function:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: derive(ours, x), fullgraph=True, backend="aot_eager")
         assert_close(compiled(x), wanted)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from cuperm import IndexMap, Permutation, permute
+from cuperm import IndexMap, Permutation, permute, take, take_along_axis
 from cuperm.nn import Permute
 from tests.helpers import numbered
 from tests.ways import ORDER, UNDO, reference
@@ -72,6 +72,9 @@ def check_dtensors():
     assert_close(Permutation([1, 0, 2])(rows, 0).full_tensor(), numbered(4, 3)[[3, 0, 1]])
 
     x = distribute_tensor(whole.clone(), mesh, [Shard(0)])
+    for function in (permute, take, take_along_axis):
+        with pytest.raises(TypeError, match="DTensors"):
+            function(x, whole.argsort(1), 1)
     assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))
 
 

@@ -12,6 +12,7 @@ import torch
 from cuperm import Permutation, _cache, add, copy, permute, transpose
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.random_cases import random_cases
 from cuperm._commands.options import DTYPES
 from cuperm._launch import call
@@ -48,20 +49,28 @@ class Dry(SimulatedNumpy):
             or f"V{case.itemsize}"
         )
         key = ()
-        for each in (x, *z, *[y] * bool(case.out)):
-            key += each.layout.shape, each.layout.strides, dtype, self._device, each.offset % SLOT
+        has_out = bool(case.out or (isinstance(case, GivenCase) and case.adjoint))
+        for each in (x, *z, *[y] * has_out):
+            own = np.dtype(case.entry) if each in z and not case.add else dtype
+            key += each.layout.shape, each.layout.strides, own, self._device, each.offset % SLOT
             if each is x and (case.module or case.one_off):
                 key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
-        return (*key, (0, None) if case.out == "x" else APART) if case.out else key
+        return (*key, (0, None) if case.out == "x" else APART) if has_out else key
 
 
-def described(program, op, library, device):
+def described(program, op, library, device, is_fresh):
     launches = (
         (kernel, *each.plan.grid, *each.plan.block, each.plan.shared_bytes, each.plan.shape)
         for kernel, each in zip(call.source.kernels(program, op.applied), program[0], strict=True)
     )
     pointers = (ref for each in program.launches for ref in each[1:5] if ref)
-    return None, (tuple(launches), *map(tuple, (*pointers, *program.scratch, *program.tables)))
+    check = program.check and described(program.check, op, library, device, is_fresh)
+    return None, (
+        check,
+        program.cleared,
+        tuple(launches),
+        *map(tuple, (*pointers, *program.scratch, *program.tables)),
+    )
 
 
 @pytest.mark.parametrize("gpu", [H100, T4, TINY], ids=["H100", "T4", "TINY"])
@@ -71,14 +80,22 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, monkeypatch):
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         axis, op = draw.choice([0, draw.randrange(len(case.shape))]), case.op()
         is_maps_own = case.take and axis == case.axis % len(case.shape)
-        if (n := case.shape[axis]) < 2 or case.out == "shifted" or is_maps_own:
+        numbers = (*case.shape, *getattr(case, "given", ()))
+        is_given = isinstance(case, GivenCase)
+        n = draw.choice(numbers) if is_given else case.shape[axis]
+        if n < 2 or case.out == "shifted" or (is_maps_own and not is_given):
             continue
         key = library.key(case)
         formula = call._formula(library, op, key, Batch(n))
         for size in (n, n + 1, n + 2, n + 16, 2 * n, draw.randint(2, 3 * n), n + 2**12, n << 14):
             shape = (*case.shape[:axis], size, *case.shape[axis + 1 :])
             resized = replace(case, shape=shape)
-            if case.take:
+            if is_given:
+                shape, given = (
+                    tuple(size if v == n else v for v in s) for s in (case.shape, case.given)
+                )
+                resized = replace(case, shape=shape, given=given)
+            elif case.take:
                 vars(resized)["index_map"] = case.index_map
             other = library.key(resized)
             is_alike = formula and call._pattern(other, size) == call._pattern(key, n)

@@ -87,9 +87,11 @@ def test_first_use_inside_a_capture():
     warm(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = warm.inverse(p(x))
-        for refused in (lambda: shuffled(50, False)(x), lambda: permute(x, on_gpu)):
+        for refused in (lambda: shuffled(50, False)(x), lambda: permute(x, range(50))):
             with pytest.raises(RuntimeError, match="once before the capture"):
                 refused()
+        with pytest.raises(RuntimeError, match="check=False"):
+            permute(x, on_gpu)
     graph.replay()
     assert_same_bits(y, taken(taken(x, p), warm.inverse))
 

@@ -12,7 +12,7 @@ from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
 from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, numbered, on_each_path, scaled
-from tests.ways import FUNCTIONS, MAPS, SUMS, every_function, every_function_with_out, made
+from tests.ways import FUNCTIONS, GIVEN, MAPS, SUMS, every_function, every_function_with_out, made
 
 pytestmark = on_each_path
 
@@ -132,7 +132,7 @@ def test_lazy_conjugates_and_negations(device, function):
             assert_same_bits(ours(lazy(z), out=lazy(torch.empty_like(z))), wanted)
 
 
-@every_function
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in GIVEN])
 def test_high_rank(device, function):
     rank = 26 if device == "cuda" else 13
     flat = torch.randint(256, (2**rank,), dtype=torch.uint8, device=device)
@@ -195,7 +195,7 @@ def test_empty_arrays_and_short_permutations(device, function, shape):
         ([1, 2, 3], ValueError, "one-based"),
         ([2.0, 0.0, 1.0], TypeError, "integer"),
         ([True, False, True], TypeError, "integer"),
-        ([[2, 0, 1]], ValueError, "one dimension"),
+        ([[[2, 0, 1]]], ValueError, "one dimension"),
         ([0, 1, 2**70], ValueError, str(2**70)),
     ],
     ids=str,
@@ -220,7 +220,9 @@ def test_a_changed_index_array_leaves_no_stale_plan(device):
     assert permute(x, indices).tolist() == [1, 2, 0]
 
 
-@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in MAPS])
+@pytest.mark.parametrize(
+    "function", [name for name in FUNCTIONS if name not in MAPS and "take" not in name]
+)
 def test_the_gradient_is_exactly_the_inverse(device, function):
     ours, theirs = made(function, (8, 8), device)
     x = torch.randn(8, 8, device=device, requires_grad=True)

@@ -6,9 +6,10 @@ import pytest
 
 from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
+from cuperm._commands.check.given_case import GivenCase
 from cuperm._launch import call as executor
 from cuperm._launch import source
-from cuperm._ops.op import Op
+from cuperm._ops.op import Formulas, Op
 from cuperm._planning.schedule import schedule
 from tests import test_hard_inputs
 from tests.cpu_cuda import fault
@@ -22,7 +23,7 @@ RAGGED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
 SLICES = Case((5, 515), 4, axis=0), TINY
 MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
 GATHER = Case((3, 255), 4, x="stepped"), TINY
-TABULATE = Case((2, 256), 2, module="inverse"), TINY
+TABULATE = Case((100, 256), 2, module="inverse"), TINY
 CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
 LONG_CHUNKS = Case((3, 100_000), 4), TINY
 PASSES = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
@@ -30,6 +31,23 @@ COLUMNS = Case((3, 70_001), 4, take="sorted 60001", out="offset"), TINY
 SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
 SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
 STAGED_SUMS = Case((21, 100), 4, take="skewed 400", adjoint=True, dtype="float32"), TINY
+
+OWN_ORDERS = GivenCase((2, 12_289), 4, given=(2, 12_289), out="x"), TINY
+IN_PIECES = GivenCase((2, 6000), 4, given=(2, 6000)), CRAMPED
+SCATTERED = GivenCase((2, 6000), 4, function="inverse", given=(2, 6000)), CRAMPED
+SLABS = GivenCase((40, 600), 4, 0, function="take", given=(400,)), TINY
+BUILT_EXCHANGE = GivenCase((8, 5251), 4, given=(5251,)), CRAMPED_CLUSTERS
+BUILT_DEAL = GivenCase((16, 5251), 4, given=(5251,)), CRAMPED
+CHECKED = GivenCase((3, 100), 4, given=(3, 100), check=True), TINY
+SORTED_WHOLE, SORTED_IN_PASSES = (
+    (
+        GivenCase(
+            (300,), 4, function="take", given=(n,), take="skewed", adjoint=True, dtype="float32"
+        ),
+        TINY,
+    )
+    for n in (2000, 9000)
+)
 
 OFF_BY_ONE = [
     ("columns", COLUMNS, "first + k < shape.row_words) to", "first + k <= shape.row_words) to"),
@@ -44,7 +62,18 @@ OFF_BY_ONE = [
     ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
     ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
     ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),
-    ("tabulate", TABULATE, "position < length;", "position < length - 1;"),
+    ("tabulate", TABULATE, "position >= shape.length)", "position >= shape.length - 1)"),
+    ("row_orders", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
+    ("row_orders", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
+    ("row_orders", SCATTERED, "(u32)(end - begin))", "(u32)(end - begin - 1))"),
+    ("slices", SLABS, "within[item] >= shape.slice_bytes", "within[item] > shape.slice_bytes"),
+    ("build_exchange", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
+    ("build_deal", BUILT_DEAL, "runs_before - 1", "runs_before"),
+    ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
+    ("sort", SORTED_IN_PASSES, "other < block", "other <= block"),
+    ("find_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
+    ("accumulate", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
+    ("validate", CHECKED, "count - 1), shape.axes)", "count), shape.axes)"),
     ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
     ("passes", PASSES, "first + word < words", "first + word <= words"),
     ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
@@ -59,7 +88,20 @@ BARRIERS = [
     ("rows", ROWS, "  wait_for_copies();"),
     ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),
     ("tiles", MANY_AXES, "    __syncthreads();"),
-    ("tabulate", TABULATE, "if constexpr (GATHERS && SCATTERS) __syncthreads();"),
+    ("row_orders", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
+    ("row_orders", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
+    ("row_orders", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
+    ("row_orders", SCATTERED, "values[k];\n      }\n    }\n    __syncthreads();"),
+    ("build_exchange", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
+    ("build_exchange", BUILT_EXCHANGE, "[bank], 1);\n  }\n  __syncthreads();"),
+    ("build_exchange", BUILT_EXCHANGE, "= landed;\n  }\n  __syncthreads();"),
+    ("build_deal", BUILT_DEAL, "marks[i] = 0;\n  __syncthreads();"),
+    ("build_deal", BUILT_DEAL, "/ CHUNK, 1);\n  __syncthreads();"),
+    ("sort", SORTED_WHOLE, "ranks[k] + 1;\n    }\n    __syncthreads();"),
+    ("sort", SORTED_WHOLE, "= run.start;\n    __syncthreads();"),
+    ("sort", SORTED_WHOLE, "totals[warp] = sum;\n  __syncthreads();"),
+    ("sort", SORTED_WHOLE, "sorter.sort(items, by);\n      __syncthreads();"),
+    ("sort", SORTED_IN_PASSES, "ITEMS * threads);\n      __syncthreads();"),
     ("cluster", LONG_CHUNKS, "      __syncthreads();"),
     ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
     ("cluster", CLUSTER, "received.wait(round);"),
@@ -98,7 +140,7 @@ def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
             alike = (k for k in self if (k[:4], k[5:9]) == (key[:4], key[5:9]))
             return next((self[k] for k in alike), None)
 
-    monkeypatch.setattr(Op, "caches", (Forgetful(), Cache()))
+    monkeypatch.setattr(Op, "caches", (Forgetful(), Formulas()))
     with pytest.raises(KernelError, match="misaligned"):
         test_hard_inputs.test_alignment_is_not_cached_with_the_shape("cpu", "table", (9000, 48))
 

@@ -12,6 +12,7 @@ from tests.ways import ORDER, UNDO
 
 V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
 MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
+TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
 
 pytestmark = on_each_device
 
@@ -62,3 +63,11 @@ def test_an_exported_map_and_its_adjoint(device):
     x = numbered(5, 3, device=device)
     got = torch.export.load(MAP1 / "program.pt2").module()(x)
     assert_same_bits(got, x * x.new_tensor([1, 0, 2]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_exported_takes_and_their_adjoint(device):
+    x, indices = numbered(2, 3, device=device), torch.tensor([[2, -1], [0, 0]], device=device)
+    taken, along, summed = torch.export.load(TAKE1 / "program.pt2").module()(x, indices)
+    assert taken.tolist() == [[[2, 0], [0, 0]], [[5, 0], [3, 3]]]
+    assert (along.tolist(), summed.tolist()) == ([[2, 2], [3, 3]], [[0, 0, 4], [6, 0, 0]])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import IndexMap, Permutation, add, copy, permute, transpose
+from cuperm import IndexMap, Permutation, add, copy, permute, take, take_along_axis, transpose
 from cuperm.nn import Permute
 
 ORDER = [3, 0, 4, 1, 5, 2]
@@ -37,8 +37,9 @@ every_way = pytest.mark.parametrize(
 
 
 MAPS = ["map", "map adjoint", "map sums"]
+GIVEN = ["each row", "each row inverse", "take", "take_along_axis"]
 SUMS = ["add", "map sums"]
-WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add", *MAPS]
+WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add", *MAPS, *GIVEN]
 FUNCTIONS = [*WITH_OUT, "module", "module inverse"]
 every_function = pytest.mark.parametrize("function", FUNCTIONS)
 every_function_with_out = pytest.mark.parametrize("function", WITH_OUT)
@@ -55,6 +56,8 @@ def made(function, shape, device, axis=-1):
     order = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
     if function in MAPS:
         return _made_map(function, order, axis)
+    if function in GIVEN:
+        return _made_given(function, shape, axis % len(shape), device)
     ours = {
         "compiled in": lambda: partial(Permutation(order), axis=axis),
         "table": lambda: partial(Permutation(order, specialize=False), axis=axis),
@@ -63,6 +66,26 @@ def made(function, shape, device, axis=-1):
         "module inverse": lambda: Permute(np.argsort(order), axis).to(device).inverse,
     }[function]()
     return ours, lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
+
+
+def _made_given(function, shape, axis, device):
+    """Each place of the axis is taken at most twice, so the order of a sum is no matter."""
+    lead = (shape[0] if axis and function != "take" else 1, *[1] * (len(shape) - 1))
+    given = (*lead[:axis], shape[axis], *lead[axis + 1 :])
+    order = torch.tensor(np.random.default_rng(0).random(given).argsort(axis), device=device)
+    indices = order if "row" in function else order // 2
+    ours = {
+        "each row": lambda x, out=None: permute(x, order, axis, out=out, check=False),
+        "each row inverse": lambda x, out=None: permute(
+            x, undo, axis, out=out, inverse=True, check=False
+        ),
+        "take": lambda x, out=None: take(x, indices.flatten(), axis, out=out, check=False),
+        "take_along_axis": lambda x, out=None: take_along_axis(
+            x, indices, axis, out=out, check=False
+        ),
+    }[function]
+    undo = order.argsort(axis)
+    return ours, lambda x: x.gather(axis, indices.expand(x.shape))
 
 
 def _made_map(function, order, axis):

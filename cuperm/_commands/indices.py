@@ -37,7 +37,7 @@ def indices_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int
 
 def map_of(kind: str, size: int, random: np.random.Generator, specialize: bool = True) -> IndexMap:
     """`kind` is a name and the number of indices, as in "sorted 100", maybe after "masked"."""
-    indices = _taken(kind.removeprefix("masked "), size, random)
+    indices = taken_of(kind.removeprefix("masked "), size, random)
     mask = indices != FILL
     if kind.startswith("masked "):
         mask &= random.random(len(indices)) < 0.8
@@ -56,7 +56,7 @@ def needed_bytes(taken: NDArray[np.int64], shape: Sequence[int], axis: int, item
     return int(sectors) * SECTOR * rows // sample
 
 
-def _taken(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int64]:
+def taken_of(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int64]:
     name, _, number = kind.partition(" ")
     count = int(number) if number.isdigit() else 0
     match name:
@@ -68,6 +68,8 @@ def _taken(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int6
             return np.sort(random.permutation(size)[:count])
         case "random":
             return random.integers(size, size=count)
+        case "dealt":  # each equally often, as tokens are to experts
+            return random.permutation(count) * size // max(count, 1)
         case "skewed":  # one index takes half of all places
             return np.where(
                 random.random(count) < 0.5, size // 3, random.integers(size, size=count)

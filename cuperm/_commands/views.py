@@ -35,6 +35,8 @@ class Placed:
 def view(name: str, shape: Sequence[int]) -> View:
     axes = list(range(len(shape)))
     dense = _stored(shape, axes)
+    if not shape:
+        return dense
     *outer, last = shape
     match name:
         case "dense":

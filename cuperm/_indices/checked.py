@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,9 @@ _TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "fl
 _NONZERO = ". For the places where a mask is True, pass what nonzero gives"
 
 
+Place = Callable[[Any], str]  # what a message calls the index at a position
+
+
 class BadIndexError(ValueError):
     def __init__(self, message: str, position: int = 0) -> None:
         super().__init__(message)
@@ -31,22 +34,24 @@ class OneBasedError(ValueError):
 
 @untraced
 def checked_indices(
-    indices: object, name: str = "indices", *, one_based: bool = False
+    indices: object, name: str = "indices", *, one_based: bool = False, place: Place | None = None
 ) -> NDArray[np.int64]:
     """A new array that holds each of 0..n-1 once. `name` is the argument's, for messages."""
     given = _on_host(indices, name)
-    n = len(given)
+    n, place = len(given), place or (lambda at: f"{name}[{at}]")
     lowest, highest = (1, n) if one_based else (-n, n - 1)
-    if n and not (lowest <= int(given.min()) and int(given.max()) <= highest):
-        raise _out_of_range(given, lowest, highest, name)
+    least = int(given.min()) if n else 0
+    if n and not (lowest <= least and int(given.max()) <= highest):
+        raise _out_of_range(given, lowest, highest, name, place)
     checked = given.astype(np.int64)
     if one_based:
         checked -= 1
-    np.add(checked, n, out=checked, where=checked < 0)
+    if least < 0:
+        np.add(checked, n, out=checked, where=checked < 0)
     used = np.zeros(n, dtype=bool)
     used[checked] = True
-    if not used.all():
-        raise _repeated(given, checked, int(used.argmin()) + one_based, name)
+    if np.count_nonzero(used) < n:
+        raise _repeated(given, checked, int(used.argmin()) + one_based, place)
     return checked
 
 
@@ -67,14 +72,16 @@ def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
 
 
 @untraced
-def checked_for_one_call(perm: object, is_capturing: bool) -> NDArray[np.int64]:
-    # Before the indices are read: if they are on the GPU, that alone would ruin the capture.
-    if is_capturing:
-        raise RuntimeError(
-            "plain indices cannot be captured in a CUDA graph; make a cuperm.Permutation of "
-            "them and call it once before the capture"
-        )
-    return checked_indices(perm, "perm")
+def on_host(indices: Any, name: str) -> NDArray[Any]:
+    """Integers of any shape. Python's may be too large for any dtype, and then stay objects."""
+    if isinstance(indices, int | np.generic):
+        return _from_sequence([indices], name).reshape(())
+    if not (isinstance(indices, list | tuple) and indices and has_rows(indices[0])):
+        return _on_host(indices, name, is_flat=False)
+    rows = [on_host(row, f"{name}[{at}]") for at, row in enumerate(indices)]
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ValueError(f"{name} has rows of shapes {sorted(shapes)}; they must be alike")
+    return np.stack(rows)
 
 
 def checked_flag(value: object, name: str) -> bool:
@@ -100,8 +107,8 @@ def checked_length(n: object, name: str = "n") -> int:
     return length
 
 
-def _on_host(values: Any, name: str, kinds: str = "iu") -> NDArray[Any]:
-    """A one-dimensional array whose dtype is of one of NumPy's `kinds`: integers, or booleans."""
+def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) -> NDArray[Any]:
+    """An array whose dtype is of one of NumPy's `kinds`: integers, or booleans."""
     if isinstance(values, range):
         checked_length(max(0, -((values.start - values.stop) // values.step)), f"len({name})")
         if kinds != "b" and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**62:
@@ -116,17 +123,20 @@ def _on_host(values: Any, name: str, kinds: str = "iu") -> NDArray[Any]:
             f"{name} is of type {type(values).__name__}; it must be a list, tuple or range, "
             "or a NumPy, torch or CuPy array"
         )
-    if values.ndim != 1:
+    if is_flat and values.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(values.shape)}; it must have one dimension")
-    if checked_length(len(values), f"len({name})") == 0:
-        return np.empty(0, bool if kinds == "b" else np.int64)
+    if is_flat:
+        checked_length(len(values), f"len({name})")
+    if 0 in values.shape:
+        return np.empty(tuple(values.shape), bool if kinds == "b" else np.int64)
     if is_torch and values.is_meta:
         raise ValueError(f"{name} is on the meta device and has no values; make it on the CPU")
     kind = (
         _TORCH_KINDS.get(str(values.dtype).rstrip("123468"), "V") if is_torch else values.dtype.kind
     )
     if kind not in kinds:
-        first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if kind != "V" else ""
+        is_shown = kind != "V" and values.ndim == 1
+        first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if is_shown else ""
         wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
         raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
     if not is_torch:
@@ -158,11 +168,17 @@ def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
         return np.array(indices, dtype=object)
 
 
+def has_rows(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
 def _is_boolean(value: object) -> bool:
     return isinstance(value, bool) or str(getattr(value, "dtype", "")) in ("bool", "torch.bool")
 
 
-def _out_of_range(given: NDArray[Any], lowest: int, highest: int, name: str) -> ValueError:
+def _out_of_range(
+    given: NDArray[Any], lowest: int, highest: int, name: str, place: Place
+) -> ValueError:
     n = len(given)
     if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
         return OneBasedError(
@@ -170,19 +186,19 @@ def _out_of_range(given: NDArray[Any], lowest: int, highest: int, name: str) -> 
         )
     at = int(((given < lowest) | (given > highest)).argmax())
     return BadIndexError(
-        f"{name}[{at}] is {given[at]}; with {n} indices, each is from {lowest} to {highest}", at
+        f"{place(at)} is {given[at]}; with {n} indices, each is from {lowest} to {highest}", at
     )
 
 
 def _repeated(
-    given: NDArray[Any], checked: NDArray[np.int64], missing: int, name: str
+    given: NDArray[Any], checked: NDArray[np.int64], missing: int, place: Place
 ) -> ValueError:
     positions = np.arange(len(checked))
     first_use = np.full(len(checked), len(checked))
     np.minimum.at(first_use, checked, positions)
     at = int((first_use[checked] != positions).argmax())
     return BadIndexError(
-        f"{name}[{at}] is {given[at]}, already used at {name}[{first_use[checked[at]]}]; "
+        f"{place(at)} is {given[at]}, already used at {place(first_use[checked[at]])}; "
         f"{missing} is missing",
         at,
     )

@@ -7,17 +7,48 @@ from cuperm._launch import source
 from cuperm._launch.protocols import Device, Library, Size
 from cuperm._launch.tables import DeviceTable, captured, table_on
 from cuperm._ops.op import Op
-from cuperm._planning.program import Launch, Program, Ref
+from cuperm._planning.program import Launch, Program, Ref, X, Y
 
-# Takes the sizes, the stream, and the addresses of x, y and the operand. The last comes twice, as
-# it does for a launcher, so that a program of one launch needs nothing around that launcher.
+# Takes the sizes, the stream, and the addresses of x, y, the operand, and its copy or else
+# itself again. A launcher takes as many, so a program of one launch needs nothing around that.
 Run = Callable[[Any, int, int, int, int, int], None]
 
-_ARRAYS = ("x", "y", "operand")
+_ARRAYS = ("x", "y", "operand", "kept")
 
 
-def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:
+class RefusedError(Exception):
+    """The device found a fault in the indices. An `out` has not been written."""
+
+
+def bind(
+    program: Program, op: Op, library: Library, device: Device, is_fresh: bool
+) -> tuple[Run, Any]:
     """What runs the program, and apart from that its sizes, which may follow the batch size."""
+    run, sizes = _launching(program, op, library, device)
+    if not program.check:
+        return run, sizes
+    check, check_sizes = _launching(program.check, op, library, device)
+
+    def run_checked(sizes: Any, stream: int, x: int, y: int, indices: int, kept: int) -> None:
+        if device.is_capturing(stream):
+            raise RuntimeError(
+                "checking the indices waits for the GPU, which a CUDA graph cannot capture; pass "
+                "check=False"
+            )
+        verdict = device.verdict()
+        check(sizes[0], stream, indices, verdict.address, 0, 0)
+        verdict.mark(stream)
+        # Wrong indices can spoil only the result, so a fresh one is started before the wait.
+        if not is_fresh and verdict.is_set():
+            raise RefusedError
+        run(sizes[1], stream, x, y, indices, kept)
+        if is_fresh and verdict.is_set():
+            raise RefusedError
+
+    return run_checked, (check_sizes, sizes)
+
+
+def _launching(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:
     launchers = [device.launcher(kernel) for kernel in source.kernels(program, op.applied)]
     is_warm = op.order is not None and any(calls for calls, _ in [*op.order.caches.values()])
     tables: dict[int, DeviceTable] = {}
@@ -25,7 +56,7 @@ def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Ru
         if not (indices := source.Indices.of(op.applied, table)).are_compiled_in:
             tables[number] = table_on(device, indices, library, is_warm)
 
-    if len(launchers) == 1 and not program.scratch and _takes_arrays(program.launches[0]):
+    if _is_one_launch(program):
         launcher, size = launchers[0], _size(program.launches[0])
         if not tables:
             return launcher, size
@@ -41,7 +72,7 @@ def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Ru
         """In the list of addresses that `run` makes."""
         if ref is None:
             return 0
-        first = {"table": 4, "scratch": 4 + len(program.tables)}.get(ref.space)
+        first = {"table": 5, "scratch": 5 + len(program.tables)}.get(ref.space)
         return first + ref.number if first else 1 + _ARRAYS.index(ref.space)
 
     lasting = [tables[n].address if n in tables else 0 for n in range(len(program.tables))]
@@ -51,8 +82,10 @@ def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Ru
         for launcher, each in zip(launchers, program.launches, strict=True)
     ]
 
-    def run(sizes: Any, stream: int, x: int, y: int, operand: int, _: int) -> None:
-        at, held = [0, x, y, operand, *lasting], []
+    def run(sizes: Any, stream: int, x: int, y: int, operand: int, kept: int) -> None:
+        at, held = [0, x, y, operand, kept, *lasting], []
+        if sizes[2]:
+            device.zero(y, sizes[2], stream)
         for nbytes, is_zeroed in zip(sizes[0], zeroed):  # noqa: B905
             memory, address = library.allocate(nbytes, device.index)
             held.append(memory)
@@ -67,11 +100,12 @@ def bind(program: Program, op: Op, library: Library, device: Device) -> tuple[Ru
             captured.append(held)
 
     launches = tuple((_size(each), each.x.offset, each.y.offset) for each in program.launches)
-    return run, (tuple(scratch.nbytes for scratch in program.scratch), launches)
+    return run, (tuple(scratch.nbytes for scratch in program.scratch), launches, program.cleared)
 
 
-def _takes_arrays(launch: Launch) -> bool:
-    return (launch.x, launch.y) == (Ref("x"), Ref("y"))
+def _is_one_launch(program: Program) -> bool:
+    arrays = [(launch.x, launch.y) for launch in program.launches]
+    return arrays == [(X, Y)] and not (program.scratch or program.cleared)
 
 
 def _size(launch: Launch) -> Size:

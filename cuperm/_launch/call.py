@@ -6,14 +6,14 @@ gets its sizes from a formula. Any other is planned.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuperm._launch import source
-from cuperm._launch.binding import Run, bind
+from cuperm._launch.binding import RefusedError, Run, bind
 from cuperm._launch.protocols import Library, Signature
 from cuperm._layout import SLOT, Layout, dense_strides
 from cuperm._ops import rules
-from cuperm._ops.op import Op
+from cuperm._ops.op import Dtypes, Op
 from cuperm._piece import Piece
 from cuperm._planning.schedule import APART, schedule
 from cuperm._planning.varying import Batch
@@ -34,6 +34,7 @@ class Call:
     sizes: Any
     allocate: Callable[..., Any]
     result: tuple[Any, ...]  # the arguments of `allocate`
+    kept: tuple[Any, ...]  # and those for the operand's copy, if there is one
     device: int
     # Between these distances from x to out, and from the operand, their spans intersect.
     bounds: tuple[int, ...]
@@ -43,8 +44,11 @@ class Call:
     out_reach: int
 
 
-def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
-    """Each Python frame is 1% of a small call, and torch's own indexing is the time to beat."""
+def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
+    """The result, and if the operation `keeps` its operand, the copy too.
+
+    Each Python frame is 1% of a small call, and torch's own indexing is the time to beat.
+    """
     shape, strides, dtype, device, x_at, x_room = library.describe(x)
     key: Key = shape, strides, dtype, device, x_at % SLOT
     z_at = z_room = y_room = 0
@@ -57,9 +61,13 @@ def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
     call = op.caches[0].get(key) or _new_call(library, op, key)
     if not call or call.x_reach > x_room or call.operand_reach > z_room or call.out_reach > y_room:
         return library.irregular(op, x, operand, out)
-    if out is None:
-        out = call.allocate(*call.result)
-        y_at = library.address(out)
+    if (y := out) is None:
+        y = call.allocate(*call.result)
+        y_at = library.address(y)
+        if call.kept:
+            kept_at = library.address(kept := call.allocate(*call.kept))
+            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
+            return y, kept
     else:
         # Arrays that lie apart share one call; arrays that lie near have one for each distance.
         x_low, x_high, z_low, z_high = call.bounds
@@ -68,8 +76,13 @@ def execute(library: Library, op: Op, x: Any, operand: Any, out: Any) -> Any:
         if past_x or past_z is not None:
             key = *key[:-1], (past_x, past_z)
             call = op.caches[0].get(key) or _new_call(library, op, key)
-    call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
-    return out
+    try:
+        call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
+        return y
+    except RefusedError:
+        pass
+    op.through_host(x, operand)  # which raises, unless the verdict was an interrupted call's
+    return execute(library, op.unchecked, x, operand, y)
 
 
 def explain(library: Library, op: Op, x: Any) -> str:
@@ -78,29 +91,56 @@ def explain(library: Library, op: Op, x: Any) -> str:
     return source.explain(schedule(piece, library.device(device).gpu), op.applied)
 
 
+class _Alike(NamedTuple):
+    """The calls with one pattern."""
+
+    field: int  # of a key, and
+    axis: int  # of that shape, where the batch size stands
+    key_for: Callable[[int], Key]
+    formulas: list[Any]
+
+    def call_for(self, n: int) -> Any:
+        for formula in self.formulas:
+            if call := formula(n):
+                return call
+        return None
+
+
 def _new_call(library: Library, op: Op, key: Key) -> Any:
     """None if an array is not regular."""
-    calls, formulas = op.caches
-    for n in key[0]:
-        if n > 1:
-            for formula in formulas.get(_pattern(key, n), ()):
-                if call := formula(n):
-                    return calls.add(key, call)
+    calls, patterns = op.caches
+    # Guessing the pattern is quicker than working it out.
+    if (alike := patterns.latest) and alike.axis < len(shape := key[alike.field]):
+        n = shape[alike.axis]
+        if alike.key_for(n) == key and (call := alike.call_for(n)):
+            return calls.add(key, call)
+    fields = (0, 5, 10) if op.shape is not None else (0, 5) if op.operand == "indices" else (0,)
+    sizes = {n: (at, axis) for at in fields for axis, n in enumerate(key[at]) if n > 1}
+    for n in sizes:
+        if (alike := patterns.get(_pattern(key, n))) and (call := alike.call_for(n)):
+            patterns.latest = alike
+            return calls.add(key, call)
     x, operand, out = _signatures(op, key)
-    is_described = all(each.dtype is not None for each in (x, operand, out) if each)
-    if not (is_described and library.is_regular(op, x, operand)):
+    if any(each.dtype is None for each in (x, operand, out) if each):
         return None
-    patterns = {_pattern(key, n): n for n in key[0] if n > 1}
-    for pattern, n in patterns.items():
-        known: Any = formulas.get(pattern)  # a second size shows which extent is the batch
-        is_wanted = known is not None and len(known) < MAX_FORMULAS
+    if operand and op.operand == "indices" and not rules.are_indices_for(x, operand):
+        return None
+    unseen = []
+    for n, place in sizes.items():
+        if (pattern := _pattern(key, n)) not in patterns:  # a second size shows which is the batch
+            unseen.append(pattern)
+            continue
+        alike = patterns.get(pattern)
+        is_wanted = len(alike.formulas if alike else ()) < MAX_FORMULAS
         if is_wanted and (formula := _formula(library, op, key, Batch(n))):
-            known.append(formula)
+            if not alike:
+                batch = Batch(n)
+                alike = patterns[pattern] = _Alike(*place, batch.formula(_varying(key, batch)), [])
+            alike.formulas.append(formula)
             return calls.add(key, formula(n))
     call = _bound(library, op, key)
-    for pattern in patterns:
-        if pattern not in formulas:
-            formulas.add(pattern, [])
+    for pattern in unseen:
+        patterns.add(pattern, None)
     return calls.add(key, call)
 
 
@@ -113,39 +153,47 @@ def _pattern(key: Key, n: int) -> Key:
     return *numbers, *key[2:5], _pattern(key[5:], n) if len(key) > 6 else key[5:]
 
 
-def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
-    """From a batch size to the call with this key's pattern, where the same plan holds."""
+def _varying(key: Key, batch: Batch) -> Key:
     n, varying = batch.size, list(key)
     for at in range(0, len(key) - 1, 5):
         for field in (at, at + 1):
             varying[field] = tuple(v if v % n else batch.times(v // n) for v in key[field])
-    _lowered(library, op, tuple(varying))
-    if batch.least == batch.most:  # it is the length of the indices, too
+    return tuple(varying)
+
+
+def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
+    """From a batch size to the call with this key's pattern, where the same plan holds."""
+    _lowered(library, op, varying := _varying(key, batch))
+    if batch.least == batch.most:  # it is the length of fixed indices, too
         return None
-    return batch.formula(_bound(library, op, tuple(varying)))
+    return batch.formula(_bound(library, op, varying))
 
 
 def _bound(library: Library, op: Op, key: Key) -> Call:
     (x, operand, out), (piece, shape) = _signatures(op, key), _lowered(library, op, key)
     device = library.device(x.device)
-    run, sizes = bind(schedule(piece, device.gpu, key[-1] if out else APART), op, library, device)
+    program = schedule(piece, device.gpu, key[-1] if out else APART)
+    run, sizes = bind(program, op, library, device, is_fresh=not out)
     spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
     (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans
     reaches = (end or -(2**64) for _, end in spans)  # an empty array may lie anywhere
     bounds = (x_begin - y_end, x_end - y_begin, z_begin - y_end, z_end - y_begin) if out else ()
     allocate, result = library.allocator(device.index), (shape, dense_strides(shape), x.dtype)
-    return Call(run, sizes, allocate, result, device.index, bounds, *reaches)
+    kept = (tuple(operand.shape), (1,), operand.dtype) if operand and op.keeps else ()
+    return Call(run, sizes, allocate, result, kept, device.index, bounds, *reaches)
 
 
 def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...]]:
     """Checks the arrays, and gives the work and the result's shape."""
     x, operand, out = _signatures(op, key)
+    op = op.into(tuple(out.shape)) if out else op
     first, shape = _layout(library, x), op.result(x, operand)
     y = first._replace(shape=shape).fresh()
     if out:
         rules.check_like(x, shape, out, "out")
         rules.check_out_layout(y := _layout(library, out))
-    return op.lower(first, operand and _layout(library, operand), y, x.dtype), shape
+    dtypes = Dtypes(x.dtype, operand and operand.dtype)
+    return op.lower(first, operand and _layout(library, operand), y, dtypes), shape
 
 
 def _signatures(op: Op, key: Key) -> tuple[Signature, Signature | None, Signature | None]:

@@ -45,6 +45,7 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.launcher = cache(self._launcher)
+        self._threads = threading.local()
         self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
         self.gpu = Gpu(
             multiprocessors=self._attribute(runtime.cudaDevAttrMultiProcessorCount),
@@ -136,6 +137,11 @@ class CudaDevice:
     def marker(self) -> "_Marker":
         return _Marker(self)
 
+    def verdict(self) -> "_Verdict":
+        verdict = vars(self._threads).get("verdict") or _Verdict(self)
+        self._threads.verdict, verdict.word.value = verdict, 0
+        return verdict
+
 
 device = cache(CudaDevice)
 
@@ -152,6 +158,21 @@ class _Marker:
 
     def is_passed(self) -> bool:
         return bool(self._event.done)
+
+
+class _Verdict(_Marker):
+    def __init__(self, device: CudaDevice) -> None:
+        super().__init__(device)
+        with device.current():
+            self._memory = cupy.cuda.PinnedMemory(4, runtime.hostAllocPortable)
+        self.address: int = self._memory.ptr
+        self.word = ctypes.c_uint32.from_address(self.address)
+
+    mark = _Marker.place
+
+    def is_set(self) -> bool:
+        runtime.eventSynchronize(self._event.ptr)
+        return bool(self.word.value)
 
 
 def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:

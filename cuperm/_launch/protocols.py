@@ -30,6 +30,18 @@ IRREGULAR = (), (), None, None, 0, 0
 Launcher = Callable[[Size, int, int, int, int, int], None]
 
 
+class Verdict(Protocol):
+    """A word of the host's memory, which a kernel sets if it finds a fault."""
+
+    address: int
+
+    def mark(self, stream: int) -> None:
+        """The kernel is on this stream."""
+
+    def is_set(self) -> bool:
+        """Waits for the kernel, and for nothing after it."""
+
+
 class Device(Protocol):
     index: int
     gpu: Gpu
@@ -51,6 +63,9 @@ class Device(Protocol):
     def marker(self) -> Any:
         """A point in a stream's work, with `place(stream)` and `is_passed()`."""
 
+    def verdict(self) -> Verdict:
+        """This thread's own, cleared."""
+
 
 class Library(Protocol):
     # Whether memory that is allocated and freed during a graph capture stays the graph's
@@ -59,12 +74,9 @@ class Library(Protocol):
     def describe(self, x: Any, /) -> tuple[Any, ...]:
         """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
 
-    def is_regular(self, op: Any, x: Signature, operand: Signature | None) -> bool:
-        """Whether any indices are as kernels need them: contiguous int64 on x's device."""
-        return True
-
     def irregular(self, op: Any, x: Any, operand: Any, out: Any) -> Any:
-        """Takes over a call in which an array is not regular, or has too little memory."""
+        """Takes over a call in which an array is not regular, has too little memory, or holds
+        indices that are not integers on x's device."""
         raise ValueError("an array's values are not in its memory")
 
     def stride_unit(self, dtype: Any) -> int:

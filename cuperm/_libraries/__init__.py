@@ -31,8 +31,7 @@ class Ops:
 
 
 def adapter_for(x: object) -> Any:
-    """It has `apply(op, x, operand, out)`, `explain(op, x)`, and `plain_indices(indices, x)`, which
-    gives the class of the operation for them, and its operand."""
+    """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`."""
     if is_imported("torch"):
         import torch
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import cupy
 
-from cuperm._indices.checked import checked_for_one_call
+from cuperm._indices.given import stored_part
 from cuperm._launch import call, driver
 from cuperm._launch.protocols import Device, Library
 from cuperm._ops import rules
-from cuperm._ops.lookups import ByBuffer
 from cuperm._ops.op import Op
 
 _current_device = cupy.cuda.runtime.getDevice
@@ -24,6 +23,14 @@ class _Cupy(Library):
         memory = x.data
         # Its memory cannot shrink under it.
         return x.shape, x.strides, x.dtype, memory.device_id, memory.ptr, 2**63
+
+    def irregular(self, op: Any, x: Any, indices: Any, out: Any) -> Any:
+        device = self.device(x.data.device_id)
+        rules.refuse_upload(device.is_capturing(self.stream(device.index)))
+        values = op.through_host(x, indices)
+        with device.current():
+            stored = cupy.asarray(values[stored_part(values.strides)].copy())
+        return call.execute(self, op.unchecked, x, cupy.broadcast_to(stored, values.shape), out)
 
     def stride_unit(self, dtype: Any) -> int:
         rules.check_numpy_dtype(dtype)
@@ -56,15 +63,10 @@ _CUPY = _Cupy()
 def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
     if op.operand or out is not None:
         rules.check_library(cupy.ndarray, op.operand, operand, out)
+        if op.operand and not isinstance(operand, cupy.ndarray):
+            return _CUPY.irregular(op, x, operand, out)
     return call.execute(_CUPY, op, x, operand, out)
 
 
 def explain(op: Op, x: Any) -> str:
     return call.explain(_CUPY, op, x)
-
-
-def plain_indices(indices: object, x: Any) -> tuple[type[ByBuffer], Any]:
-    device = driver.device(x.data.device_id)
-    checked = checked_for_one_call(indices, device.is_capturing(_CUPY.stream(device.index)))
-    with device.current():
-        return ByBuffer, cupy.asarray(checked)

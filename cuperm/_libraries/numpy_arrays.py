@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
-from cuperm._indices.checked import checked_for_one_call
+from cuperm._indices.given import stored_part
 from cuperm._indices.mapping import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.lookups import ByBuffer
+from cuperm._ops.given import ByBuffer, ByIndices
 from cuperm._ops.op import Op
 
 
@@ -43,10 +43,33 @@ class _Primitives:
             np.add.at(totals, indices, terms)
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
 
+    def places(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
+        stored = indices[stored_part(indices.strides)]
+        is_place = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
+        places = np.where(is_place, stored.astype(np.int64) % max(size, 1), FILL)
+        return np.broadcast_to(places, indices.shape)
+
+    def inverted(self, places: NDArray[Any], axis: int) -> Any:
+        return places.argsort(axis)
+
+    def take_along(self, x: NDArray[Any], places: Any, axis: int) -> Any:
+        return np.asanyarray(np.take_along_axis(x, places, axis), order="C")
+
+    def take_along_or_fill(self, x: NDArray[Any], places: Any, axis: int) -> Any:
+        if not x.shape[axis]:  # there is no place to take instead
+            x = np.zeros_like(x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        y = self.take_along(x, places, axis)
+        y[np.broadcast_to(places == FILL, y.shape)] = np.zeros((), x.dtype)
+        return y
+
 
 @untraced
 def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
+    if isinstance(op, ByIndices):
+        operand = op.through_host(x, operand)
     _check(op, x, operand, out)
+    if isinstance(op, ByBuffer):
+        operand = op.in_bounds(_Primitives(), x, operand)
     y = op.eager(_Primitives(), x, operand)
     if out is None:
         return y
@@ -57,10 +80,6 @@ def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
 def explain(op: Op, x: NDArray[Any]) -> str:
     _check(op, x, None, None)
     return "no kernel: x is a NumPy array, so NumPy reorders it"
-
-
-def plain_indices(indices: object, x: NDArray[Any]) -> tuple[type[ByBuffer], Any]:
-    return ByBuffer, checked_for_one_call(indices, is_capturing=False)
 
 
 def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:

@@ -1,10 +1,11 @@
 """Operations that compute on what they move."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Array, Op, Primitives
+from cuperm._ops.op import Array, Dtypes, Op, Primitives
 from cuperm._piece import Finish, Piece
 
 _NUMBER_TYPES = {
@@ -25,14 +26,14 @@ class Add(Op):
         number_type(a.dtype, "a", "add")
         return tuple(a.shape)
 
-    def lower(self, a: Layout, b: Layout, y: Layout, dtype: object) -> Piece:
+    def lower(self, a: Layout, b: Layout, y: Layout, dtypes: Dtypes) -> Piece:
         check_aligned("add", a, b, y)
-        return Piece(a, y, finish=Finish(b, number_type(dtype, "a", "add")))
+        return Piece(a, y, finish=Finish(b, number_type(dtypes.x, "a", "add")))
 
     def eager(self, library: Primitives, a: Any, b: Any) -> Any:
         return library.add(a, b)
 
-    def adjoint(self) -> None:
+    def adjoint(self, shape: Sequence[int]) -> None:
         return None
 
     def batched(self, rank: int) -> Op:

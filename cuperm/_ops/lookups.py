@@ -1,12 +1,13 @@
-"""Operations that pick places along one axis."""
+"""Operations that pick places along one axis by fixed indices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cuperm._indices.fixed import Order
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.finishes import check_aligned, number_type
-from cuperm._ops.op import Array, Op, Primitives
+from cuperm._ops.op import Array, Dtypes, Op, Primitives
 from cuperm._piece import Finish, Lookup, Piece
 
 SEARCHED_LENGTH = 1024  # up to here, no structure beats the plain indices
@@ -18,7 +19,7 @@ class AlongAxis(Op):
     def __init__(self, axis: int, inverse: bool) -> None:
         self.axis, self.inverse = self.settings = axis, inverse
 
-    def adjoint(self) -> Op:
+    def adjoint(self, shape: Sequence[int]) -> Op:
         return self._with(self.axis, not self.inverse)
 
     def batched(self, rank: int) -> Op:
@@ -50,7 +51,7 @@ class ByOrder(AlongAxis):
         rules.check_axis(x.shape, self.axis, self.order.length)
         return tuple(x.shape)
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
         structure = self.applied.structure if self.order.length > SEARCHED_LENGTH else None
         return Piece(x, y, Lookup(self.axis % len(x.shape), structure))
 
@@ -83,13 +84,15 @@ class ByMap(ByOrder):
         shape[self.axis] = size if self.inverse else length
         return tuple(shape)
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
         mapping = self.mapping.inverted(self.order.size) if self.inverse else self.mapping
         lookup = Lookup(self.axis % len(x.shape), inverse=self.inverse, mapping=mapping)
         if not self.sums:
             return Piece(x, y, lookup)
         check_aligned(_SUM, x, y)
-        return Piece(x, y, lookup, Finish(None, number_type(dtype, "y", _SUM, with_complex=True)))
+        return Piece(
+            x, y, lookup, Finish(None, number_type(dtypes.x, "y", _SUM, with_complex=True))
+        )
 
     def eager(self, library: Primitives, x: Any, operand: None) -> Any:
         axis = self.axis % x.ndim
@@ -98,23 +101,3 @@ class ByMap(ByOrder):
         order = self.order.inverse if self.inverse else self.order
         fills = order.mapping and order.mapping.fills
         return (library.take_or_fill if fills else library.take)(x, order.indices, axis)
-
-
-class ByBuffer(AlongAxis):
-    """Permutes by the operand, which is read on the device and may hold anything."""
-
-    operand = "indices"
-
-    def result(self, x: Array, indices: Array) -> tuple[int, ...]:
-        rules.check_axis(x.shape, self.axis, indices.shape[0])
-        return tuple(x.shape)
-
-    def lower(self, x: Layout, indices: Layout, y: Layout, dtype: object) -> Piece:
-        return Piece(x, y, Lookup(self.axis % len(x.shape), None, True, self.inverse))
-
-    def eager(self, library: Primitives, x: Any, indices: Any) -> Any:
-        return library.take(x, indices.argsort() if self.inverse else indices, self.axis)
-
-
-class ByChecked(ByBuffer):
-    """Permutes by the operand, once the host has read and checked it."""

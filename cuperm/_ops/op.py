@@ -1,8 +1,9 @@
 """One value for each thing that can be done to an array. Every layer takes it as it is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from cuperm._cache import Cache
 from cuperm._indices.fixed import Order
@@ -10,6 +11,11 @@ from cuperm._layout import Layout
 from cuperm._piece import Piece
 
 Array = Any  # an array, or anything with its shape, dtype and device
+
+
+class Dtypes(NamedTuple):
+    x: object
+    operand: object = None
 
 
 class Primitives(Protocol):
@@ -25,6 +31,19 @@ class Primitives(Protocol):
     def add_at(self, x: Any, indices: Any, size: int, axis: int) -> Any:
         """Adds each place of x to its index's, of `size`. 16-bit floats are added in float32."""
 
+    def places(self, indices: Any, size: int, pad: int | None) -> Any:
+        """Given indices as int64 from the front, with FILL for the pad and any out of range."""
+
+    def inverted(self, places: Any, axis: int) -> Any: ...
+    def take_along(self, x: Any, places: Any, axis: int) -> Any: ...
+    def take_along_or_fill(self, x: Any, places: Any, axis: int) -> Any: ...
+
+
+class Formulas(Cache):
+    """By pattern. `latest` is the executor's note of the one that served last."""
+
+    latest: Any = None
+
 
 _caches = Cache()  # of the operations without fixed indices
 
@@ -35,6 +54,8 @@ class Op(ABC):
     operand: ClassVar[Literal["addend", "indices", None]] = None  # what a second array is to it
     order: Order | None = None  # its fixed indices
     sums = False  # whether it needs to know the dtype
+    keeps = False  # whether it also copies its operand
+    shape: tuple[int, ...] | None = None  # of the result, if the arrays do not decide it
     settings: tuple[Any, ...] = ()  # all else that it was made from
 
     @abstractmethod
@@ -42,19 +63,23 @@ class Op(ABC):
         """The result's shape. Raises if the arrays do not suit it."""
 
     @abstractmethod
-    def lower(self, x: Layout, operand: Any, y: Layout, dtype: object, /) -> Piece:
+    def lower(self, x: Layout, operand: Any, y: Layout, dtypes: Dtypes, /) -> Piece:
         """The work for the kernels, given the layouts of arrays that suit it."""
 
     @abstractmethod
     def eager(self, library: Primitives, x: Any, operand: Any, /) -> Any: ...
 
     @abstractmethod
-    def adjoint(self) -> "Op | None":
-        """What its backward pass applies to the gradient; None if both terms get that as it is."""
+    def adjoint(self, shape: Sequence[int], /) -> "Op | None":
+        """What takes the gradient to an x of this shape; None if both terms get it as it is."""
 
     @abstractmethod
     def batched(self, rank: int) -> "Op":
         """The same for a stack of arrays of this rank."""
+
+    def into(self, shape: tuple[int, ...]) -> "Op":
+        """The same with another `shape`, if it has one."""
+        return self
 
     @property
     def applied(self) -> Order | None:
@@ -62,7 +87,10 @@ class Op(ABC):
         return self.order
 
     @cached_property
-    def caches(self) -> tuple[Cache, Cache]:
+    def caches(self) -> tuple[Cache, Formulas]:
         """The executor's calls and formulas. Equal operations share them, until the indices go."""
-        owner, key = self.order.caches if self.order else _caches, (type(self), self.settings)
-        return owner.get(key) or owner.add(key, (Cache(), Cache()))  # type: ignore[no-any-return]
+        return self.caches_for(self.settings)
+
+    def caches_for(self, settings: tuple[Any, ...]) -> tuple[Cache, Formulas]:
+        owner, key = self.order.caches if self.order else _caches, (type(self), settings)
+        return owner.get(key) or owner.add(key, (Cache(), Formulas()))  # type: ignore[no-any-return]

@@ -45,7 +45,7 @@ def check_numpy_dtype(dtype: np.dtype[Any]) -> None:
 
 
 def check_library(library: type[Any], operand: str | None, b: object, out: object) -> None:
-    for name, other, is_given in (("b", b, operand), ("out", out, out is not None)):
+    for name, other, is_given in (("b", b, operand == "addend"), ("out", out, out is not None)):
         if is_given and not isinstance(other, library):
             raise TypeError(
                 f"{name} is of type {_type_name(type(other))}; like the input, it must be a "
@@ -60,6 +60,21 @@ def check_like(x: Any, shape: tuple[int, ...], other: Any, name: str) -> None:
         raise ValueError(f"{name} has shape {tuple(other.shape)}; it must have {shape}")
     if other.device != x.device:
         raise ValueError(f"{name} is on device {other.device}; the input is on device {x.device}")
+
+
+def are_indices_for(x: Any, indices: Any) -> bool:
+    """Whether they can be read where and as they are."""
+    name = str(indices.dtype).removeprefix("torch.").removeprefix("u")
+    return name in ("int8", "int16", "int32", "int64") and indices.device == x.device
+
+
+def refuse_upload(is_capturing: bool) -> None:
+    if is_capturing:
+        raise RuntimeError(
+            "indices that are not on x's device cannot be captured in a CUDA graph; put them there "
+            "and pass check=False, or make a cuperm.Permutation of them and call it once before "
+            "the capture"
+        )
 
 
 def check_out_layout(layout: Layout) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Array, Op, Primitives
+from cuperm._ops.op import Array, Dtypes, Op, Primitives
 from cuperm._piece import Piece
 
 
@@ -19,13 +19,13 @@ class Transpose(Op):
     def result(self, x: Array, operand: None) -> tuple[int, ...]:
         return tuple([x.shape[axis] for axis in rules.checked_axes(len(x.shape), self.axes)])
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtype: object) -> Piece:
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
         return Piece(x.transposed(self.axes), y)
 
     def eager(self, library: Primitives, x: Any, operand: None) -> Any:
         return library.transpose(x, self.axes)
 
-    def adjoint(self) -> Op:
+    def adjoint(self, shape: Sequence[int]) -> Op:
         from_front = rules.checked_axes(len(self.axes), self.axes)
         return Transpose([from_front.index(axis) for axis in range(len(from_front))])
 

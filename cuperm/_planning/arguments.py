@@ -31,6 +31,16 @@ def packed(bits: int, fields: Iterable[int]) -> bytes:
     return followed(struct.Struct(form).pack)(*parts)
 
 
+def joined(first: bytes, rest: bytes) -> bytes:
+    """A struct whose base, of 64-bit fields, is `first`."""
+    return _concatenated(first, rest, bytes(-len(rest) % 8))
+
+
+@followed
+def _concatenated(*parts: bytes) -> bytes:
+    return b"".join(parts)
+
+
 def divisor(value: int, bits: int) -> tuple[int, int, int]:
     """The fields of a Divisor."""
     return value, _magic(value, bits), (value - 1).bit_length()

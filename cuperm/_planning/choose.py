@@ -7,9 +7,6 @@ from cuperm._planning.program import Plan
 
 # Under this for each SM, the direct gather has finished before a staged tile is in (on an H100).
 SMALL_BYTES = 2048
-# Under this many words for each SM, in rows this short, it has finished before a buffer's table is
-# made and the rows are staged.
-BUFFER_WORDS, BUFFER_ROW_WORDS = 6144, 4096
 
 
 def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
@@ -20,9 +17,9 @@ def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
     staged = None if is_tiny or not problem.permutes else rows.plan(problem, gpu)
     if not problem.adds:
         if slices.suits(problem, can_stage=staged is not None):
-            return slices.plan(problem)
+            return slices.plan(problem, gpu)
         if (whole := slices.unmirrored(problem)) and slices.suits(whole, can_stage=False):
-            return slices.plan(whole, mirrored=problem.slice_bytes)
+            return slices.plan(whole, gpu, mirrored=problem.slice_bytes)
     is_long = not is_tiny and (not staged or problem.permuted.extent > long_rows.SHORT_LENGTH)
     if is_long and may_plan and (planned := _planned(problem, gpu, can_stage=staged is not None)):
         return planned
@@ -33,21 +30,8 @@ def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
     if not long_rows.are_contiguous_words(problem):
         return gather.plan(problem, gpu, "no other kernel takes this layout")
     if not may_plan:
-        return gather.plan(problem, gpu, "a row exceeds shared memory, and the indices may change")
+        return gather.plan(problem, gpu, "there are too few long rows for tables to pay")
     return gather.plan(problem, gpu, "planned tables would not pay for these long rows")
-
-
-def choose_for_buffer(problem: Problem, gpu: Gpu) -> Plan:
-    """Staged rows need a table, which costs a launch when the indices are a buffer."""
-    plan = choose(problem, gpu)
-    words = problem.row_bytes // plan.word
-    is_short = plan.family == "rows" and words <= BUFFER_ROW_WORDS
-    if is_short and problem.rows * words < gpu.multiprocessors * BUFFER_WORDS:
-        # Word by word, a warp reads the buffer in order, and one kernel serves every length.
-        return gather.plan(
-            problem, gpu, "there are too few rows for a table to pay", may_pack=False
-        )
-    return plan
 
 
 def is_small(problem: Problem, gpu: Gpu) -> bool:

@@ -20,7 +20,7 @@ def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
     stages = has_plain_table and _reads_most(problem) and not (is_long and _is_local(problem))
     staged = rows.plan(problem, gpu) if stages else None
     if slices.suits(problem, can_stage=staged is not None):
-        return slices.plan(problem)
+        return slices.plan(problem, gpu)
     if staged and fills_gpu(staged, gpu):
         return staged
     reason = "its rows are too long or too few to stage"

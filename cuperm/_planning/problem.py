@@ -13,7 +13,7 @@ from cuperm._planning.hardware import gcd
 
 @dataclass(frozen=True)
 class Axis:
-    """Strides are in bytes. x is the input, y the output, and z what a sum adds to x."""
+    """Strides are in bytes. x is the input, y the output, and z an addend or given indices."""
 
     extent: int
     x_stride: int
@@ -38,11 +38,12 @@ class Problem:
     x_phase: int
     y_phase: int
     z_phase: int
-    spans: tuple[tuple[int, int], ...]  # of x, y and, in a sum, z
+    spans: tuple[tuple[int, int], ...]  # of x, y and any z
     finish: str = "Store"  # a type of kernels/finishes.cuh
     widest: int = SLOT  # word that a family wants
     x_extent: int = 1  # along `permuted`
     mapping: Mapping | None = None  # unless the indices are a permutation
+    scatters: bool = False  # the indices name places of y instead
 
     @property
     def permutes(self) -> bool:
@@ -50,7 +51,17 @@ class Problem:
 
     @property
     def adds(self) -> bool:
-        return len(self.spans) == 3
+        return self.finish.startswith("Plus")
+
+    @property
+    def has_row_orders(self) -> bool:
+        """Whether the indices differ from row to row."""
+        return not self.adds and any(axis.z_stride for axis in self.batch)
+
+    @property
+    def index_stride(self) -> int:
+        """In the array whose places the indices name."""
+        return self.permuted.y_stride if self.scatters else self.permuted.x_stride
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -59,7 +70,7 @@ class Problem:
     @cached_property
     def word(self) -> int:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
-        strides = (stride for axis in self.axes for stride in axis.strides)
+        strides = (stride for axis in self.axes for stride in axis.strides[: 2 + self.adds])
         return gcd(
             self.widest, self.slice_bytes, self.x_phase, self.y_phase, self.z_phase, *strides
         )
@@ -87,14 +98,14 @@ class Problem:
     def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
         """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
 
-        That one has no stride in x here, since a kernel applies it to the index instead.
+        That one lacks `index_stride` here, since a kernel applies it to the index instead.
         """
         if not self.permutes:
             return (*inner, *self.batch) or (UNIT_AXIS,), -1
         position = sum(abs(axis.y_stride) < abs(self.permuted.y_stride) for axis in self.batch)
         # With an outermost axis always there, a batch of one needs no kernel of its own.
         outer = self.batch[position:] or (UNIT_AXIS,)
-        permuted = replace(self.permuted, x_stride=0)
+        permuted = replace(self.permuted, **{"y_stride" if self.scatters else "x_stride": 0})
         return (*inner, *self.batch[:position], permuted, *outer), len(inner) + position
 
 
@@ -104,15 +115,19 @@ def simplify(
     axis: int | None,
     finish: Finish | None = None,
     mapping: Mapping | None = None,
+    indices: Layout | None = None,
 ) -> Problem:
-    """The problem of moving x into non-empty y, looked up on `axis` and finished if given."""
+    """The problem of moving x into non-empty y, looked up on `axis` and finished if given.
+
+    `indices` has the strides from one row's to the next.
+    """
     z = finish and finish.addend
-    layouts = (x, y, z) if z else (x, y)
+    layouts = tuple(each for each in (x, y, z, indices) if each)
     axes = [Axis(*each) for each in zip(y.shape, *(a.strides for a in layouts), strict=True)]
     permuted, x_extent = (UNIT_AXIS, 1) if axis is None else (axes.pop(axis), x.shape[axis])
     axes = sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride))
     # An element is an axis of bytes: what merges with it is the slice.
-    inner, *batch = _merged([Axis(x.itemsize, *[1] * len(layouts)), *axes])
+    inner, *batch = merged([Axis(x.itemsize, 1, 1, 1 if z else 0), *axes])
     if mapping:  # a single place has no stride to speak of, but must be looked up all the same
         x_stride = permuted.x_stride if x_extent > 1 else inner.extent
         y_stride = permuted.y_stride if permuted.extent > 1 else inner.extent
@@ -131,11 +146,11 @@ def simplify(
     )
 
 
-def _merged(axes: Iterable[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    kept: list[Axis] = []
     for axis in axes:
-        if merged and axis.strides == tuple(merged[-1].extent * s for s in merged[-1].strides):
-            merged[-1] = replace(merged[-1], extent=merged[-1].extent * axis.extent)
+        if kept and axis.strides == tuple(kept[-1].extent * s for s in kept[-1].strides):
+            kept[-1] = replace(kept[-1], extent=kept[-1].extent * axis.extent)
         else:
-            merged.append(axis)
-    return merged
+            kept.append(axis)
+    return kept

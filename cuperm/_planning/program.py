@@ -31,15 +31,19 @@ class Plan:
     cluster: int = 1  # blocks in one
     counters: int = 0  # zeroed u32 that the kernel needs
     scatters: bool = False  # it wants the inverse of the indices
+    keeps: bool = False  # it copies given indices to its last pointer
     tables: Format | None = None  # it wants them in this format
 
 
 class Ref(NamedTuple):
     """An address that is known only when the program runs."""
 
-    space: Literal["x", "y", "operand", "scratch", "table"]
+    space: Literal["x", "y", "operand", "kept", "scratch", "table"]
     number: int = 0  # which scratch or table
     offset: int = 0  # in bytes
+
+
+X, Y, OPERAND, KEPT = Ref("x"), Ref("y"), Ref("operand"), Ref("kept")
 
 
 class Scratch(NamedTuple):
@@ -62,7 +66,7 @@ class Launch(NamedTuple):
     x: Ref
     y: Ref
     indices: Ref | None = None
-    extra: Ref | None = None  # an addend, or counters
+    extra: Ref | None = None  # such as an addend, or counters
     lookup: str = ""  # a type of kernels/lookups.cuh, unless there is none or a table names its own
 
 
@@ -70,6 +74,8 @@ class Program(NamedTuple):
     launches: tuple[Launch, ...] = ()
     scratch: tuple[Scratch, ...] = ()
     tables: tuple[Table, ...] = ()
+    cleared: int = 0  # bytes of y that are zeroed first
+    check: "Program | None" = None  # runs first; its x is the operand, and its y the verdict
 
 
 def index_type(size: int, fills: bool = False) -> np.dtype[Any]:

@@ -4,24 +4,16 @@ from cuperm._indices.structure import Structure
 from cuperm._layout import Layout, overlap
 from cuperm._piece import Lookup, Piece
 from cuperm._planning import maps, patterns
-from cuperm._planning.choose import choose, choose_for_buffer, in_place
-from cuperm._planning.families import accumulate, sparse, tabulate
+from cuperm._planning.choose import choose, in_place
+from cuperm._planning.families import accumulate, sparse
 from cuperm._planning.families.long_rows import SHORT_LENGTH
 from cuperm._planning.families.tiles import groups
+from cuperm._planning.given import GivenWriter
+from cuperm._planning.given_sums import SumWriter
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.program import (
-    TABLE_PADDING,
-    Launch,
-    Plan,
-    Program,
-    Ref,
-    Scratch,
-    Table,
-    index_type,
-)
-
-X, Y, OPERAND = Ref("x"), Ref("y"), Ref("operand")
+from cuperm._planning.program import OPERAND, Launch, Plan, Program, Ref, Table, X, Y
+from cuperm._planning.writer import Writer
 
 # y's address less x's and less the operand's, each only if the two arrays' spans intersect
 Near = tuple[int | None, int | None]
@@ -29,50 +21,41 @@ APART: Near = (None, None)
 
 
 def schedule(piece: Piece, gpu: Gpu, near: Near = APART) -> Program:
-    writer = _Writer(piece, gpu)
-    if piece.y.nbytes and not writer.write_over_inputs(near):
+    is_given = piece.lookup and piece.lookup.given
+    writer = ((SumWriter if piece.finish else GivenWriter) if is_given else _FixedWriter)(
+        piece, gpu
+    )
+    if piece.y.nbytes and not _write_over_inputs(writer, piece, near):
         temporary, at = piece.y.fresh(), writer.new_scratch(piece.y.nbytes)
         writer.write(temporary, at)
         writer.copy(temporary, at, piece.y, Y)
-    return Program(tuple(writer.launches), tuple(writer.scratch), tuple(writer.tables))
+    return writer.program()
 
 
-class _Writer:
-    """Gathers a program."""
+def _write_over_inputs(writer: Writer, piece: Piece, near: Near) -> bool:
+    """Writes y itself, unless that could destroy an input before it is read."""
+    y, is_in_place = piece.y, False
+    for x, distance in zip((piece.x, piece.finish and piece.finish.addend), near, strict=True):
+        if x and distance == 0 and x.walks_like(y):
+            is_in_place = True
+        elif distance is not None and (not x or overlap(x, y, distance)):
+            return False
+    if is_in_place and piece.lookup:
+        return writer.write_in_place()
+    writer.write(y, Y)  # each thread reads an element before it writes it
+    return True
 
-    def __init__(self, piece: Piece, gpu: Gpu) -> None:
-        self.x, self.y, self.lookup, self.finish = piece
-        self.gpu = gpu
-        self.launches: list[Launch] = []
-        self.scratch: list[Scratch] = []
-        self.tables: list[Table] = []
 
-    def new_scratch(self, nbytes: int, is_zeroed: bool = False) -> Ref:
-        self.scratch.append(Scratch(nbytes, is_zeroed))
-        return Ref("scratch", len(self.scratch) - 1)
+class _FixedWriter(Writer):
+    """For fixed indices, or none."""
 
-    def new_table(self, table: Table) -> Ref:
-        self.tables.append(table)
-        return Ref("table", len(self.tables) - 1)
-
-    def copy(self, x: Layout, source: Ref, y: Layout, target: Ref) -> None:
-        self.launches.append(Launch(choose(simplify(x, y, None), self.gpu), source, target))
-
-    def write_over_inputs(self, near: Near) -> bool:
-        """Writes y itself, unless that could destroy an input before it is read."""
-        y, lookup, is_in_place = self.y, self.lookup, False
-        for x, distance in zip((self.x, self.finish and self.finish.addend), near, strict=True):
-            if x and distance == 0 and x.walks_like(y):
-                is_in_place = True
-            elif distance is not None and (not x or overlap(x, y, distance)):
-                return False
-        if not (is_in_place and lookup):  # each thread reads an element before it writes it
-            self.write(y, Y)
-            return True
+    def write_in_place(self) -> bool:
+        lookup = self.lookup
+        assert lookup
         if lookup.mapping:
             return False
-        plan = in_place(simplify(y, y, lookup.axis), self.gpu, may_plan=bool(lookup.structure))
-        if plan:
+        problem = simplify(self.y, self.y, lookup.axis)
+        if plan := in_place(problem, self.gpu, may_plan=bool(lookup.structure)):
             self._look_up(plan, Y)
         return bool(plan)
 
@@ -90,9 +73,7 @@ class _Writer:
         elif self.lookup.structure:
             self._write_knowing(self.lookup.structure, self.lookup.axis, y, at)
         else:
-            reads_buffer = self.lookup.is_buffer and not self.lookup.inverse
-            chosen = choose_for_buffer if reads_buffer else choose
-            self._look_up(chosen(simplify(self.x, y, self.lookup.axis), self.gpu), at)
+            self._look_up(choose(simplify(self.x, y, self.lookup.axis), self.gpu), at)
 
     def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
         gpu, problem = self.gpu, simplify(self.x, y, lookup.axis, self.finish, lookup.mapping)
@@ -114,14 +95,14 @@ class _Writer:
             self.launches.append(Launch(plan, X, at, self.new_table(Table(inverse=lookup.inverse))))
 
     def _write_sums(self, problem: Problem, at: Ref) -> None:
-        levels, partials = list[tuple[Plan, int]](), None
-        if not (last := maps.staged_sum(problem, self.gpu)):
-            levels, last, nbytes = accumulate.plans(problem, self.gpu)
-        table = self.new_table(Table(format=last.tables))
-        for plan, offset in levels:
-            partials = partials or self.new_scratch(nbytes)
-            self.launches.append(Launch(plan, X, partials._replace(offset=offset), table, partials))
-        self.launches.append(Launch(last, X, at, table, partials))
+        assert problem.mapping
+        if staged := maps.staged_sum(problem, self.gpu):
+            table = self.new_table(Table(format=staged.tables))
+            return self.launches.append(Launch(staged, X, at, table))
+        lists = accumulate.Lists.of(problem)
+        source = accumulate.Source.of_table(lists, problem.mapping.levels)
+        self.launches += self.sums(problem, source, X, at, self.new_table(Table(format=lists)))
+        return None
 
     def _write_knowing(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
         x, gpu = self.x, self.gpu
@@ -142,19 +123,5 @@ class _Writer:
         return self._look_up(by_index, at)
 
     def _look_up(self, plan: Plan, at: Ref, by_runs: bool = False) -> None:
-        """Adds a launch that reads indices, after any that make its table."""
-        assert self.lookup
-        if not self.lookup.is_buffer:
-            table = self.new_table(Table(by_runs, plan.scatters, plan.tables))
-            counters = self.new_scratch(4 * plan.counters, True) if plan.counters else None
-            return self.launches.append(Launch(plan, X, at, table, counters))
-        inverse = self.lookup.inverse != plan.scatters
-        # Staged rows would read 8 bytes of buffer for every word, tile after tile.
-        if not inverse and plan.family != "rows":
-            return self.launches.append(Launch(plan, X, at, OPERAND, None, "Buffer"))
-        length = self.x.shape[self.lookup.axis]
-        width = index_type(length).itemsize
-        table = self.new_scratch((length + TABLE_PADDING) * width)
-        for making in tabulate.plans(length, width, inverse):
-            self.launches.append(Launch(making, OPERAND, table, lookup="Buffer"))
-        return self.launches.append(Launch(plan, X, at, table, None, f"RunTime<u{8 * width}>"))
+        table = self.new_table(Table(by_runs, plan.scatters, plan.tables))
+        self.launches.append(Launch(plan, X, at, table, self.counters(plan)))

@@ -9,7 +9,7 @@ import pytest
 
 from cuperm import _libraries
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
-from cuperm._commands.check import arenas_after, call_of
+from cuperm._commands.check import arenas_after
 from cuperm._libraries import numpy_arrays
 from cuperm._libraries.torch import tensors
 from tests.cpu_cuda.device import CpuDevice, KernelError
@@ -26,7 +26,7 @@ def simulating(programs, gpu, backwards=False):
         patch.setattr(tensors, "library", SimulatedTorch(device))
         arrays = SimulatedNumpy(device)
         patch.setitem(_libraries.appliers, np.ndarray, arrays.apply)
-        for name in ("apply", "explain", "plain_indices"):
+        for name in ("apply", "explain"):
             patch.setattr(numpy_arrays, name, getattr(arrays, name))
         yield device
 
@@ -47,5 +47,5 @@ def fault(programs, case, gpu):
 
 def run(case, before, call=None):
     """The arena after the case's call."""
-    backend = TorchBackend("cpu") if case.module else NumpyLikeBackend("cpu")
-    return next(arenas_after(case, call or call_of(case, "cpu"), backend, before))
+    backend = TorchBackend("cpu") if case.is_torch_only else NumpyLikeBackend("cpu")
+    return next(arenas_after(case, call or case.call("cpu"), backend, before))

@@ -27,7 +27,7 @@ class CpuDevice:
 
     def __init__(self, programs, gpu, backwards):
         self.gpu, self._programs, self._backwards = gpu, programs, backwards
-        self.launched, self.uploads, self.capturing = [], 0, False
+        self.launched, self.uploads, self.waits, self.capturing = [], 0, 0, False
         self._spans = []
 
     def allow(self, owner, begin, end):
@@ -111,3 +111,21 @@ class CpuDevice:
 
     def is_capturing(self, stream):
         return self.capturing
+
+    def verdict(self):
+        verdict = _Verdict(self)
+        self.allow(verdict, verdict.address, verdict.address + 4)
+        return verdict
+
+
+class _Verdict:
+    def __init__(self, device):
+        self._device, self._word = device, np.zeros(1, np.uint32)
+        self.address = self._word.ctypes.data
+
+    def mark(self, stream):
+        pass
+
+    def is_set(self):
+        self._device.waits += 1
+        return bool(self._word[0])

@@ -5,13 +5,11 @@ from math import prod
 import numpy as np
 import torch
 
-from cuperm._indices.checked import checked_for_one_call
 from cuperm._launch import call
 from cuperm._launch.protocols import IRREGULAR, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch.tensors import TorchLibrary
 from cuperm._ops import rules
-from cuperm._ops.lookups import ByBuffer
 
 POISON = 0xA5
 
@@ -80,10 +78,13 @@ class SimulatedNumpy(_OnCpuDevice, Library):
 
     def apply(self, op, x, operand, out):
         rules.check_library(np.ndarray, op.operand, operand, out)
+        if op.operand and not isinstance(operand, np.ndarray):
+            return self.irregular(op, x, operand, out)
         return call.execute(self, op, x, operand, out)
 
     def explain(self, op, x):
         return call.explain(self, op, x)
 
-    def plain_indices(self, indices, x):
-        return ByBuffer, checked_for_one_call(indices, self._device.capturing)
+    def irregular(self, op, x, indices, out):
+        rules.refuse_upload(self._device.capturing)
+        return call.execute(self, op.unchecked, x, op.through_host(x, indices), out)

@@ -21,6 +21,14 @@ inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}
 inline void fence_copy_engine() {}
 
+template <int BITS>
+unsigned lanes_alike(unsigned digit) {
+  const unsigned* digits = exchange_in_warp(digit);
+  unsigned alike = 0;
+  for (int lane = 0; lane < 32; ++lane) alike |= unsigned{digits[lane] == digit} << lane;
+  return alike;
+}
+
 unsigned take_ticket(unsigned* counter);
 void count_up(unsigned* counter);
 void wait_for_count(const unsigned* counter, unsigned wanted);
@@ -52,5 +60,5 @@ inline unsigned widen_float16(unsigned short value) {
 }
 
 inline unsigned short round_to_float16(unsigned wide) {
-  return __builtin_bit_cast(unsigned short, (_Float16) __builtin_bit_cast(float, wide));
+  return __builtin_bit_cast(unsigned short, (_Float16)__builtin_bit_cast(float, wide));
 }

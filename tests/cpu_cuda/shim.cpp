@@ -2,6 +2,8 @@
 //
 // It is harsher than a GPU. Shared memory starts as poison; a launch runs blocks and threads in
 // either order; and of the blocks that run together, each gets as far ahead as its waits let it.
+#include "shim.h"
+
 #include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
@@ -11,8 +13,6 @@
 #include <functional>
 #include <utility>
 #include <vector>
-
-#include "shim.h"
 
 Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
@@ -30,8 +30,13 @@ struct Fiber {
   ucontext_t context;
   std::function<bool()> may_go_on;
   std::vector<Copy> copies;
-  size_t barriers, cluster_barriers;  // that it has arrived at
+  size_t barriers, cluster_barriers, exchanges;  // that it has arrived at
   bool done;
+};
+
+struct Warp {
+  size_t arrivals;
+  unsigned values[2][32];  // a lane may be one exchange ahead of the others
 };
 
 struct Block {
@@ -39,6 +44,7 @@ struct Block {
   std::vector<Fiber> fibers;
   char *stacks, *shared;
   size_t arrivals, ended;
+  Warp warps[32];
 };
 
 static ucontext_t scheduler;
@@ -73,11 +79,12 @@ inline void run_fiber() {
 inline void start(Block& each, unsigned at, size_t shared_bytes) {
   each.index = {at % gridDim.x, at / gridDim.x};
   each.arrivals = each.ended = 0;
+  for (Warp& warp : each.warps) warp.arrivals = 0;
   memset(each.shared, POISON, shared_bytes);
   char* stack = each.stacks;
   for (Fiber& fiber : each.fibers) {
     fiber.may_go_on = nullptr;
-    fiber.barriers = fiber.cluster_barriers = fiber.done = 0;
+    fiber.barriers = fiber.cluster_barriers = fiber.exchanges = fiber.done = 0;
     fiber.context.uc_stack = {stack, 0, STACK_BYTES};
     fiber.context.uc_link = &scheduler;
     makecontext(&fiber.context, run_fiber, 0);
@@ -141,6 +148,15 @@ void __syncthreads() {
   const size_t everyone = ++shim::running->barriers * shim::block->fibers.size();
   ++shim::block->arrivals;
   shim::wait_until([everyone] { return shim::block->arrivals >= everyone; });
+}
+
+const unsigned* exchange_in_warp(unsigned value) {
+  shim::Warp* warp = &shim::block->warps[threadIdx.x / 32];
+  const size_t round = ++shim::running->exchanges;
+  warp->values[round % 2][threadIdx.x % 32] = value;
+  ++warp->arrivals;
+  shim::wait_until([warp, round] { return warp->arrivals >= 32 * round; });
+  return warp->values[round % 2];
 }
 
 char* shared_memory() { return shim::block->shared; }

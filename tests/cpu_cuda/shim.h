@@ -46,7 +46,24 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }
 
+// A fiber runs alone until it waits.
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+inline unsigned atomicOr(unsigned* to, unsigned bits) {
+  const unsigned before = *to;
+  *to |= bits;
+  return before;
+}
+
 void __syncthreads();
+
+// Waits for the whole warp, and gives each lane's value.
+const unsigned* exchange_in_warp(unsigned value);
+
+inline void __syncwarp() { exchange_in_warp(0); }
+inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned by) {
+  const unsigned lane = threadIdx.x % 32;
+  return exchange_in_warp(value)[lane < by ? lane : lane - by];
+}
 
 namespace shim {
 

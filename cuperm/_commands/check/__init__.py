@@ -18,7 +18,6 @@ from cuperm._commands.check.random_cases import random_cases
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._launch import source
 from cuperm._planning.hardware import H100, Gpu
-from cuperm.nn import Permute
 
 RANDOM_CASES = 2000
 
@@ -75,30 +74,13 @@ def check_case(case: Case, machine: Machine) -> dict[str, Any]:
     arrays = (*case.arena.inputs, case.arena.y)
     if all(stride >= 0 for each in arrays for stride in each.layout.strides):  # as torch needs
         backends.append(TorchBackend(machine.device))
-    if not case.module:
+    if not case.is_torch_only:
         backends.append(NumpyLikeBackend(machine.device))
     for backend in backends:
-        for after in arenas_after(case, call_of(case, machine.device), backend, before):
+        for after in arenas_after(case, case.call(machine.device), backend, before):
             if mismatch := case.mismatch(after, wanted):
                 return {"name": str(case), "ok": False, "mismatch": f"{backend.name}: {mismatch}"}
     return {"name": str(case), "ok": True}
-
-
-def call_of(case: Case, device: str) -> Callable[..., Any]:
-    if case.add:
-        return cuperm.add
-    if case.axes:
-        is_copy = case.axes == tuple(sorted(case.axes))
-        return cuperm.copy if is_copy else partial(cuperm.transpose, axes=case.axes)
-    if case.take:
-        m = case.index_map
-        return partial(m.adjoint if case.adjoint else m, axis=case.axis)
-    if case.one_off:
-        return partial(cuperm.permute, perm=case.indices(), axis=case.axis)
-    if case.module:
-        layer = Permute(case.buffer(), case.axis).to(device)
-        return layer.inverse if case.module == "inverse" else layer
-    return partial(cuperm.Permutation(case.indices(), specialize=case.specialize), axis=case.axis)
 
 
 def arenas_after(
@@ -106,9 +88,9 @@ def arenas_after(
 ) -> Iterator[Any]:
     """After a call with `out`; and unless the case names that, as if a fresh result lay there."""
     arena = backend.from_host(before)
-    dtype, y = case.add or case.dtype, case.arena.y
-    inputs = [backend.place(arena, x, dtype) for x in case.arena.inputs]
-    if not case.module:
+    dtype, y = case.dtypes[0], case.arena.y
+    inputs = [backend.place(arena, *x) for x in zip(case.arena.inputs, case.dtypes, strict=True)]
+    if not case.is_torch_only:
         call(*inputs, out=backend.place(arena, y, dtype))
         yield backend.bytes_of(arena)
     if not case.out:

@@ -5,13 +5,15 @@ afterwards shows a wrong result, a missed element and a stray write alike.
 """
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+import cuperm
 from cuperm import IndexMap
 from cuperm._commands.indices import indices_of, map_of
 from cuperm._commands.views import Placed, view
@@ -19,18 +21,19 @@ from cuperm._indices.fixed import Order
 from cuperm._launch import source
 from cuperm._layout import SLOT, Layout
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import ByBuffer, ByOrder
-from cuperm._ops.op import Op
+from cuperm._ops.given import ByBuffer
+from cuperm._ops.lookups import ByOrder
+from cuperm._ops.op import Dtypes, Op
 from cuperm._ops.views import Transpose
 from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.program import Program
 from cuperm._planning.schedule import schedule
+from cuperm.nn import Permute
 
 GUARD_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Arena:
+class Arena(NamedTuple):
     inputs: tuple[Placed, ...]
     y: Placed
     size: int
@@ -67,10 +70,40 @@ class Case:
             order = f"Permute.{self.module}" if self.module else order
             operation = f"axis {self.axis}, {self.take or self.perm}, {order}"
             operation += ", adjoint" * self.adjoint
+        return f"{self._arrays()}, {operation}"
+
+    def _arrays(self) -> str:
         out = f", out {self.out}" if self.out else ""
         offsets = f", offsets {self.offsets}" if any(self.offsets) else ""
         items = self.dtype or f"{self.itemsize} B"
-        return f"{self.shape} of {items}, x {self.x}{out}{offsets}, {operation}"
+        return f"{self.shape} of {items}, x {self.x}{out}{offsets}"
+
+    @property
+    def is_torch_only(self) -> bool:
+        """Such a call takes no `out` either."""
+        return bool(self.module)
+
+    @property
+    def dtypes(self) -> tuple[str | None, ...]:
+        """Of the inputs. The result's is the first's."""
+        return (self.add, self.add) if self.add else (self.dtype,)
+
+    def call(self, device: str) -> Callable[..., Any]:
+        if self.add:
+            return cuperm.add
+        if self.axes:
+            is_copy = self.axes == tuple(sorted(self.axes))
+            return cuperm.copy if is_copy else partial(cuperm.transpose, axes=self.axes)
+        if self.take:
+            m = self.index_map
+            return partial(m.adjoint if self.adjoint else m, axis=self.axis)
+        if self.one_off:
+            return partial(cuperm.permute, perm=self.indices(), axis=self.axis)
+        if self.module:
+            layer = Permute(self.buffer(), self.axis).to(device)
+            return layer.inverse if self.module == "inverse" else layer
+        p = cuperm.Permutation(self.indices(), specialize=self.specialize)
+        return partial(p, axis=self.axis)
 
     def indices(self) -> NDArray[np.int64]:
         return indices_of(self.perm, self.shape[self.axis % len(self.shape)], self._random())
@@ -97,7 +130,6 @@ class Case:
 
     @cached_property
     def arena(self) -> Arena:
-        before_x, before_y = (offset * self.itemsize for offset in self.offsets)
         x_shape = y_shape = self.shape
         if self.axes:
             y_shape = tuple(self.shape[axis] for axis in self.axes)
@@ -105,35 +137,42 @@ class Case:
             mapped = list(self.shape)
             mapped[self.axis] = len(self.index_map)
             x_shape, y_shape = (tuple(mapped), self.shape)[:: 1 if self.adjoint else -1]
+        (x,), y, end = placed = self._placed(x_shape, y_shape)
+        if not self.add:
+            return placed
+        z, end = self._place(self.z, self.shape, end)
+        return Arena((x, z), y, end)
+
+    def _placed(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> Arena:
+        before_x, before_y = (offset * self.itemsize for offset in self.offsets)
         x, end = self._place(self.x, x_shape, GUARD_BYTES + before_x)
         if self.out in ("x", "shifted"):
             start = GUARD_BYTES + before_x + self.itemsize * (self.out == "shifted")
             y, y_end = self._place(self.x, y_shape, start)
         else:
             y, y_end = self._place(self.out or "dense", y_shape, end + before_y)
-        if not self.add:
-            return Arena((x,), y, max(end, y_end))
-        z, end = self._place(self.z, self.shape, max(end, y_end))
-        return Arena((x, z), y, end)
+        return Arena((x,), y, max(end, y_end))
 
     def contents(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """The arena before the call, and as it must be after it."""
         before = np.frombuffer(self._random().bytes(self.arena.size), np.uint8).copy()
         if self.add and "float" in self.add:
             before &= 0xBF  # no NaN, whose bits a sum does not promise
-        x, *z = (placed.within(before) for placed in self.arena.inputs)
-        if self.add:
-            result = (x.view(self.add) + z[0].view(self.add)).view(x.dtype)
-        elif self.take:
-            result = self._mapped(x)
-        else:
-            result = x.transpose(self.axes) if self.axes else x.take(self.indices(), self.axis)
+        result = self._result(*(placed.within(before) for placed in self.arena.inputs))
         after = before.copy()
         self.arena.y.within(after)[...] = result
         return before, after
 
+    def _result(self, x: NDArray[Any], *others: NDArray[Any]) -> NDArray[Any]:
+        """It may first give the inputs other values."""
+        if self.add:
+            total: NDArray[Any] = x.view(self.add) + others[0].view(self.add)
+            return total.view(x.dtype)
+        if self.take:
+            return self._mapped(x)
+        return x.transpose(self.axes) if self.axes else x.take(self.indices(), self.axis)
+
     def _mapped(self, x: NDArray[Any]) -> NDArray[Any]:
-        """Floats to be summed are first made small and whole, so that any order is exact."""
         m, y = self.index_map, np.zeros(self.arena.y.layout.shape, x.dtype)
         places = np.arange(len(m)) if m.mask is None else np.flatnonzero(m.mask)
         source, target, taken = (
@@ -146,26 +185,37 @@ class Case:
         elif not self.op().sums:
             target[taken] = source[places]
         else:
-            terms, totals = source.view(str(self.dtype)), np.zeros(target.shape, self.dtype)
-            if terms.dtype.kind in "fc":
-                whole = self._random().integers(-3, 4, (2, *terms.shape))
-                terms[...] = whole[0] + 1j * whole[1] if terms.dtype.kind == "c" else whole[0]
-                totals = totals.astype(np.result_type(totals, np.float64))
+            totals, terms = self._summable(source, target.shape)
             np.add.at(totals, taken, terms[places])
             target.view(terms.dtype)[...] = totals
         return y
 
+    def _summable(self, x: NDArray[Any], shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+        """Totals of zero, and x's numbers. Floats are made small and whole, so no sum rounds."""
+        terms = x.view(str(self.dtype))
+        if terms.dtype.kind not in "fc":
+            return np.zeros(shape, terms.dtype), terms
+        whole = self._random().integers(-3, 4, (2, *terms.shape))
+        terms[...] = whole[0] + 1j * whole[1] if terms.dtype.kind == "c" else whole[0]
+        return np.zeros(shape, np.result_type(terms, np.float64)), terms
+
     def program(self, gpu: Gpu, op: Op | None = None) -> Program:
         """What the call would run on such a GPU."""
-        (x, *z), y = self.arena.inputs, self.arena.y
-        piece = (op or self.op()).lower(
-            x.layout, z[0].layout if z else None, y.layout, self.add or self.dtype
+        (x, *z), y, op = self.arena.inputs, self.arena.y, op or self.op()
+        operand, dtypes = z[0].layout if z else None, Dtypes(*self.dtypes)
+        if op.operand == "indices" and not z:
+            operand, dtypes = Layout((self.shape[self.axis],), (8,), 8, 0), Dtypes(None, "int64")
+        piece = op.lower(x.layout, operand, y.layout, dtypes)
+        return schedule(
+            piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if self.add else None)
         )
-        return schedule(piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if z else None))
 
     def kernels(self, gpu: Gpu) -> list[source.Kernel]:
         op = self.op()
-        return source.kernels(self.program(gpu, op), op.applied)
+        program = self.program(gpu, op)
+        return [
+            k for each in (program.check, program) if each for k in source.kernels(each, op.applied)
+        ]
 
     def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
         """The first difference between two arenas, in words."""
@@ -182,9 +232,11 @@ class Case:
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(zlib.crc32(str(self).encode()))
 
-    def _place(self, name: str, shape: tuple[int, ...], start: int) -> tuple[Placed, int]:
-        lying = view(name, shape)
-        offset = start + lying.offset * self.itemsize
-        strides = tuple(stride * self.itemsize for stride in lying.strides)
-        end = round_up(start + lying.buffer_size * self.itemsize, SLOT) + GUARD_BYTES
-        return Placed(Layout(shape, strides, self.itemsize, offset % SLOT), offset), end
+    def _place(
+        self, name: str, shape: tuple[int, ...], start: int, itemsize: int = 0
+    ) -> tuple[Placed, int]:
+        lying, itemsize = view(name, shape), itemsize or self.itemsize
+        offset = start + lying.offset * itemsize
+        strides = tuple(stride * itemsize for stride in lying.strides)
+        end = round_up(start + lying.buffer_size * itemsize, SLOT) + GUARD_BYTES
+        return Placed(Layout(shape, strides, itemsize, offset % SLOT), offset), end

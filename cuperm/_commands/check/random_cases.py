@@ -1,11 +1,15 @@
 """The random cases of `cuperm check --full`. Each follows from the seed and its number alone."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from math import prod
 from random import Random
 
+import numpy as np
+
 from cuperm._commands.check.case import Case
+from cuperm._commands.check.given_case import GivenCase
+from cuperm._commands.check.given_cases import ENTRIES
 from cuperm._commands.indices import BLOCK
 
 # Repeats are weights.
@@ -35,6 +39,7 @@ _FUNCTIONS = [
     *["forward", "inverse"],
     *["map"] * 4,
     *["adjoint"] * 5,
+    *["given"] * 10,
 ]
 _SUMMABLE = [
     *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
@@ -79,6 +84,8 @@ def _drawn(draw: Random, max_bytes: int) -> Case:
     if function in ("map", "adjoint"):
         return _as_map(draw, replace(case, axis=axis, adjoint=function == "adjoint"))
     case = replace(case, axis=axis, perm=_pattern(draw, shape[axis]))
+    if function == "given":
+        return _with_given_indices(draw, GivenCase(**asdict(case)))
     if function in ("forward", "inverse"):  # which takes neither `out` nor a negative stride
         x = "dense" if x in ("upside_down", "mirrored") else x
         case = replace(case, x=x, out=None, offsets=(offsets[0], 0))
@@ -96,6 +103,34 @@ def _as_map(draw: Random, case: Case) -> Case:
         count *= 20
     take = f"{draw.choice(['', '', 'masked '])}{kind} {count}"
     return replace(case, take=take, specialize=draw.random() < 0.25)
+
+
+def _with_given_indices(draw: Random, case: GivenCase) -> GivenCase:
+    shape, axis, size = list(case.shape), case.axis % len(case.shape), case.shape[case.axis]
+    function = draw.choice(["permute", "inverse", "take", "take_along_axis"])
+    own_axes = draw.choice([0, axis + 1, axis + 1, len(shape)])
+    given = [n if a < own_axes and draw.random() < 0.9 else 1 for a, n in enumerate(shape)]
+    given[axis], views = size, [*_WRITABLE_VIEWS, *["dense"] * 20]
+    entry = draw.choice([e for e in [*ENTRIES[:2] * 5, *ENTRIES] if size <= np.iinfo(e).max])
+    case = replace(case, function=function, entry=entry, check=draw.random() < 0.3)  # type: ignore[arg-type]
+    if function in ("permute", "inverse"):
+        return replace(case, given=tuple(given) if own_axes else (size,), z=draw.choice(views))
+
+    given[axis] = count = max(1, round(size * draw.choice([0.01, 0.3, 0.7, 1, 1, 2])))
+    if function == "take":
+        given = draw.choice([[count], [count], [count // 3 + 1, 3], [2, 1, count // 2 + 1]])
+    elif (other := draw.randrange(len(shape))) != axis and draw.random() < 0.3:
+        shape[other] = 1
+    case = replace(
+        case, shape=tuple(shape), given=tuple(given), z=draw.choice([*views, "broadcast"])
+    )
+    pad = draw.choice([None, None, size, 0 if entry[0] == "u" else -1])
+    case = replace(case, pad=pad, take=draw.choice(["random", "skewed", "stretched", "distinct"]))
+    if case.dtype not in (*_SUMMABLE, "complex64", "complex128") or draw.random() < 0.4:
+        return case
+    # A backward pass takes neither `out` nor a negative stride.
+    x, z = ("dense" if v in ("upside_down", "mirrored") else v for v in (case.x, case.z))
+    return replace(case, adjoint=True, x=x, z=z, out=None, offsets=(case.offsets[0], 0))
 
 
 def _shape(draw: Random, max_items: int) -> tuple[int, ...]:

@@ -8,14 +8,15 @@ from torch import Tensor
 from cuperm import _layout
 from cuperm._libraries.torch import internals
 from cuperm._ops import rules
+from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
 
 
 def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
     """Its shape, after all checks that read no memory."""
     check_tensor(x, "x")
-    if op.operand == "indices":
-        check_indices(operand, x)
+    if isinstance(op, ByIndices):
+        check_indices(operand, x, op.name)
     elif op.operand:
         check_tensor(operand, "b")
     shape = op.result(x, operand)
@@ -37,13 +38,14 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_quantized)
 
 
-def check_indices(indices: Tensor, x: Tensor | None = None) -> None:
+def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices") -> None:
+    check_tensor(indices, name)
     if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
-        raise TypeError(f"the indices have dtype {indices.dtype}; they must be integers")
-    if indices.ndim != 1:
-        raise ValueError(f"the indices have shape {tuple(indices.shape)}; they must be 1-D")
+        raise TypeError(f"{name} has dtype {indices.dtype}; it must hold integers")
     if indices.is_meta and x is not None and not x.is_meta:
-        raise ValueError("the indices are on the meta device; load a state_dict first")
+        raise ValueError(
+            "the indices are on the meta device; for a module, load a state_dict first"
+        )
 
 
 def check_storage(x: Tensor, name: str) -> None:

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from cuperm._indices.fixed import named
+from cuperm._launch.call import execute
 from cuperm._libraries.torch import checks, internals, tensors
+from cuperm._ops.given import ByBuffer, ByIndices, Take
 from cuperm._ops.op import Op
 
 Way = Callable[[Op, Tensor, Any], Tensor]  # to apply an operation to x and an operand
@@ -27,26 +29,40 @@ class Reorder(torch.autograd.Function):
     """`run` gives the result. `derive` applies an operation so that it has derivatives in turn."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, operand: Any, op: Op, run: Way, derive: Way) -> Tensor:
-        ctx.op, ctx.derive, ctx.indices = op, derive, None
-        y = run(op, x, operand)  # first, since it checks the operand
-        if op.operand == "indices":
-            # A copy, since they may change before the backward pass. Saving them instead would
-            # fail at every write, even DistributedDataParallel's of equal values.
-            ctx.indices = operand.clone() if ctx.needs_input_grad[0] else operand
+    def forward(ctx: Any, x: Tensor, operand: Any, op: Any, run: Way, derive: Way) -> Tensor:
+        ctx.op, ctx.derive = op, derive
+        if op.operand != "indices":
+            y = run(op, x, operand)
+        elif not (op.permutes and operand.ndim == 1):
+            ctx.shape = x.shape
+            ctx.save_for_backward(operand if ctx.needs_input_grad[0] else None)
+            ctx.save_for_forward(operand)
+            y = run(op, x, operand)
+        # One order is copied, since it may change before the backward pass. Saving it instead
+        # would fail at every write, even DistributedDataParallel's of equal values.
+        elif run is tensors.run and not op.checks:
+            y, ctx.kept = execute(tensors.library, op.keeping, x, operand, None)
+        else:
+            y = run(op, x, operand)
+            ctx.kept = operand.clone() if ctx.needs_input_grad[0] else operand
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if (adjoint := ctx.op.adjoint()) is None:
+        if (adjoint := ctx.op.adjoint(getattr(ctx, "shape", ()))) is None:
             return gradient, gradient, None, None, None
-        return ctx.derive(adjoint, gradient, ctx.indices), None, None, None, None
+        return ctx.derive(adjoint, gradient, _indices(ctx)), None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, of_operand: Tensor | None, *_: None) -> Any:
+        operand = of_operand if ctx.op.operand == "addend" else _indices(ctx)
         # Otherwise a jvp around this one would see a constant.
         with internals.forward_mode_enabled():
-            return ctx.derive(ctx.op, tangent, of_operand if ctx.indices is None else ctx.indices)
+            return ctx.derive(ctx.op, tangent, operand)
+
+
+def _indices(ctx: Any) -> Any:
+    return ctx.saved_tensors[0] if hasattr(ctx, "shape") else getattr(ctx, "kept", None)
 
 
 differentiably = internals.single_level_apply(Reorder)
@@ -89,21 +105,30 @@ def linear_operator(kind: type[Op], schema: str, *tags: torch.Tag) -> None:
         with internals.within_operator():
             return differentiably(x, operand, op, partial(_below_autograd, modes, derive), derive)
 
-    def batched(_info: object, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    def batched(info: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
         op, operand, name = parsed(rest)
         x = x[None] if dims[0] is None else x.movedim(dims[0], 0)
-        if kind.operand == "addend":
+        is_one_order = isinstance(op, ByBuffer) and operand.ndim == 1 and dims[1] is None
+        if kind.operand and not is_one_order:
             operand = operand[None] if dims[1] is None else operand.movedim(dims[1], 0)
+            if isinstance(op, ByIndices):
+                return _stacked(op, x, operand, info.batch_size), 0
             x, operand = torch.broadcast_tensors(x, operand)
-        elif kind.operand and dims[1] is not None:  # an ensemble: each member has its own indices
-            members = enumerate(operand.unbind(dims[1]))
-            return torch.stack([call_operator(op, x[m % len(x)], own) for m, own in members]), 0
         return call_operator(op.batched(x.ndim - 1), x, operand, name), 0
 
     _LIBRARY.impl(defined, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(defined, differentiated, "Autograd")
     torch.library.register_fake(f"cuperm::{defined}", fake, lib=_LIBRARY)
     torch.library.register_vmap(f"cuperm::{defined}", batched, lib=_LIBRARY)
+
+
+def _stacked(op: ByIndices, x: Tensor, indices: Tensor, count: int) -> Tensor:
+    """One call for a stack of each array, of which one may hold a single member for all."""
+    frame = op.frame(tuple(x.shape[1:]), tuple(indices.shape[1:]))
+    x, indices = x.reshape(x.shape[0], *frame.x), indices.reshape(indices.shape[0], *frame.indices)
+    if not isinstance(op, Take):  # which broadcasts x itself, and so sums its gradient as it goes
+        x = x.expand(count, *frame.x)
+    return call_operator(op.stacked(frame, count), x, indices).reshape(count, *frame.result)
 
 
 def _below_autograd(modes: internals.GradModes, way: Way, *call: Any) -> Tensor:

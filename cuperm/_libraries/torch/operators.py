@@ -18,17 +18,22 @@ from cuperm._libraries.torch.linear import call_operator, linear_operator
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.finishes import Add
-from cuperm._ops.lookups import AlongAxis, ByBuffer, ByChecked, ByMap, ByOrder
+from cuperm._ops.given import ByBuffer, ByChecked, ByIndices, CheckedTake, Take, TakeAdjoint
+from cuperm._ops.lookups import AlongAxis, ByMap, ByOrder
 from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
+
+_WAITS = torch.Tag.cudagraph_unsafe
+_TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
 linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
 linear_operator(ByBuffer, "permute_by_buffer(Tensor x, Tensor indices, int axis, bool inverse)")
 linear_operator(
-    ByChecked,
-    "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)",
-    torch.Tag.cudagraph_unsafe,  # a replay would skip the host's check
+    ByChecked, "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)", _WAITS
 )
+linear_operator(Take, f"take(Tensor x, {_TAKING})")
+linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
+linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
 linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
 linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
 linear_operator(Add, "add(Tensor a, Tensor b)")
@@ -62,15 +67,28 @@ def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
 
 
 def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
-    if isinstance(op, AlongAxis):
-        if is_dtensor(operand):
-            operand = operand.full_tensor()
-        if is_dtensor(x):
-            return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
+    if isinstance(op, ByIndices):
+        operand = _readable(op, x, operand)
+    if isinstance(op, AlongAxis) and is_dtensor(x):
+        return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
     if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
+        if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
+            operand = operand.long()
         y: Tensor = op.eager(primitives, x, operand)
         return y
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
+
+
+def _readable(op: ByIndices, x: Tensor, indices: Any) -> Any:
+    checks.check_indices(indices, x, op.name)
+    if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
+        raise TypeError(
+            "take, take_along_axis and a permute with an order for each row do not take DTensors; "
+            "apply them to what to_local() or full_tensor() gives"
+        )
+    indices = indices.full_tensor() if is_dtensor(indices) else indices
+    # A compiler may capture an unchecked call, but knows to keep this copy out of its graph.
+    return indices if op.checks or indices.device == x.device else indices.to(x.device)
 
 
 def _name_of(order: Order) -> str:

@@ -17,11 +17,11 @@ from cuperm._libraries.torch.internals import (
     unwrapped,
 )
 from cuperm._libraries.torch.linear import differentiably
-from cuperm._libraries.torch.tensors import checked_buffer, explain, run
-from cuperm._ops.lookups import ByBuffer, ByChecked
+from cuperm._libraries.torch.tensors import explain, run, uploaded
+from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
 
-__all__ = ["apply", "explain", "plain_indices"]
+__all__ = ["apply", "explain"]
 
 
 def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
@@ -31,6 +31,8 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         or (op.operand and type(operand) not in PLAIN_TYPES)
         or (out is not None and type(out) not in PLAIN_TYPES)
     ):
+        if isinstance(op, ByIndices) and not isinstance(operand, Tensor):
+            return _apply_converted(op, x, operand, out)
         return operators.apply(op, x, operand, out)
     if (
         x.requires_grad
@@ -41,7 +43,11 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
             return differentiably(unwrapped(x), operand, op, run, _derive)
         operators.refuse_gradient(x, operand, out)
     if out is None:
-        return execute(tensors.library, op, x, operand, None)
+        return (
+            execute(tensors.library, op, x, operand, None)
+            if op.shape is None
+            else run(op, x, operand)
+        )
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
     execute(tensors.library, op, x, operand, out)
@@ -54,12 +60,15 @@ def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
     return (operators.apply if is_watched else apply)(op, gradient, operand, None)
 
 
-def plain_indices(indices: Any, x: Tensor) -> tuple[type[ByBuffer], Tensor]:
-    """To a tracer they are data, and the traced program may be given others."""
+def _apply_converted(op: ByIndices, x: Tensor, indices: Any, out: Tensor | None) -> Any:
     if not is_dynamo_compiling():
-        if not isinstance(indices, Tensor) or is_plain(indices):
-            return ByBuffer, checked_buffer(indices, x)
-    elif isinstance(indices, (list, tuple, range)):
-        indices = [i if type(i) is int else checked_integer(i, "an index") for i in indices]
-        return ByChecked, torch.tensor(indices, dtype=torch.int64, device="cpu")
-    return ByChecked, torch.as_tensor(indices)
+        return apply(op.unchecked, x, uploaded(op, x, indices), out)
+    if isinstance(indices, (list, tuple, range)):
+        indices = torch.tensor(_integers(indices), dtype=torch.int64, device="cpu")
+    return operators.apply(op, x, torch.as_tensor(indices), out)
+
+
+def _integers(nested: Any) -> Any:
+    if isinstance(nested, (list, tuple, range)):
+        return [each if type(each) is int else _integers(each) for each in nested]
+    return checked_integer(nested, "an index")

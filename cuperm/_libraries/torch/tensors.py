@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from cuperm._indices.checked import checked_for_one_call
+from cuperm._indices.given import stored_part
 from cuperm._launch import call
 from cuperm._launch.call import execute
-from cuperm._launch.protocols import IRREGULAR, Device, Library, Signature
+from cuperm._launch.protocols import IRREGULAR, Device, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch import checks, internals, primitives
 from cuperm._libraries.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_pointer, read_tensor
 from cuperm._ops import rules
-from cuperm._ops.lookups import ByBuffer, ByChecked
+from cuperm._ops.given import ByBuffer, ByIndices
 from cuperm._ops.op import Op
 
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
@@ -59,18 +59,27 @@ class TorchLibrary(Library):
     def has_kernels(self, x: Tensor) -> bool:
         return x.is_cuda and not torch.version.hip
 
-    def is_regular(self, op: Op, x: Signature, operand: Signature | None) -> bool:
-        if op.operand != "indices" or not operand:
-            return True
-        return (operand.strides, operand.dtype, operand.device) == ((1,), torch.int64, x.device)
-
     def irregular(self, op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
+        if op.keeps:
+            return execute(self, ByBuffer(*op.settings), x, operand, None), operand.clone()
+        if isinstance(op, ByIndices):
+            op, operand = self._with_indices_in_place(op, x, operand)
         x, operand = _regular(op, x, operand, out)
         if not self.has_kernels(x):
             return _without_kernels(op, x, operand, out)
         if out is not None and (out.is_conj() or out.is_neg()):
             return _copied(execute(self, op, x, operand, None), out)
         return execute(self, op, x, operand, out)
+
+    def _with_indices_in_place(
+        self, op: ByIndices, x: Tensor, indices: Tensor
+    ) -> tuple[Op, Tensor]:
+        checks.check_tensor(indices, op.name)
+        if indices.is_meta:  # there is nothing to check
+            return op.unchecked, indices
+        if rules.are_indices_for(x, indices) and (self.has_kernels(x) or not op.checks):
+            return op, indices
+        return op.unchecked, uploaded(op, x, indices)
 
     def stride_unit(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
@@ -96,9 +105,7 @@ library = TorchLibrary()
 
 
 def run(op: Op, x: Tensor, operand: Any) -> Any:
-    if type(op) is ByChecked:
-        op, operand = ByBuffer(*op.settings), checked_buffer(operand, x)
-    return execute(library, op, x, operand, None)
+    return execute(library, op, x, operand, None if op.shape is None else x.new_empty(op.shape))
 
 
 def explain(op: Op, x: Tensor) -> str:
@@ -110,9 +117,8 @@ def explain(op: Op, x: Tensor) -> str:
 
 def _without_kernels(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
     dtype = x.dtype
-    if op.operand == "indices":  # as the kernels do, to stay in bounds
-        n = len(operand)
-        operand = torch.where(operand < 0, operand + n, operand).clamp(0, n - 1)
+    if isinstance(op, ByBuffer):
+        operand = op.in_bounds(primitives, x, operand)
     # torch adds no wide unsigned types, but signed ones wrap to the same bits.
     if not (op.sums and (dtype.is_floating_point or dtype.is_complex)):
         x, operand = raw(x), raw(operand) if op.operand == "addend" else operand
@@ -133,10 +139,8 @@ def _regular(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[Tenso
     checks.checked_result(op, x, operand, out)
     if out is not None:
         checks.check_storage(out, "out")
-    if op.operand == "indices":
-        dense = torch.empty(operand.shape, dtype=torch.int64, device=x.device)
-        operand = dense.copy_(_materialized(operand, "the buffer of indices"))
-    return _materialized(x, "x"), _materialized(operand, "b") if op.operand else None
+    name = op.name if isinstance(op, ByIndices) else "b"
+    return _materialized(x, "x"), _materialized(operand, name) if op.operand else None
 
 
 def _materialized(x: Tensor, name: str) -> Tensor:
@@ -146,9 +150,15 @@ def _materialized(x: Tensor, name: str) -> Tensor:
     return x.resolve_conj().resolve_neg()
 
 
-def checked_buffer(indices: object, x: Tensor) -> Tensor:
-    checked = checked_for_one_call(indices, x.is_cuda and torch.cuda.is_current_stream_capturing())
-    return torch.from_numpy(checked).to(x.device, non_blocking=True)
+def uploaded(op: ByIndices, x: Tensor, indices: object) -> Tensor:
+    """Indices from anywhere on x's device, for `op.unchecked`."""
+    # Before they are read: if they are on a GPU, that alone would ruin the capture.
+    rules.refuse_upload(x.is_cuda and torch.cuda.is_current_stream_capturing())
+    values = op.through_host(x, indices)
+    if 0 in values.strides and values.size:
+        stored = torch.from_numpy(values[stored_part(values.strides)].copy())
+        return stored.to(x.device, non_blocking=True).expand(values.shape)
+    return torch.from_numpy(values.copy()).to(x.device, non_blocking=True)
 
 
 def raw(x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Plans and tables for kernels/accumulate.cu. The constants were measured on an H100."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,63 +16,102 @@ from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import Plan
 
-THREADS = 256
 OF_PARTIALS = 2**31  # as in the kernel
 
 
-def _shared_rows(problem: Problem) -> int:
-    """That one thread adds up, for one read of its list."""
+class Tuning(NamedTuple):
+    rows: int  # words that one thread adds up, for one read of its list
+    batch: int = 4  # entries whose loads are in flight at once
+    threads: int = 256
+    is_within: bool = False  # those words are in one slice, rather than in several rows
+
+
+def _tuning(problem: Problem, source: "Source") -> Tuning:
+    words, is_sorted = problem.slice_bytes // problem.word, not source.units_at
+    # Where most lists have one term or none, only more words for a thread keep loads in flight.
+    if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
+        return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
     is_coalesced = problem.slice_bytes >= SECTOR or (problem.mapping and problem.mapping.is_local)
     if problem.word == SLOT or not is_coalesced:  # scattered reads of more rows would flush L1
-        return 1
-    return 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
+        return Tuning(1, 2 if is_sorted and problem.word == SLOT else 4)
+    rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
+    return Tuning(rows, is_within=words >= 2 * WARP)
 
 
-def plans(problem: Problem, gpu: Gpu) -> tuple[list[tuple[Plan, int]], Plan, int]:
-    """Each level's launch and its offset in the scratch memory; the result's; and that memory."""
-    assert problem.mapping
-    word, lists, shared = problem.word, Lists.of(problem), _shared_rows(problem)
+class Source(NamedTuple):
+    """Where the lists are, as far as a launch needs to know."""
+
+    entry_bits: int
+    lists: int  # that give the result, for each row
+    levels: tuple[tuple[int, int], ...]  # how many lists each has, and what the kernel calls it
+    units_at: int = 0
+    y_step: int = 0  # if a list says which place of the result it gives
+
+    @classmethod
+    def of_table(cls, table: "Lists", counts: tuple[int, ...]) -> "Source":
+        firsts = accumulate(counts, initial=table.size)
+        levels = tuple(zip(counts, firsts, strict=False))
+        return cls(table.entry_bits, table.size, levels, table.units_at)
+
+
+def plans(problem: Problem, gpu: Gpu, source: Source) -> tuple[list[tuple[Plan, int]], Plan, int]:
+    """Each level's launch and its offset in the scratch memory; the result's; and that memory.
+
+    If groups of rows have lists of their own, the problem's z counts the groups.
+    """
+    word, tuned = problem.word, _tuning(problem, source)
+    partials = sum(count for count, _ in source.levels)
     inner = [Axis(problem.slice_bytes // word, word, word)] if problem.slice_bytes > word else []
     walked, position = problem.walk(*inner)
+    group_steps = [axis.z_stride for axis in walked]
     # The partial sums lie as the result does, with their own number in place of its lists.
     axes, nbytes = [], total_bytes(problem)
     for at, axis in enumerate(walked):
-        axes.append(replace(axis, z_stride=nbytes if lists.partials else 0))
-        nbytes *= lists.partials if at == position else axis.extent
+        axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
+        nbytes *= partials if at == position else axis.extent
     z_step = axes[position].z_stride
-    axes[position] = replace(axes[position], z_stride=0)
+    axes[position] = Axis(source.lists, 0, 0 if source.y_step else axes[position].y_stride)
+    others = (a for a in range(len(inner), len(axes)) if a != position)
+    along = 0 if tuned.is_within else next(others)
 
     def plan(axes: list[Axis], first: int, reason: str) -> Plan:
-        is_long = inner and inner[0].extent >= 2 * WARP
-        along = 0 if is_long else next(a for a in range(len(inner), len(axes)) if a != position)
-        rows = shared if gpu.has_spare(prod(axis.extent for axis in axes), shared) else 1
-        axes[along], rows, spread = arguments.spread(axes[along], rows, 8 if is_long else 1)
+        has_spare = gpu.has_spare(prod(axis.extent for axis in axes), tuned.rows)
+        rows = tuned.rows if has_spare and not group_steps[along] else 1
+        axes[along], rows, spread = arguments.spread(axes[along], rows, 8 if tuned.is_within else 1)
         threads = prod(axis.extent for axis in axes)
-        bits = arguments.integer_bits(max(threads, lists.units_at), *problem.spans, (0, nbytes))
-        fields = [threads, problem.permuted.x_stride, z_step, first, lists.units_at]
+        bits = arguments.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
+        fields = [threads, problem.permuted.x_stride, z_step, first, source.units_at]
+        fields += [*arguments.axes(axes, bits), *spread, source.y_step, *group_steps]
         return Plan(
             family="accumulate",
             reason=reason,
             word=word,
             constants=(
-                *(problem.finish, f"u{lists.entry_bits}", lists.partials > 0),
-                *(f"i{bits}", len(axes), position, along, rows, first > 0),
+                *(problem.finish, f"u{source.entry_bits}", bool(source.levels)),
+                *(
+                    f"i{bits}",
+                    len(axes),
+                    position,
+                    along,
+                    rows,
+                    first > 0,
+                    4 if first else tuned.batch,
+                ),
             ),
-            grid=(ceil_div(threads, THREADS), 1),
-            block=(THREADS, 1),
+            grid=(ceil_div(threads, tuned.threads), 1),
+            block=(tuned.threads, 1),
             shared_bytes=0,
-            shape=arguments.packed(bits, [*fields, *arguments.axes(axes, bits), *spread]),
-            tables=lists,
+            shape=arguments.packed(bits, fields),
         )
 
     levels, made = [], 0
-    for count in problem.mapping.levels:
+    for count, first in source.levels:
         into_scratch = [replace(axis, y_stride=axis.z_stride) for axis in axes]
         into_scratch[position] = Axis(count, 0, z_step)
-        reason = f"long sums are cut into {count:,} pieces"
-        levels.append((plan(into_scratch, lists.size + made, reason), made * z_step))
+        reason = f"long sums are cut into up to {count:,} pieces"
+        levels.append((plan(into_scratch, first, reason), made * z_step))
         made += count
-    return levels, plan(axes, 0, "indices repeat, and rows are not staged"), nbytes
+    return levels, plan(axes, 0, "indices may repeat, and rows are not staged"), nbytes
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,19 @@ from cuperm._planning.program import Plan
 THREADS = 256
 
 
-def plan(problem: Problem, gpu: Gpu, reason: str, *, may_pack: bool = True) -> Plan:
+def plan(
+    problem: Problem, gpu: Gpu, reason: str, *, may_pack: bool = True, may_keep: bool = False
+) -> Plan:
+    """With `may_keep`, it also copies given indices if there is a thread for each."""
     word = problem.word
     axes, position = problem.walk()
     pack = 1
     # While a word a thread does not fill the GPU, that has the shortest latency.
     is_tiny = problem.rows * problem.row_bytes // word <= gpu.multiprocessors * THREADS
     if problem.slice_bytes > word:
-        axes, position = problem.walk(Axis(problem.slice_bytes // word, word, word, word))
-    elif problem.permuted.y_stride == word and may_pack and not is_tiny:
+        inner = Axis(problem.slice_bytes // word, word, word, word * problem.adds)
+        axes, position = problem.walk(inner)
+    elif problem.permuted.y_stride == word and may_pack and not (is_tiny or problem.scatters):
         strides = (axis.y_stride for axis in problem.batch)
         pack = gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) // word
         axes = (Axis(axes[0].extent // pack, 0, pack * word), *axes[1:])
@@ -27,15 +31,17 @@ def plan(problem: Problem, gpu: Gpu, reason: str, *, may_pack: bool = True) -> P
     # On a full GPU, narrow words need several loads in flight in each thread.
     items = 4 if pack * word < SLOT and pack <= 2 and packs > gpu.multiprocessors * 2048 else 1
     threads = THREADS // 2 if is_tiny else THREADS
-    bits = arguments.integer_bits(packs, *problem.spans)
-    fields = [packs, problem.permuted.x_stride, *arguments.axes(axes, bits)]
+    bits = arguments.integer_bits(packs, *problem.spans, (0, problem.x_extent))
+    fields = [packs, problem.index_stride, *arguments.axes(axes, bits)]
+    keeps = may_keep and pack == items == 1
     return Plan(
         family="gather",
         reason=reason,
         word=word,
-        constants=(problem.finish, f"i{bits}", len(axes), position, pack, items),
+        constants=(problem.finish, f"i{bits}", len(axes), position, pack, items, *[True] * keeps),
         grid=(ceil_div(packs, threads * items), 1),
         block=(threads, 1),
         shared_bytes=0,
         shape=arguments.packed(bits, fields),
+        keeps=keeps,
     )

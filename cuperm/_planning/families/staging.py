@@ -51,12 +51,19 @@ def _slack(problem: Problem) -> int:
 
 
 class Staging:
-    """Tiles of so many rows, each for a block of this shape."""
+    """Tiles of so many rows, each for a block of this shape. It may stage a `piece` of a row."""
 
-    def __init__(self, problem: Problem, rows: int, block: tuple[int, int], band_rows: int = 1):
+    def __init__(
+        self,
+        problem: Problem,
+        rows: int,
+        block: tuple[int, int],
+        band_rows: int = 1,
+        piece: int = 0,
+    ):
         word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
         apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
-        run_slots = ceil_div(slack + (rows if is_dense else 1) * row_bytes, SLOT)
+        run_slots = ceil_div(slack + (piece or (rows if is_dense else 1) * row_bytes), SLOT)
         self.block = block
         self.tile = (
             *block,
@@ -67,10 +74,10 @@ class Staging:
             *arguments.divisor(problem.slice_bytes // word, 32),
             row_bytes // word,
         )
-        first = Axis(ceil_div(axis.extent, rows), rows * axis.x_stride, rows * axis.y_stride)
+        first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
         self.tiles = (first, *problem.batch[1:])
         self.blocks = prod(each.extent for each in self.tiles)
-        self.shared_bytes = round_up(slack + (rows - 1) * apart + row_bytes, SLOT)
+        self.shared_bytes = round_up(slack + (rows - 1) * apart + (piece or row_bytes), SLOT)
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
         self._batch = (axis.extent, axis.x_stride, axis.y_stride, *problem.spans[0])
 

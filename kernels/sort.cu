@@ -1,0 +1,174 @@
+// Sorts given indices for the sums of a backward pass, which then read them as sorted.cuh says.
+//
+// An item is an index, its key, above the number of its place. A group's items start in the order
+// of their places, and a stable radix sort of the keys keeps that order among equal ones, which is
+// what makes the sums the same on every run. An index that gives zero has the size as its key.
+//
+// A block sorts whole groups on the chip if they fit in its tile. Longer ones take two launches for
+// each digit: blocks count the digits in their shares, and then each deals its share out.
+#include "axes.cuh"
+#include "lookups.cuh"
+#include "ptx.cuh"
+#include "scan.cuh"
+
+constexpr int BITS = 8, DIGITS = 1 << BITS;
+
+enum Step { WHOLE, COUNT, DEAL };
+
+// The axes are those of the places and then of the groups, and their x is the indices.
+template <class Arguments, class Int, int RANK>
+struct SortShape : Arguments {
+  Int items;
+  Divisor<Int> places;  // in a group
+  Divisor<Int> blocks;  // for a group, unless it is sorted whole
+  Int share;            // of the items, for a block
+  Int place_bits, key_bits;
+  Int first_bit, end_bit;  // of what this launch sorts by
+  Axis<Int> axes[RANK];
+};
+
+// A warp has ITEMS rounds of neighbouring items. This is the place in the tile of a thread's first.
+template <int ITEMS>
+__device__ __forceinline__ int first_item() {
+  return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
+}
+
+template <class Item, int ITEMS>
+struct Sorter {
+  u32* totals = (u32*)shared_memory();
+  u32* starts = totals + WARP;    // of each digit's run in the tile
+  u32* shifts = starts + DIGITS;  // from there to its place in the group
+  u32* counts = shifts + DIGITS;  // for each warp and digit
+  Item* tile = (Item*)(counts + blockDim.x / WARP * DIGITS);
+
+  struct Run {
+    u32 start, length;
+  };
+
+  // Writes the items to the tile in the order of a digit. Gives the run of this thread's number.
+  __device__ __forceinline__ Run sort(const Item (&items)[ITEMS], int bit) const {
+    const int lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
+    u32* own = counts + threadIdx.x / WARP * DIGITS;
+    for (int digit = lane; digit < DIGITS; digit += WARP) own[digit] = 0;
+    u32 ranks[ITEMS];
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) {
+      const u32 digit = (items[k] >> bit) % DIGITS, alike = lanes_alike<BITS>(digit);
+      __syncwarp();
+      ranks[k] = own[digit] + __popc(alike & ((1u << lane) - 1));
+      __syncwarp();
+      if (alike >> lane == 1) own[digit] = ranks[k] + 1;
+    }
+    __syncthreads();
+
+    // Each warp's count becomes the number of items before its own.
+    Run run = {};
+    if (threadIdx.x < DIGITS) {
+#pragma unroll 8
+      for (int w = 0; w < warps; ++w) {
+        const u32 count = counts[w * DIGITS + threadIdx.x];
+        counts[w * DIGITS + threadIdx.x] = run.length;
+        run.length += count;
+      }
+    }
+    run.start = sum_before(run.length, totals);
+    if (threadIdx.x < DIGITS) starts[threadIdx.x] = run.start;
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) {
+      const u32 digit = (items[k] >> bit) % DIGITS;
+      tile[starts[digit] + own[digit] + ranks[k]] = items[k];
+    }
+    return run;
+  }
+};
+
+// x holds the indices for the first digit, and items for the others. A block has at least DIGITS
+// threads, and `counts` has DIGITS words for each block.
+template <class Item, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
+__global__ void __launch_bounds__(1024, 1)
+    sort(const char* x, char* y, const void*,
+         const SortShape<typename Lookup::Arguments, Int, RANK> shape, u32* counts) {
+  const Sorter<Item, ITEMS> sorter;
+  const int thread = threadIdx.x, threads = blockDim.x, bit = shape.first_bit;
+  const Int group = STEP == WHOLE ? 0 : shape.blocks.quotient(blockIdx.x);
+  const Int block = blockIdx.x - group * shape.blocks.value;
+  const Int origin = group * shape.places.value, begin = block * shape.share;
+  const int count = min(shape.share, (STEP == WHOLE ? shape.items : shape.places.value) - begin);
+
+  // Spare items have every bit set, and so stay last.
+  Item items[ITEMS];
+  const auto load = [&](int done) {
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) {
+      const int at = done + first_item<ITEMS>() + k * WARP;
+      const Int number = begin + min(at, count - 1);
+      if constexpr (Lookup::IS_GIVEN) {
+        const i64 index =
+            Lookup::template at<Int>(x + locate(origin + number, shape.axes).x, 0, shape);
+        // Above the key stands the group's number in the tile.
+        const Int in_tile = STEP == WHOLE ? shape.places.quotient(at) : 0;
+        const Item key = (Item)in_tile << shape.key_bits | (index < 0 ? shape.size : index);
+        items[k] = key << shape.place_bits | (STEP == WHOLE ? shape.places.remainder(at) : number);
+      } else {
+        items[k] = __ldg((const Item*)x + origin + number);
+      }
+      if (at >= count) items[k] = ~Item{};
+    }
+  };
+
+  if constexpr (STEP == WHOLE) {
+    load(0);
+#pragma unroll 1
+    for (int by = bit; by < shape.end_bit; by += BITS) {
+      sorter.sort(items, by);
+      __syncthreads();
+#pragma unroll
+      for (int k = 0; k < ITEMS; ++k) items[k] = sorter.tile[first_item<ITEMS>() + k * WARP];
+    }
+    const Item kept = ~Item{} >> (8 * sizeof(Item) - shape.key_bits - shape.place_bits);
+#pragma unroll
+    for (int k = 0, at = first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
+      if (at < count) ((Item*)y)[begin + at] = items[k] & kept;
+    }
+  } else if constexpr (STEP == COUNT) {
+    if (thread < DIGITS) sorter.counts[thread] = 0;
+    __syncthreads();
+#pragma unroll 1
+    for (int done = 0; done < count; done += ITEMS * threads) {
+      load(done);
+#pragma unroll
+      for (int k = 0; k < ITEMS; ++k) {
+        if (done + first_item<ITEMS>() + k * WARP < count)
+          atomicAdd(sorter.counts + (items[k] >> bit) % DIGITS, 1);
+      }
+    }
+    __syncthreads();
+    if (thread < DIGITS) counts[(i64)blockIdx.x * DIGITS + thread] = sorter.counts[thread];
+  } else {
+    load(0);
+    // Where this block's next item goes whose digit is this thread's number
+    u32 next = 0, in_group = 0;
+    if (thread < DIGITS) {
+#pragma unroll 16
+      for (Int other = 0; other < shape.blocks.value; ++other) {
+        const u32 theirs = __ldg(counts + (i64)(blockIdx.x - block + other) * DIGITS + thread);
+        in_group += theirs;
+        if (other < block) next += theirs;
+      }
+    }
+    next += sum_before(in_group, sorter.totals);
+#pragma unroll 1
+    for (int done = 0; done < count; done += ITEMS * threads) {
+      const auto run = sorter.sort(items, bit);
+      if (thread < DIGITS) sorter.shifts[thread] = next - run.start;
+      next += run.length;
+      if (done + ITEMS * threads < count) load(done + ITEMS * threads);
+      __syncthreads();
+      for (int at = thread; at < min(ITEMS * threads, count - done); at += threads) {
+        const Item item = sorter.tile[at];
+        ((Item*)y)[origin + (u32)(at + sorter.shifts[(item >> bit) % DIGITS])] = item;
+      }
+    }
+  }
+}

@@ -1,0 +1,105 @@
+"""Tables for long rows that are built on the device, against NumPy's.
+
+Atomics choose the order of the runs and of the words in them, so the bytes may differ. What a table
+stands for may not, nor what its speed depends on.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from cuperm._commands.check.given_case import GivenCase
+from cuperm._launch.binding import bind
+from cuperm._libraries.torch import tensors
+from cuperm._planning.families import builders, cluster, passes
+from cuperm._planning.families.reading import Reading
+from cuperm._planning.program import Program, X, Y
+from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100
+from tests.test_given import WILD
+
+pytestmark = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu), "simulated"], indirect=True
+)
+
+
+def built(tables, targets, device):
+    plan, nbytes = builders.plan(tables)
+    launch = Reading("Permuting", "i64", 8, len(targets)).launch(plan, X, Y)
+    arrays = torch.tensor(targets, device=device), torch.zeros(nbytes, device=device).byte()
+    (*_, index, x, _), (*_, y, _) = map(tensors.library.describe, arrays)
+    op = GivenCase((1,), 1).op()
+    run, sizes = bind(Program((launch,)), op, tensors.library, tensors.library.device(index), True)
+    run(sizes, 0, x, y, 0, 0)
+    return arrays[1].cpu().numpy()
+
+
+def planned(device, word, length, small):
+    gpu, length = (H100, length) if device == "cuda" else (small, 21_003 // word)
+    case = GivenCase((1000, length), word, given=(length,))
+    return case.program(gpu).launches[-1].plan.tables
+
+
+def sections(table, starts, *dtypes):
+    ends = (*starts[1:], len(table))
+    return [table[a:b].view(dtype) for a, b, dtype in zip(starts, ends, dtypes, strict=True)]
+
+
+def exchanged(tables, table):
+    """The source of each word of y; the bank of each word that is sent; the receivers' bytes."""
+    takes, sends, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
+    pack, addresses = 16 // tables.word, addresses[: tables.blocks * tables.pieces * tables.packs]
+    sends = (
+        sends[: len(addresses) * pack] if pack > 1 else addresses % cluster.RECEIVER // cluster.SEND
+    )
+    sent = np.flatnonzero(addresses != cluster.NOWHERE)
+    sends = sends.reshape(-1, pack)[sent].astype(np.int64)
+    sender, piece = np.divmod(sent // tables.packs, tables.pieces)
+    inboxes = np.full((tables.blocks, tables.inbox_bytes // 16, pack), -1)
+    landed = addresses[sent] // cluster.RECEIVER, addresses[sent] % cluster.SEND // 16
+    inboxes[landed] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
+    receivers = np.arange(tables.length) // tables.chunk
+    sources = inboxes.reshape(tables.blocks, -1)[receivers, takes[: tables.length]]
+    return sources, sends * tables.word // 4 % 32, totals
+
+
+def dealt(tables, table):
+    """The source of each word of y, and the marks."""
+    takes, sends, marks, firsts, shifts = sections(
+        table, tables.starts, "u2", "u2", "u1", "i4", "i4"
+    )
+    slots, span = np.arange(tables.length), passes.HAND * 32
+    starts_run = np.unpackbits(marks, bitorder="little")[: tables.chunks * tables.chunk]
+    runs = firsts[slots // span] + starts_run.reshape(-1, span).cumsum(1, np.int64).ravel()[slots]
+    sends = sends[: len(starts_run)].reshape(-1, 32, passes.HAND).swapaxes(1, 2).ravel()
+    origins, between = slots - slots % tables.chunk, np.full(tables.length, -1)
+    between[slots - origins + shifts[runs]] = origins + sends[slots]
+    return between[origins + takes[slots]], starts_run
+
+
+@pytest.mark.parametrize("kind", ["random", "nearly roll"])
+@pytest.mark.parametrize(
+    ("word", "length", "small", "decoded"),
+    [
+        *((word, 600_001 // word, CRAMPED_CLUSTERS, exchanged) for word in (1, 2, 4, 8, 16)),
+        *((word, 3_000_001, CRAMPED, dealt) for word in (1, 4)),
+    ],
+)
+def test_the_device_builds_what_numpy_does(device, word, length, small, decoded, kind):
+    tables = planned(device, word, length, small)
+    indices = GivenCase((tables.length,), word, perm=kind).indices()
+    ours = decoded(tables, built(tables, indices.argsort(), device))
+    assert np.array_equal(ours[0], indices)
+    for got, wanted in zip(ours, decoded(tables, tables.build(indices)), strict=True):
+        assert np.array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("wild", [WILD, [0], [5, -5]], ids=len)
+def test_an_exchange_never_overfills_an_inbox(device, wild):
+    tables = planned(device, 4, 150_001, CRAMPED_CLUSTERS)
+    table = built(tables, np.resize(wild, tables.length), device)
+    takes, _, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
+    sent = addresses[addresses != cluster.NOWHERE]
+    assert np.array_equal(
+        16 * np.bincount(sent // cluster.RECEIVER, minlength=tables.blocks), totals
+    )
+    assert max(4 * int(takes.max()), (sent % cluster.SEND).max()) < tables.inbox_bytes
