@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from click.testing import CliRunner
 import cli
 import cuperm
 from cuperm._commands import check, machine
-from cuperm._commands.bench import model
+from cuperm._commands.bench import experts, model
 from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
 
@@ -121,12 +122,12 @@ def test_run_takes_a_file(device, tmp_path):
 
 
 def test_a_full_check_prints_the_command_that_repeats_a_failure(monkeypatch):
-    monkeypatch.setattr(cuperm, "permute", lambda x, perm, axis, out=None: cuperm.copy(x, out=out))
+    monkeypatch.setattr(cuperm, "permute", lambda x, *_, out=None, **__: cuperm.copy(x, out=out))
     monkeypatch.setattr(check, "compile_for_hopper", lambda: 0)
     cases = json.loads(invoke("check --full --seed 7 --device cpu --json").stdout)["cases"]
     failed = [case for case in cases if not case["ok"]]
     assert len(cases) > 2000
-    assert all("one-off" in case["name"] for case in failed)
+    assert all(re.search("one-off|(permute|inverse) on axis", case["name"]) for case in failed)
     again = invoke(failed[-1]["repeat"].removeprefix("cuperm "))
     assert again.exit_code == 1
     assert all(failed[-1][key] in again.stdout for key in ("name", "mismatch", "repeat"))
@@ -164,6 +165,12 @@ def test_bench_on_the_gpu():
     result = invoke("bench --group views --peers none")
     assert result.exit_code == 0
     assert "in-place" in result.stdout
+
+
+def test_the_experts_steps_agree():
+    (case,) = experts.training_steps([], tokens=40, width=16, device="cpu")
+    assert case["ok"]
+    assert case["losses"]["cuperm"] == case["losses"]["torch"] > 0
 
 
 def test_the_training_steps_agree(monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench import model, overheads, peers
+from cuperm._commands.bench import experts, given, model, overheads, peers
 from cuperm._commands.bench.workloads import Workload, load_workloads
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._libraries.torch.tensors import raw
@@ -25,6 +25,7 @@ def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
     return [
         *((w.group, w.name, partial(measure, w, peer_names)) for w in load_workloads()),
         ("model", "training step", partial(model.training_step, peer_names)),
+        ("model", "experts", partial(experts.training_steps, peer_names)),
         ("calls", "host time", overheads.host_times),
         ("startup", "first calls", overheads.startup),
     ]
@@ -32,7 +33,7 @@ def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
 
 def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     torch.cuda.empty_cache()
-    x, rivals = workload.input(), peers.rivals(workload)
+    x, rivals = workload.input(), (given if workload.op == "given" else peers).rivals(workload)
     is_backward = workload.view == "grad"
     inputs = [x]
     if workload.group == "small":

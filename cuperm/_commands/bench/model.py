@@ -64,7 +64,7 @@ def training_step(
         torch.compiler.reset()
         steps["torch.compile"] = step_with(Indexing, True)
     results = {name: step() for name, step in steps.items()}
-    errors = {name: _largest_error(results["cuperm"], theirs) for name, theirs in results.items()}
+    errors = {name: largest_error(results["cuperm"], theirs) for name, theirs in results.items()}
     times = {name: device_time(step) for name, step in steps.items()}
     case = {
         "group": "model",
@@ -84,6 +84,6 @@ def _step(forward: Callable[[Tensor], Tensor], x: Tensor, weights: list[Any]) ->
     return [loss.detach(), *torch.autograd.grad(loss, [x, *weights])]
 
 
-def _largest_error(ours: list[Tensor], theirs: list[Tensor]) -> float:
+def largest_error(ours: list[Tensor], theirs: list[Tensor]) -> float:
     pairs = ((a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from itertools import cycle
+from itertools import cycle, starmap
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ def host_times() -> list[dict[str, Any]]:
             "transpose", lambda: cuperm.transpose(x), {"x.T.contiguous()": lambda: x.T.contiguous()}
         ),
         *_serving_host_times(),
+        *_given_host_times(),
         *_training_host_times(),
     ]
 
@@ -69,6 +70,35 @@ def _serving_host_times() -> Iterator[dict[str, Any]]:
     m = map_of("random 384", 512, np.random.default_rng(0))
     taken = torch.tensor(m.indices, device="cuda")
     yield host_case("IndexMap", lambda: m(x), {"index_select": lambda: x.index_select(1, taken)})
+
+
+def _given_host_times() -> Iterator[dict[str, Any]]:
+    rows, layer = random_tensor((6000, 512), torch.float32, "cuda", 0), Permute(range(512)).cuda()
+    order, x = layer.get_buffer("indices").copy_(torch.randperm(512)), rows[:8].clone()
+    sizes, drawn = (
+        Permutation.random(len(rows), seed=0).indices + 1,
+        order[torch.arange(6000) % 512],
+    )
+
+    def taking(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return cuperm.take(x, indices, 1, check=False)
+
+    calls: dict[str, tuple[Callable[..., Any], list[tuple[torch.Tensor, torch.Tensor]]]] = {
+        "take": (taking, [(x, order)]),
+        "take, new size": (taking, [(rows[:n], order) for n in sizes]),
+        "take, new count": (taking, [(x, drawn[:n]) for n in sizes]),
+        "permute, checked": (lambda x, order: cuperm.permute(x, order), [(x, order)]),
+        "Permute": (lambda x, _: layer(x), [(x, order)]),
+        "Permute, requires_grad": (lambda x, _: layer(x), [(x.clone().requires_grad_(), order)]),
+    }
+    for name, (call, inputs) in calls.items():
+        is_right = all(torch.equal(call(x, i), x.index_select(1, i)) for x, i in inputs)
+        work, rivals_work = (
+            starmap(each, cycle(inputs)).__next__
+            for each in (call, lambda x, indices: x.index_select(1, indices))
+        )
+        case = host_case(name, work, {"index_select": rivals_work})
+        yield case | {"ok": case["ok"] and is_right}
 
 
 def _training_host_times() -> Iterator[dict[str, Any]]:
@@ -142,6 +172,9 @@ def first_calls(cache: str) -> list[dict[str, Any]]:
         indices = perm.indices if isinstance(perm, Permutation) else perm
         return lambda: cuperm.permute(x, perm), lambda: x[:, torch.tensor(indices)]
 
+    def taking(x: torch.Tensor, indices: torch.Tensor) -> tuple[Work, Work]:
+        return lambda: cuperm.take(x, indices, 0, check=False), lambda: x[indices]
+
     def planning(n: int) -> tuple[Work, Work]:
         x, made = random_tensor((2**26 // n, n), torch.float32, "cuda", seed=0), []
 
@@ -185,6 +218,9 @@ def first_calls(cache: str) -> list[dict[str, Any]]:
     record("600 batch sizes", [permuting(rows[:batch], p) for batch in range(1, 601)])
     one_offs = [Permutation.random(n).indices for n in range(1000, 1300)]
     record("300 one-offs", [permuting(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
+    drawn = torch.randint(4096, (40_000,), device="cuda")
+    tokens = rows[:4096, :256].contiguous()
+    record("1000 counts of indices", [taking(tokens, drawn[:n]) for n in range(3, 40_000, 40)])
     for power in (17, 20, 26):
         record(f"make and plan 2^{power}", [planning(2**power)])
     for name, calls in zip(

@@ -30,6 +30,8 @@ class Workload:
     view: str = "dense"  # a name from views.py, or "inplace", or "grad" for the backward pass
     axes: list[int] | None = None
     take: str = ""  # a map's name from indices.py
+    per_row: bool = False  # of given indices
+    call: str = ""  # how they permute: "inverse", "checked" or "Permute"
 
     @property
     def itemsize(self) -> int:
@@ -52,7 +54,7 @@ def load_workloads() -> list[Workload]:
     workloads = []
     for each in (Workload(**fields) for fields in listed):
         workloads.append(each)
-        if each.take:
+        if each.take or (each.op == "given" and each.call != "checked"):
             workloads.append(replace(each, name=f"{each.name}-grad", view="grad"))
     return workloads + _lengths() + _random_axes()
 
