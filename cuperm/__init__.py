@@ -1,6 +1,7 @@
 """Reorder GPU arrays at the speed of a copy."""
 
 from cuperm._functions import add, copy, permute, take, take_along_axis, transpose
+from cuperm._fuse import fuse
 from cuperm._index_map import IndexMap
 from cuperm._permutation import Permutation
 
@@ -9,6 +10,7 @@ __all__ = [
     "Permutation",
     "add",
     "copy",
+    "fuse",
     "permute",
     "take",
     "take_along_axis",

@@ -7,15 +7,20 @@ MAX_CACHED = 1024
 
 
 class Cache(dict[Any, Any]):
-    __slots__ = ("__weakref__", "_ages")  # which keeps `get` as quick as a plain dictionary's
+    __slots__ = (
+        "__weakref__",
+        "_ages",
+        "_limit",
+    )  # which keeps `get` as quick as a plain dictionary's
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = 0) -> None:
+        self._limit = limit
         self._ages: deque[object] = deque()
 
     def add(self, key: object, value: Any) -> Any:
         """`key` is new. If another thread has just added it too, it is only forgotten sooner."""
         self[key] = value
         self._ages.append(key)
-        if len(self._ages) > MAX_CACHED:
+        if len(self._ages) > (self._limit or MAX_CACHED):
             self.pop(self._ages.popleft(), None)
         return value

@@ -1,6 +1,6 @@
 """What an operation asks of the planner. The two know nothing else of each other."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cuperm._indices.mapping import Mapping
 from cuperm._indices.structure import Structure
@@ -18,6 +18,17 @@ class Given(NamedTuple):
     keeps: bool = False  # they are also copied, for a backward pass
 
 
+class Outer(NamedTuple):
+    """A second axis that fixed indices concern.
+
+    It "picks" if the indices go on with one for each of its places. It has "sections" if each
+    place has its own indices for the first. In a sum, its "segments" are all terms of one row.
+    """
+
+    axis: int
+    kind: Literal["picks", "sections", "segments"]
+
+
 class Lookup(NamedTuple):
     """Along `axis`, y's place j comes from x's place indices[j]."""
 
@@ -26,6 +37,7 @@ class Lookup(NamedTuple):
     given: Given | None = None  # unless they are fixed
     inverse: bool = False  # of given indices, or of a map
     mapping: Mapping | None = None  # of fixed ones, unless they are a permutation
+    outer: Outer | None = None
 
 
 class Finish(NamedTuple):
@@ -33,6 +45,15 @@ class Finish(NamedTuple):
 
     addend: Layout | None
     number: str  # a type of kernels/finishes.cuh
+
+
+class Views(NamedTuple):
+    """What the lookup and the move are between, in place of x and y. y's is of a dense result."""
+
+    x: Layout
+    y: Layout
+    origin: int  # bytes from x's first element to its view's
+    is_dense: bool  # x's view, too, is of a C-contiguous array
 
 
 class Piece(NamedTuple):
@@ -45,3 +66,4 @@ class Piece(NamedTuple):
     y: Layout
     lookup: Lookup | None = None
     finish: Finish | None = None
+    views: Views | None = None

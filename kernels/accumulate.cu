@@ -116,9 +116,7 @@ __global__ void accumulate(const char* x, char* y, const void* given,
       totals[row].store((Sums*)to);
     } else if constexpr (BATCH ==
                          1) {  // the result is most of the traffic, and would flush the lists
-      Word word;
-      totals[row].store(&word);
-      __stcs((Word*)to, word);
+      __stcs((Word*)to, totals[row].rounded());
     } else {
       totals[row].store((Word*)to);
     }

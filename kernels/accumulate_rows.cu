@@ -15,10 +15,12 @@
 template <int RANK>
 struct AccumulateRowsShape {
   RowsShape<RANK> rows;
+  i64 segment_stride;
   Divisor<i32> row_words;
   i32 result_at, partials_at;  // in shared memory, in bytes
   i32 partial_words;           // for each row
-  i32 ahead, unused;           // blocks that run at once, if a tile is one row; otherwise 0
+  i32 ahead;                   // blocks that run at once, if a tile is one row; otherwise 0
+  Divisor<i32> segment_slots;
 };
 
 // cuperm/_planning/families/accumulate_rows.py describes the table.
@@ -76,8 +78,9 @@ struct Hand {
 // LEVELS: of partial sums.
 // PACK:   words in a store.
 // SLICES: an index selects more than one word.
+// SEGMENTS: a row of x lies in several aligned runs.
 template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int PACK,
-          bool SLICES>
+          bool SLICES, bool SEGMENTS = false>
 __global__ void __launch_bounds__(1024) accumulate_rows(const char* x, char* y, const void* given,
                                                         const AccumulateRowsShape<RANK> shape) {
   using Sums = Totals<Number, Word>;
@@ -115,7 +118,17 @@ __global__ void __launch_bounds__(1024) accumulate_rows(const char* x, char* y, 
     }
   };
 
-  load_tile<Word>(x, place.x, rows, staged, thread, tile, shape.rows);
+  if constexpr (SEGMENTS) {
+    for (int i = thread; i < rows * tile.run_slots.value; i += tile.width) {
+      const int row = tile.run_slots.quotient(i), slot = tile.run_slots.remainder(i);
+      const i64 run =
+          row * shape.rows.x_row_stride + shape.segment_slots.quotient(slot) * shape.segment_stride;
+      copy_async<16>(staged + row * tile.pitch + 16 * slot,
+                     x + place.x + run + 16 * shape.segment_slots.remainder(slot));
+    }
+  } else {
+    load_tile<Word>(x, place.x, rows, staged, thread, tile, shape.rows);
+  }
   // Few such blocks fit on an SM, so while they add, DRAM gets on with their successors' rows.
   if (shape.ahead && shape.ahead < gridDim.x - blockIdx.x) {
     const char* next = x + locate<i64>(blockIdx.x + shape.ahead, shape.rows.tiles).x;

@@ -18,6 +18,7 @@ alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PA
 struct Defaults {
   struct Arguments {};
   static constexpr bool IS_TABLE = false, IS_GIVEN = false, FILLS = false, SCATTERS = false;
+  static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false;
 };
 
 // What most lookups share: a table whose entries are all in bounds. Self says where it is.
@@ -62,6 +63,37 @@ struct RunTime : Checked<RunTime<Entry>, Entry> {
     return (const Entry*)given;
   }
 };
+
+// The two that follow also depend on a row's number. cuperm/_planning/families/rowed.py builds
+// them.
+template <class Entry>
+__device__ __forceinline__ i64 section_bytes(i64 length) {
+  return ((length + TABLE_PADDING) * sizeof(Entry) + 15) / 16 * 16;
+}
+
+// A table for each row.
+template <class Entry>
+struct Sectioned : RunTime<Entry> {
+  static constexpr bool HAS_SECTIONS = true;
+};
+
+// One table within the rows, and after it one that picks the row of x, or has -1. STACKS tells
+// rows.cu that a tile may have several rows.
+template <class Entry, bool STACKS_>
+struct Picked : RunTime<Entry> {
+  static constexpr bool PICKS = true, STACKS = STACKS_;
+
+  static __device__ __forceinline__ const i64* picks(const void* given, i64 length) {
+    return (const i64*)((const char*)given + section_bytes<Entry>(length));
+  }
+};
+
+template <class Lookup>
+__device__ __forceinline__ auto table_for(const void* given, i64 row, i64 length) {
+  const i64 skipped =
+      Lookup::HAS_SECTIONS ? row * section_bytes<typename Lookup::Index>(length) : 0;
+  return Lookup::table((const char*)given + skipped);
+}
 
 // A long table that is mostly -1, as a bit for each place and the other entries alone.
 // cuperm/_planning/families/sparse.py describes it.
@@ -151,16 +183,22 @@ using Undoing = Given<Entry, false, true>;
 // No axis is looked up.
 struct Identity : Defaults {};
 
-// The indices of one pack, out of `packs` along their axis. Given ones start `row` bytes in.
+// The indices of one pack, out of `packs` along their axis. `row` is where given ones start, in
+// bytes, or else the row's number.
 template <class Lookup, class Int, int PACK>
 __device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
                                         Int (&sources)[PACK], Int row = 0,
                                         const typename Lookup::Arguments& arguments = {}) {
   if constexpr (Lookup::IS_TABLE) {
-    const auto entries =
-        Pack<typename Lookup::Index, PACK>::load(Lookup::table(indices) + pack * PACK);
+    const auto entries = Pack<typename Lookup::Index, PACK>::load(
+        table_for<Lookup>(indices, row, packs * PACK) + pack * PACK);
+    Int picked = 0;
+    if constexpr (Lookup::PICKS) picked = __ldg(Lookup::picks(indices, packs * PACK) + row);
 #pragma unroll
-    for (int k = 0; k < PACK; ++k) sources[k] = entries.word[k];
+    for (int k = 0; k < PACK; ++k) {
+      const Int entry = entries.word[k];
+      sources[k] = Lookup::PICKS && Lookup::FILLS && (entry | picked) < 0 ? -1 : entry + picked;
+    }
   } else if constexpr (Lookup::IS_GIVEN) {
 #pragma unroll
     for (int k = 0; k < PACK; ++k)

@@ -110,13 +110,19 @@ __global__ void __launch_bounds__(1024)
   using Index = typename Lookup::Index;
   const Tile tile = sizeof...(TILE) ? Tile{TILE...} : shape.tile;
   __builtin_assume(threadIdx.x < tile.width);
-  const auto* table = Lookup::table(indices);
-  const auto place = locate<i64>(blockIdx.x, shape.tiles);
+  auto place = locate<i64>(blockIdx.x, shape.tiles);
+  i64 picked = 0;
+  if constexpr (Lookup::PICKS && !Lookup::STACKS) {
+    picked = __ldg(Lookup::picks(indices, tile.length.value) + place.z);
+    place.x += picked * (tile.slice_words.value * (int)sizeof(Word));
+  }
+  const auto* table = table_for<Lookup>(indices, place.z, tile.length.value);
   const int rows =
       tile.rows == 1 ? 1 : min((i64)tile.rows, shape.rows - place.coordinate[0] * tile.rows);
   const int first_band = tile.height == 1 ? 0 : threadIdx.y;
   const int thread = first_band * tile.width + threadIdx.x;
-  char* staged = shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
+  char* staged =
+      shared_memory() + (tile.x_is_ragged && !Lookup::STACKS ? ((u64)x + place.x) % 16 : 0);
   Word* out = (Word*)(y + place.y);
   const int words = rows * tile.row_words, band_words = tile.band_rows * tile.row_words;
   const int head = RAGGED ? min((int)(-(u64)out / sizeof(Word) % PACK), words) : 0;
@@ -136,8 +142,17 @@ __global__ void __launch_bounds__(1024)
     for (int i = thread; i / ZEROS * tile.band_rows < rows; i += tile.width * tile.height)
       ((Word*)(staged + zeros(tile) + i / ZEROS * tile.band_rows * tile.pitch))[i % ZEROS] = Word{};
   }
-  fetch(first);
-  load_tile<Word>(x, place.x, rows, staged, thread, tile, shape);
+  if constexpr (!Lookup::STACKS) fetch(first);
+  if constexpr (Lookup::STACKS) {
+    load_picked<Word>(x, place.x, rows, Lookup::picks(indices, tile.length.value) + place.z,
+                      shape.tiles[0].z_stride != 0, staged, thread, tile, shape);
+    fetch(first);  // only now are there registers to spare
+  } else if (Lookup::FILLS && picked < 0) {
+    for (int word = thread; word < tile.x_row_words; word += tile.width * tile.height)
+      ((Word*)staged)[word] = Word{};
+  } else {
+    load_tile<Word>(x, place.x, rows, staged, thread, tile, shape);
+  }
   wait_for_copies();
   __syncthreads();
 

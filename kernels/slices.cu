@@ -22,25 +22,6 @@ struct SlicesShape : Arguments {
   Span<Int> x_span;
 };
 
-// The 16 bytes at any offset, as far as they lie within the span.
-template <class Word, class Int>
-__device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> span) {
-  constexpr int WORD = sizeof(Word);
-  using Slot = Pack<Word, 16 / WORD>;
-  if constexpr (WORD == 16) {
-    return Slot::load(x + offset);
-  } else {
-    if (span.holds(offset - 16, 48))
-      return UnalignedPack<Word, 16 / WORD>::load(x + offset).shifted();
-    Slot slot;
-#pragma unroll
-    for (int k = 0; k < 16; k += WORD) {
-      slot.word[k / WORD] = span.holds(offset + k, WORD) ? *(const Word*)(x + offset + k) : 0;
-    }
-    return slot;
-  }
-}
-
 // With its elements of ELEMENT bytes in the other order.
 template <int ELEMENT, class Slot>
 __device__ __forceinline__ Slot mirrored(Slot slot) {

@@ -32,7 +32,7 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
                                           int thread, const Tile& tile,
                                           const RowsShape<RANK>& shape) {
   const int threads = tile.width * tile.height, row_bytes = tile.x_row_words * sizeof(Word);
-  const auto load_slot = [&](i64 run, int slot, int run_bytes, char* to) {
+  const auto start_slot = [&](i64 run, int slot, int run_bytes, char* to) {
     const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
     if (within >= run_bytes) return;
     if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
@@ -43,13 +43,43 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
   if (tile.x_is_dense) {
 #pragma unroll 1
     for (int slot = thread; slot < tile.run_slots.value; slot += threads) {
-      load_slot(origin, slot, rows * row_bytes, staged);
+      start_slot(origin, slot, rows * row_bytes, staged);
     }
   } else {
 #pragma unroll 1
     for (int i = thread; i < rows * tile.run_slots.value; i += threads) {
       const int row = tile.run_slots.quotient(i), slot = i - row * tile.run_slots.value;
-      load_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+      start_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+    }
+  }
+}
+
+// The same for rows that a table picks, each of which lands at the start of a slot. `picks` has the
+// first row's, in steps of a slice; `apart` is 0 if all have that one.
+template <class Word, int RANK>
+__device__ __forceinline__ void load_picked(const char* x, i64 origin, int rows, const i64* picks,
+                                            int apart, char* staged, int thread, const Tile& tile,
+                                            const RowsShape<RANK>& shape) {
+  constexpr int ITEMS = 4;  // whose loads are in flight at once
+  const int threads = tile.width * tile.height, slots = rows * tile.run_slots.value;
+#pragma unroll 1
+  for (int first = thread; first < slots; first += ITEMS * threads) {
+    i64 picked[ITEMS];
+#pragma unroll
+    for (int k = 0, i = first; k < ITEMS; ++k, i += threads)
+      picked[k] = i < slots ? __ldg(picks + tile.run_slots.quotient(i) * apart) : -1;
+    uint4 held[ITEMS] = {};
+#pragma unroll
+    for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
+      const i64 from = origin + tile.run_slots.quotient(i) * shape.x_row_stride +
+                       picked[k] * (tile.slice_words.value * (int)sizeof(Word)) +
+                       16 * tile.run_slots.remainder(i);
+      if (!tile.x_is_ragged) copy_async<16>(staged + 16 * i, x + from, picked[k] >= 0);
+      else if (picked[k] >= 0) held[k] = load_slot<Word>(x, from, shape.x_span).access[0];
+    }
+#pragma unroll
+    for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
+      if (i < slots && (tile.x_is_ragged || picked[k] < 0)) *(uint4*)(staged + 16 * i) = held[k];
     }
   }
 }

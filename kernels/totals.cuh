@@ -38,10 +38,12 @@ struct Totals {
   // As a partial sum
   __device__ __forceinline__ void store(Totals* to) const { *to = *this; }
 
-  __device__ __forceinline__ void store(Word* to) const {
+  __device__ __forceinline__ void store(Word* to) const { *to = rounded(); }
+
+  __device__ __forceinline__ Word rounded() const {
     Pack<Bits, COUNT> numbers;
 #pragma unroll
     for (int k = 0; k < COUNT; ++k) numbers.word[k] = Number::round(total[k]);
-    numbers.store(to);
+    return numbers.access[0];
   }
 };

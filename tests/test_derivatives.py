@@ -88,32 +88,26 @@ def test_compiled(device, way, kind, backend):
     assert_close(compiled(x), derive(reference, x))
 
 
-@pytest.mark.parametrize("function", MAPS)
-@pytest.mark.parametrize("kind", TRANSFORMS | EAGER_ONLY)
-def test_maps(device, function, kind):
+# Indices for each row of x do not suit one row. test_tracing_given.py has vmap for those.
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (f, kind)
+        for f in MAPS + GIVEN
+        for kind in TRANSFORMS | EAGER_ONLY
+        if f in MAPS or "vmap" not in kind
+    ],
+)
+def test_maps_and_given_indices(device, function, kind):
     derive, x = (TRANSFORMS | EAGER_ONLY)[kind], sample(device)
     ours, theirs = made(function, x.shape, device)
     wanted = derive(theirs, x)
     assert wanted.any()
     assert_close(derive(ours, x), wanted)
-    if kind in TRANSFORMS and function != "map adjoint":
+    if kind in TRANSFORMS and function != "map adjoint" and "row" not in function:
         torch.compiler.reset()
-        f = ours.func  # Dynamo cannot trace the Jacobian of a partial
+        f = getattr(ours, "func", ours)  # Dynamo cannot trace the Jacobian of a partial
         compiled = torch.compile(lambda x: derive(f, x), fullgraph=True, backend="aot_eager")
-        assert_close(compiled(x), wanted)
-
-
-@pytest.mark.parametrize("function", GIVEN)
-@pytest.mark.parametrize("kind", [kind for kind in TRANSFORMS | EAGER_ONLY if "vmap" not in kind])
-def test_given_indices(device, function, kind):
-    derive, x = (TRANSFORMS | EAGER_ONLY)[kind], sample(device)
-    ours, theirs = made(function, x.shape, device)
-    wanted = derive(theirs, x)
-    assert wanted.any()
-    assert_close(derive(ours, x), wanted)
-    if kind in TRANSFORMS and "row" not in function:
-        torch.compiler.reset()
-        compiled = torch.compile(lambda x: derive(ours, x), fullgraph=True, backend="aot_eager")
         assert_close(compiled(x), wanted)
 
 

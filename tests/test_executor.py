@@ -12,6 +12,7 @@ import torch
 from cuperm import Permutation, _cache, add, copy, permute, transpose
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.random_cases import random_cases
 from cuperm._commands.options import DTYPES
@@ -78,6 +79,8 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, monkeypatch):
     monkeypatch.setattr(call, "bind", described)
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
+        if isinstance(case, ChainCase):  # which is learned for one shape
+            continue
         axis, op = draw.choice([0, draw.randrange(len(case.shape))]), case.op()
         is_maps_own = case.take and axis == case.axis % len(case.shape)
         numbers = (*case.shape, *getattr(case, "given", ()))

@@ -12,6 +12,7 @@ LAYERS = [
     ["_commands"],
     ["nn"],
     ["__init__", "__main__"],
+    ["_fuse"],
     ["_functions"],
     ["_permutation"],
     ["_index_map"],

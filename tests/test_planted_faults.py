@@ -6,6 +6,7 @@ import pytest
 
 from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
+from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._launch import call as executor
 from cuperm._launch import source
@@ -49,7 +50,24 @@ SORTED_WHOLE, SORTED_IN_PASSES = (
     for n in (2000, 9000)
 )
 
+PICKED = ChainCase((2, 131, 129), 4, steps=(("shuffle", 1), ("shuffle", 2))), TINY
+SECTIONS = ChainCase((2, 90, 200), 4, steps=(("cat", 1, (("shuffle", 2),)),), dtype="float32"), TINY
+PADDED = (
+    ChainCase((3, 301), 4, steps=(("pad", 1, 3, 3, "edge"),), dtype="float32", adjoint=True),
+    TINY,
+)
+SEGMENTS = replace(SECTIONS[0], adjoint=True), TINY
+
 OFF_BY_ONE = [
+    ("accumulate_runs", PADDED, "first + k < shape.size) to", "first + k <= shape.size) to"),
+    ("rows", PICKED, "picked[k] >= 0) held", "picked[k] > 0) held"),
+    ("rows", SECTIONS, "(length + TABLE_PADDING)", "(length + TABLE_PADDING + 8)"),
+    (
+        "accumulate_rows",
+        SEGMENTS,
+        "i < rows * tile.run_slots.value; i += tile.width",
+        "i + 1 < rows * tile.run_slots.value; i += tile.width",
+    ),
     ("columns", COLUMNS, "first + k < shape.row_words) to", "first + k <= shape.row_words) to"),
     ("columns", SPARSE, "((1u << k) - 1)", "((2u << k) - 1)"),
     ("accumulate", SUMS, "unit < end;", "unit + 1 < end;"),

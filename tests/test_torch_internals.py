@@ -17,6 +17,16 @@ def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     assert tensors.library.describe(x)[4] == x.data_ptr()
 
 
+def test_saving_hooks_and_shared_storage_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saving_hooks()
+    assert not internals.has_saving_hooks()
+    with torch.inference_mode():
+        x = torch.ones(3)
+        assert internals.share_storage(x, x[1:].detach())
+        assert not internals.share_storage(x, x.clone())
+
+
 def test_both_ways_of_reading_a_capsule_agree():
     x = torch.empty(9)[3:]
     capsule = torch.utils.dlpack.to_dlpack(x)

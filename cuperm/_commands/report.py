@@ -89,6 +89,9 @@ def _figures(case: Case) -> str:
         )
     peers = case["peers"]
     best = f"{max(peers.values()):.3f} {max(peers, key=peers.get)}" if peers else "-"
+    if first_calls := case.get("first_call_seconds"):
+        best += "; first call " + ", ".join(f"{n} {s:.2f} s" for n, s in first_calls.items())
+        best += f"; {case['learning_bytes'] / 1e9:.1f} GB to learn"
     return (
         f"{case['microseconds']:10,.1f} {case['gigabytes_per_second']:6,.0f} {case['share']:6.3f} "
         f"{case['extra_bytes']:12,}  {best}"

@@ -17,6 +17,7 @@ class Mapping(NamedTuple):
     read: tuple[int, ...]  # blocks of 1, 2, 4, ... 64 places that hold one; none for an inverse
     is_local: bool  # most indices are near the one before
     levels: tuple[int, ...] = ()  # of the adjoint's partial sums: how many each has
+    is_in_runs: bool = False  # few repeat, and most are one past the one before
 
     @classmethod
     def unknown(cls, size: int, length: int) -> "Mapping":
@@ -39,7 +40,7 @@ def mapping_of(indices: NDArray[np.int64]) -> Mapping:
     rising = np.sort(taken)
     firsts = np.flatnonzero(np.diff(rising, prepend=FILL))
     used, counts = rising[firsts], np.diff(firsts, append=len(rising))
-    levels = []
+    steps, levels = np.diff(taken), []
     while len(counts := -(-counts[counts > LONGEST_LIST] // LONGEST_LIST)):
         levels.append(int(counts.sum()))
     return Mapping(
@@ -47,6 +48,7 @@ def mapping_of(indices: NDArray[np.int64]) -> Mapping:
         repeats=len(used) < len(taken),
         used=len(used),
         read=tuple(int(np.count_nonzero(np.diff(used >> k, prepend=FILL))) for k in range(7)),
-        is_local=8 * int(np.count_nonzero(np.abs(np.diff(taken)) > NEAR)) <= len(taken),
+        is_local=8 * int(np.count_nonzero(np.abs(steps) > NEAR)) <= len(taken),
         levels=tuple(levels),
+        is_in_runs=4 * (int(np.count_nonzero(steps != 1)) + len(taken) - len(used)) <= len(taken),
     )

@@ -50,11 +50,10 @@ def bind(
 
 def _launching(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:
     launchers = [device.launcher(kernel) for kernel in source.kernels(program, op.applied)]
-    is_warm = op.order is not None and any(calls for calls, _ in [*op.order.caches.values()])
     tables: dict[int, DeviceTable] = {}
     for number, table in enumerate(program.tables):
         if not (indices := source.Indices.of(op.applied, table)).are_compiled_in:
-            tables[number] = table_on(device, indices, library, is_warm)
+            tables[number] = table_on(device, indices, library, op.is_warm)
 
     if _is_one_launch(program):
         launcher, size = launchers[0], _size(program.launches[0])

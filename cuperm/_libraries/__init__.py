@@ -31,11 +31,14 @@ class Ops:
 
 
 def adapter_for(x: object) -> Any:
-    """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`."""
+    """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`.
+
+    For `fuse` it has `situation(x)`, `examples(x)` and `itself(function, x, further, options)`.
+    """
     if is_imported("torch"):
         import torch
 
-        if isinstance(x, torch.Tensor):
+        if isinstance(x, (torch.Tensor, torch.fx.Proxy)):
             from cuperm._libraries.torch import routing
 
             return routing

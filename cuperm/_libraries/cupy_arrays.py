@@ -1,6 +1,8 @@
 """CuPy arrays, as the executor sees them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -9,6 +11,7 @@ import cupy
 from cuperm._indices.given import stored_part
 from cuperm._launch import call, driver
 from cuperm._launch.protocols import Device, Library
+from cuperm._libraries.examples import Examples, fresh_result, situation_of
 from cuperm._ops import rules
 from cuperm._ops.op import Op
 
@@ -70,3 +73,31 @@ def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
 
 def explain(op: Op, x: Any) -> str:
     return call.explain(_CUPY, op, x)
+
+
+class _CupyExamples(Examples):
+    xp = cupy
+
+    def __init__(self, like: Any) -> None:
+        super().__init__(like)
+        self._device = driver.device(like.data.device_id)
+
+    def download(self, integers: Any) -> Any:
+        return super().download(integers.get())
+
+    def apart(self) -> AbstractContextManager[Any]:
+        return self._device.current()
+
+    def is_capturing(self) -> bool:
+        return self._device.is_capturing(_CUPY.stream(self._device.index))
+
+    def wait(self) -> None:
+        cupy.cuda.get_current_stream(self._device.index).synchronize()
+
+
+examples = _CupyExamples
+itself = partial(fresh_result, cupy)
+
+
+def situation(x: Any) -> tuple[Any, ...] | None:
+    return situation_of(x, cupy.ndarray, x.data.device_id)

@@ -1,5 +1,6 @@
 """NumPy arrays, which NumPy itself reorders."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from cuperm._dynamo import untraced
 from cuperm._indices.given import stored_part
 from cuperm._indices.mapping import FILL
 from cuperm._layout import Layout
+from cuperm._libraries.examples import Examples, fresh_result, situation_of
 from cuperm._ops import rules
 from cuperm._ops.given import ByBuffer, ByIndices
 from cuperm._ops.op import Op
@@ -80,6 +82,11 @@ def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
 def explain(op: Op, x: NDArray[Any]) -> str:
     _check(op, x, None, None)
     return "no kernel: x is a NumPy array, so NumPy reorders it"
+
+
+examples = Examples
+situation = partial(situation_of, kind=np.ndarray, device=None)
+itself = untraced(partial(fresh_result, np))
 
 
 def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:

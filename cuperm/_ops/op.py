@@ -86,6 +86,11 @@ class Op(ABC):
         """The indices that its piece's lookup stands for."""
         return self.order
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether its fixed indices have been in a call."""
+        return self.order is not None and any(calls for calls, _ in [*self.order.caches.values()])
+
     @cached_property
     def caches(self) -> tuple[Cache, Formulas]:
         """The executor's calls and formulas. Equal operations share them, until the indices go."""

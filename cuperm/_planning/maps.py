@@ -3,7 +3,15 @@
 from cuperm._indices.mapping import NEAR
 from cuperm._layout import SECTOR, SLOT
 from cuperm._planning.choose import SMALL_BYTES, fills_gpu, is_small
-from cuperm._planning.families import accumulate_rows, columns, gather, rows, slices, tiles
+from cuperm._planning.families import (
+    accumulate_rows,
+    accumulate_runs,
+    columns,
+    gather,
+    rows,
+    slices,
+    tiles,
+)
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
@@ -28,6 +36,17 @@ def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
     return (columns.plan if columns.suits(problem) else gather.plan)(problem, gpu, reason)
 
 
+def choose_rowed(problem: Problem, gpu: Gpu) -> Plan:
+    """For a map that also depends on the row, which the problem's z counts."""
+    stages = not is_small(problem, gpu) and _reads_most(problem) and problem.x_row_bytes >= 2 * SLOT
+    staged = rows.plan(problem, gpu) if stages else None
+    if slices.suits(problem, can_stage=staged is not None):
+        return slices.plan(problem, gpu)
+    if staged and fills_gpu(staged, gpu):
+        return staged
+    return gather.plan(problem, gpu, "its rows are too long, too short or too few to stage")
+
+
 def needs_two_passes(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> bool:
     """Whether it is also a transposition, which only a copy can then do at speed."""
     if is_small(problem, gpu) or not tiles.suits(problem):
@@ -42,8 +61,8 @@ def _tiled(problem: Problem, gpu: Gpu) -> Plan | None:
     return None if (tiled := tiles.plan(problem, gpu)).scatters else tiled
 
 
-def staged_sum(problem: Problem, gpu: Gpu) -> Plan | None:
-    """A plan for a sum with repeats, unless the direct one is faster."""
+def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
+    """A plan for a sum with repeats, unless the general one is as fast."""
     if problem.word == SLOT and problem.slice_bytes >= 256:
         return None
     if (
@@ -51,6 +70,8 @@ def staged_sum(problem: Problem, gpu: Gpu) -> Plan | None:
         < gpu.multiprocessors * SMALL_BYTES
     ):
         return None
+    if in_runs := accumulate_runs.plan(problem, gpu, is_frugal=is_frugal):
+        return in_runs
     # L1 serves neighbours well, and hands of them would share banks. In a short row all are.
     is_skewed = problem.mapping and problem.mapping.levels
     if _is_local(problem) and not (is_skewed and problem.permuted.extent <= 4 * NEAR):

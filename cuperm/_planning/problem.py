@@ -44,6 +44,7 @@ class Problem:
     x_extent: int = 1  # along `permuted`
     mapping: Mapping | None = None  # unless the indices are a permutation
     scatters: bool = False  # the indices name places of y instead
+    pick_stride: int = 0  # in x, of the rows that a second table picks
 
     @property
     def permutes(self) -> bool:
@@ -72,7 +73,13 @@ class Problem:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
         strides = (stride for axis in self.axes for stride in axis.strides[: 2 + self.adds])
         return gcd(
-            self.widest, self.slice_bytes, self.x_phase, self.y_phase, self.z_phase, *strides
+            self.widest,
+            self.slice_bytes,
+            self.pick_stride,
+            self.x_phase,
+            self.y_phase,
+            self.z_phase,
+            *strides,
         )
 
     @property

@@ -42,6 +42,9 @@ class Ref(NamedTuple):
     number: int = 0  # which scratch or table
     offset: int = 0  # in bytes
 
+    def past(self, nbytes: int) -> "Ref":
+        return self._replace(offset=self.offset + nbytes)
+
 
 X, Y, OPERAND, KEPT = Ref("x"), Ref("y"), Ref("operand"), Ref("kept")
 

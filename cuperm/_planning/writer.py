@@ -6,6 +6,7 @@ from cuperm._layout import Layout
 from cuperm._piece import Piece
 from cuperm._planning.choose import choose
 from cuperm._planning.families import accumulate
+from cuperm._planning.families.tiles import groups
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem, simplify
 from cuperm._planning.program import Launch, Plan, Program, Ref, Scratch, Table
@@ -13,7 +14,7 @@ from cuperm._planning.program import Launch, Plan, Program, Ref, Scratch, Table
 
 class Writer(ABC):
     def __init__(self, piece: Piece, gpu: Gpu) -> None:
-        self.x, self.y, self.lookup, self.finish = piece
+        self.x, self.y, self.lookup, self.finish, _ = piece
         self.gpu = gpu
         self.launches: list[Launch] = []
         self.scratch: list[Scratch] = []
@@ -42,7 +43,9 @@ class Writer(ABC):
         return self.new_scratch(4 * plan.counters, True) if plan.counters else None
 
     def copy(self, x: Layout, source: Ref, y: Layout, target: Ref) -> None:
-        self.launches.append(Launch(choose(simplify(x, y, None), self.gpu), source, target))
+        problem, x_offset, y_offset = groups.read_forwards(simplify(x, y, None))
+        plan = choose(problem, self.gpu)
+        self.launches.append(Launch(plan, source.past(x_offset), target.past(y_offset)))
 
     def sums(
         self, problem: Problem, source: accumulate.Source, x: Ref, y: Ref, lists: Ref
@@ -52,5 +55,5 @@ class Writer(ABC):
         if not levels:
             return [Launch(last, x, y, lists)]
         partials = self.new_scratch(nbytes)
-        steps = [*((plan, partials._replace(offset=at)) for plan, at in levels), (last, y)]
+        steps = [*((plan, partials.past(at)) for plan, at in levels), (last, y)]
         return [Launch(plan, x, target, lists, partials) for plan, target in steps]

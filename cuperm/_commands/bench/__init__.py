@@ -1,5 +1,6 @@
 """`cuperm bench`: each workload checked, then timed beside a copy and the peers."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench import experts, given, model, overheads, peers
+from cuperm._commands.bench import chains, experts, given, model, overheads, peers
 from cuperm._commands.bench.workloads import Workload, load_workloads
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._libraries.torch.tensors import raw
@@ -19,6 +20,8 @@ Job = Callable[[], list[dict[str, Any]]]
 ROTATED_INPUTS = 256
 ROTATED_BYTES = 2**28
 
+_RIVALS = {"given": given.rivals, "fuse": chains.rivals}
+
 
 def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
     """Every measurement, as its group, its name, and a function that returns its cases."""
@@ -27,13 +30,14 @@ def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
         ("model", "training step", partial(model.training_step, peer_names)),
         ("model", "experts", partial(experts.training_steps, peer_names)),
         ("calls", "host time", overheads.host_times),
+        ("calls", "host time of fuse", chains.host_times),
         ("startup", "first calls", overheads.startup),
     ]
 
 
 def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     torch.cuda.empty_cache()
-    x, rivals = workload.input(), (given if workload.op == "given" else peers).rivals(workload)
+    x, rivals = workload.input(), _RIVALS.get(workload.op, peers.rivals)(workload)
     is_backward = workload.view == "grad"
     inputs = [x]
     if workload.group == "small":
@@ -41,7 +45,9 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         inputs += [workload.input(seed) for seed in range(1, count)]
 
     reference, gradient = next(iter(rivals.eager.values())), x
-    if is_backward and workload.take:  # small and whole, so that sums are exact in any order
+    if is_backward and (
+        workload.take or workload.op == "fuse"
+    ):  # small and whole, so that sums are exact in any order
         gradient = torch.randint_like(reference(x), -3, 4)
 
     def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:
@@ -55,6 +61,9 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         return replay_time(calls) if len(calls) > 1 else device_time(calls[0])
 
     wanted = rivals.undo(gradient) if is_backward and rivals.undo else reference(x)
+    first_calls = {}
+    if workload.op == "fuse":
+        first_calls["cuperm"], learning_bytes = _first_call(lambda: work_of(rivals.ours, x)())
     is_right, extra_bytes = _checked(work_of(rivals.ours, x), x, wanted)
     del wanted
 
@@ -74,6 +83,10 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     can_compile = x.ndim <= peers.MAX_COMPILED_RANK
     if "torch.compile" in peer_names and can_compile:
         in_torch["torch.compile"] = peers.compiled(reference)
+        if first_calls:
+            first_calls["torch.compile"], _ = _first_call(
+                lambda: work_of(in_torch["torch.compile"], x)()
+            )
     times = {name: time_of([work_of(f, each) for each in inputs]) for name, f in in_torch.items()}
     # These two do not join torch's graphs or its autograd, and JAX has no views.
     if len(inputs) == 1 and not is_backward:
@@ -93,9 +106,21 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         "gigabytes_per_second": moved / our_time / 1e3,
         "share": copy_time / our_time,
         "extra_bytes": extra_bytes,
-        "peers": {name: copy_time / time for name, time in times.items()},
+        "peers": {name: copy_time / took for name, took in times.items()},
     }
+    if first_calls:
+        case |= {"first_call_seconds": first_calls, "learning_bytes": learning_bytes}
     return [case]
+
+
+def _first_call(work: Work) -> tuple[float, int]:
+    """Its seconds, and its peak of device memory."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    start, before = time.perf_counter(), torch.cuda.memory_allocated()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
 
 
 def _checked(work: Callable[[], Tensor], x: Tensor, wanted: Tensor) -> tuple[bool, int]:

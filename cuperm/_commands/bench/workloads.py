@@ -31,7 +31,7 @@ class Workload:
     axes: list[int] | None = None
     take: str = ""  # a map's name from indices.py
     per_row: bool = False  # of given indices
-    call: str = ""  # how they permute: "inverse", "checked" or "Permute"
+    call: str = ""  # how they permute: "inverse", "checked" or "Permute"; or a chain's name
 
     @property
     def itemsize(self) -> int:
@@ -54,7 +54,9 @@ def load_workloads() -> list[Workload]:
     workloads = []
     for each in (Workload(**fields) for fields in listed):
         workloads.append(each)
-        if each.take or (each.op == "given" and each.call != "checked"):
+        if each.take or (
+            each.op in ("given", "fuse") and each.call != "checked" and "float" in each.dtype
+        ):
             workloads.append(replace(each, name=f"{each.name}-grad", view="grad"))
     return workloads + _lengths() + _random_axes()
 

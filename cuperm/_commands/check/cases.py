@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cuperm._commands.check.case import Case
+from cuperm._commands.check.chain_case import chain_cases
 from cuperm._commands.check.given_cases import given_cases
 
 
@@ -19,6 +20,7 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     yield from _maps(fill_bytes // 2)
     yield from _sums(fill_bytes // 2)
     yield from given_cases(fill_bytes)
+    yield from chain_cases(fill_bytes // 2)
 
 
 def _mapped(row: tuple[int, ...], size: int, take: str, fill_bytes: int, **options: Any) -> Case:

@@ -7,7 +7,9 @@ from random import Random
 
 import numpy as np
 
+from cuperm._commands.chains import random_steps
 from cuperm._commands.check.case import Case
+from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import ENTRIES
 from cuperm._commands.indices import BLOCK
@@ -40,6 +42,7 @@ _FUNCTIONS = [
     *["map"] * 4,
     *["adjoint"] * 5,
     *["given"] * 10,
+    *["chain"] * 5,
 ]
 _SUMMABLE = [
     *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
@@ -77,6 +80,12 @@ def _drawn(draw: Random, max_bytes: int) -> Case:
             return replace(case, axes=tuple(draw.sample(axes, len(axes))))
         case "copy":
             return replace(case, axes=tuple(axes))
+        case "chain":
+            if prod(shape) > 2**20:  # so that its table is one that the host makes
+                case = replace(case, shape=_shape(draw, 2**20))
+            is_adjoint = dtype in (*_SUMMABLE, "complex128") and draw.random() < 0.5
+            chained = ChainCase(**asdict(case), steps=random_steps(draw, case.shape))
+            return replace(chained, adjoint=is_adjoint)
         case "add":
             z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
             return replace(case, add=dtype, dtype=None, z=z)

@@ -31,6 +31,15 @@ has_storage = torch._C._has_storage  # which torch.func's wrappers have not
 
 increment_version = torch._C._increment_version  # of each tensor in a tuple
 
+is_autocasting = torch._C._is_any_autocast_enabled
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def has_saving_hooks() -> bool:
+    """Whether something, such as a checkpoint, is told of each tensor that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -74,7 +74,9 @@ def call_operator(op: Op, x: Tensor, operand: Any, name: str = "") -> Tensor:
     return _OPERATORS[type(op)](x, *second, *op.settings)
 
 
-def linear_operator(kind: type[Op], schema: str, *tags: torch.Tag) -> None:
+def linear_operator(
+    kind: type[Op], schema: str, *tags: torch.Tag, named: Callable[[str], object] = named
+) -> None:
     """The arguments are x, any operand or order's name, and then the operation's settings."""
     defined = _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = _OPERATORS[kind] = getattr(torch.ops.cuperm, defined).default

@@ -17,6 +17,7 @@ from cuperm._libraries.torch import checks, primitives
 from cuperm._libraries.torch.linear import call_operator, linear_operator
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
+from cuperm._ops.chains import ByChain, chains
 from cuperm._ops.finishes import Add
 from cuperm._ops.given import ByBuffer, ByChecked, ByIndices, CheckedTake, Take, TakeAdjoint
 from cuperm._ops.lookups import AlongAxis, ByMap, ByOrder
@@ -35,11 +36,12 @@ linear_operator(Take, f"take(Tensor x, {_TAKING})")
 linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
 linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
 linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
+linear_operator(ByChain, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)
 linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
 linear_operator(Add, "add(Tensor a, Tensor b)")
 
 # A compiled graph holds only an order's key, and may run after its Permutation is gone.
-_compiled: set[Order] = set()
+_compiled: set[object] = set()
 
 
 def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
@@ -71,7 +73,13 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
         operand = _readable(op, x, operand)
     if isinstance(op, AlongAxis) and is_dtensor(x):
         return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
-    if not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export():
+    if isinstance(op, ByChain) and is_dynamo_compiling():
+        _keep_chain(op.chain.key)
+        return call_operator(op, x, None, op.chain.key)
+    is_onnx = (
+        not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()
+    )
+    if is_onnx or isinstance(op, ByChain):  # whose backward pass alone can be watched
         if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
             operand = operand.long()
         y: Tensor = op.eager(primitives, x, operand)
@@ -106,6 +114,12 @@ def _prepare(key: str, spelled_out: bool) -> bool:
         named(key).spell_out()
     else:
         _compiled.add(named(key))
+    return True
+
+
+@run_while_tracing
+def _keep_chain(key: str) -> bool:
+    _compiled.add(chains[key])
     return True
 
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._indices.checked import checked_integer
 from cuperm._launch.call import execute
 from cuperm._libraries.torch import operators, tensors
+from cuperm._libraries.torch.examples import TorchExamples, itself, situation
 from cuperm._libraries.torch.internals import (
     PLAIN_TYPES,
     increment_version,
@@ -21,7 +22,9 @@ from cuperm._libraries.torch.tensors import explain, run, uploaded
 from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
 
-__all__ = ["apply", "explain"]
+__all__ = ["apply", "examples", "explain", "itself", "situation"]
+
+examples = TorchExamples
 
 
 def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:

@@ -29,9 +29,16 @@ FILLED = 27  # entries of a hand that are used, as a rule
 TILE_BYTES = 16384  # of x and y together, unless one row is longer
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan | None:
-    """A plan, unless a row is scattered or too long for shared memory."""
+def plan(problem: Problem, gpu: Gpu, segments: tuple[int, int] = (1, 0)) -> Plan | None:
+    """A plan, unless a row is scattered or too long for shared memory.
+
+    A row of x may lie in so many aligned segments, this far apart.
+    """
     if not staging.suits(problem, gpu):
+        return None
+    segment_bytes, is_segmented = problem.x_row_bytes // segments[0], segments[0] > 1
+    strides = (axis.x_stride for axis in problem.batch)
+    if is_segmented and gcd(SLOT, problem.x_phase, segment_bytes, segments[1], *strides) < SLOT:
         return None
     # A hand of wide words would outgrow the registers, and they are no quicker on the chip.
     problem = replace(problem, widest=8 if "64" in problem.finish else 4)
@@ -62,7 +69,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     fields = [*arguments.divisor(row_bytes // word, 32), staged.shared_bytes, partials_at]
     shared_bytes = partials_at + rows * partial_bytes
     on_each = min(MAX_THREADS // threads, gpu.shared_bytes // (shared_bytes + RESERVED_BYTES))
-    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 else 0
+    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_segmented else 0
     planned = Plan(
         family="accumulate_rows",
         reason=f"indices repeat, and {staged.reason}",
@@ -70,11 +77,17 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
         constants=(
             *(problem.finish, f"u{8 * index_type(hands.length).itemsize}", len(levels)),
             *(len(staged.tiles), pack_bytes // word, slice_words > 1),
+            *[True] * is_segmented,
         ),
         grid=(staged.blocks, 1),
         block=staged.block,
         shared_bytes=shared_bytes,
-        shape=staged.packed() + arguments.packed(32, [*fields, partial_words, ahead, 0]),
+        shape=staged.packed()
+        + arguments.packed(64, [segments[1]])
+        + arguments.packed(
+            32,
+            [*fields, partial_words, ahead, *arguments.divisor(max(1, segment_bytes // SLOT), 32)],
+        ),
         tables=hands,
     )
     return planned if staging.fits(planned, gpu) else None

@@ -46,6 +46,12 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
         return Tuning(4096, threads, columns, 1, pack_words)
+    if staging.stacks_picks(problem):
+        return Tuning(32768 if problem.word < 4 else 16384, 256, columns, 1, pack_words)
+    if problem.pick_stride:  # a block waits for its pick first, so more of them must be resident
+        return Tuning(
+            row_bytes, min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP)), columns, 1, pack_words
+        )
     if (
         problem.word < 4
         and problem.row_bytes > problem.x_row_bytes
@@ -72,6 +78,11 @@ def _plan_with(problem: Problem, tuned: Tuning) -> Plan:
     # A tile's bytes are the mean of what it reads and what it writes.
     mean_pitch = staging.pitch(problem) + (row_bytes - problem.x_row_bytes) // 2
     rows = staging.at_most(problem, max(1, tuned.tile_bytes // mean_pitch))
+    # A tile has one section, or one long row that is picked.
+    if (problem.pick_stride or staging.stacked(problem).z_stride) and not staging.stacks_picks(
+        problem
+    ):
+        rows = 1
     # Only a tile that is one run of y can have packs that span rows.
     one_run = rows == 1 or staging.stacked(problem).y_stride == row_bytes
     pack_bytes = min(tuned.pack_words * word, SLOT if one_run else _y_alignment(problem))

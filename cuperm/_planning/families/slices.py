@@ -43,10 +43,11 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> Plan:
         slabs = Axis(ceil_div(slots, slab), slab * SLOT, slab * SLOT)
         axes = (*axes[: position + 1], slabs, *axes[position + 1 :])
     total = prod(axis.extent for axis in axes)
-    # One load a thread is best, by 1%, unless it is slow: shifted, or from all over memory.
+    # One load a thread is best, by 1%, unless it is slow: shifted, from all over memory, or after
+    # an index that is slow itself.
     is_scattered = problem.row_bytes > 2**26 and problem.slice_bytes < 2**20
-    waits_for_dram = problem.has_row_orders and not problem.scatters  # for its index, too
-    items = 2 if problem.word < SLOT or is_scattered or waits_for_dram else 1
+    misses_l1 = (problem.has_row_orders or problem.permuted.extent > 2**15) and not problem.scatters
+    items = 2 if problem.word < SLOT or is_scattered or misses_l1 else 1
     bits = arguments.integer_bits(total, *problem.spans, (0, problem.x_extent))
     fields = [total, problem.index_stride, *arguments.axes(axes, bits)]
     return Plan(
@@ -64,7 +65,12 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> Plan:
 def _slab_slots(problem: Problem, gpu: Gpu, slots: int) -> int:
     """0 unless slices are read again, after L2 would have lost them."""
     mapping, room = problem.mapping, gpu.l2_bytes // SLAB_SHARE
-    if not mapping or mapping.is_local or problem.permuted.extent < 2 * mapping.used:
+    if (
+        not mapping
+        or mapping.is_local
+        or problem.pick_stride
+        or problem.permuted.extent < 2 * mapping.used
+    ):
         return 0
     if mapping.used * problem.slice_bytes <= 2 * room or mapping.used * LEAST_SLAB > room:
         return 0

@@ -27,6 +27,11 @@ def stacked(problem: Problem) -> Axis:
     return problem.batch[0] if problem.batch else Axis(1, problem.x_row_bytes, problem.row_bytes)
 
 
+def stacks_picks(problem: Problem) -> bool:
+    """Whether a tile has several rows that a table picks. That takes more work for each slot."""
+    return bool(problem.pick_stride) and problem.x_row_bytes < (4096 if problem.word < 4 else 2048)
+
+
 def at_most(problem: Problem, rows: int) -> int:
     """For a short axis, a power of two, so that few extents need kernels of their own."""
     if len(problem.batch) > 1:
@@ -37,6 +42,8 @@ def at_most(problem: Problem, rows: int) -> int:
 def pitch(problem: Problem) -> int:
     """Bytes from one row of a tile to the next in shared memory."""
     stride = stacked(problem).x_stride
+    if stacks_picks(problem):  # each is shifted to the start of a slot
+        return round_up(problem.x_row_bytes, SLOT)
     if stride == problem.x_row_bytes:
         return stride
     # Far enough apart that no 16-byte slot covers bytes of two rows
@@ -47,7 +54,7 @@ def pitch(problem: Problem) -> int:
 def _slack(problem: Problem) -> int:
     """How far past a multiple of 16 bytes a row of x may start."""
     strides = (axis.x_stride for axis in (stacked(problem), *problem.batch))
-    return SLOT - gcd(SLOT, problem.x_phase, *strides)
+    return SLOT - gcd(SLOT, problem.x_phase, problem.pick_stride, *strides)
 
 
 class Staging:
@@ -64,6 +71,8 @@ class Staging:
         word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
         apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
         run_slots = ceil_div(slack + (piece or (rows if is_dense else 1) * row_bytes), SLOT)
+        if stacks_picks(problem):
+            is_dense, run_slots = False, apart // SLOT
         self.block = block
         self.tile = (
             *block,

@@ -1,10 +1,10 @@
 """Splits a problem's axes into the three groups of kernels/tiles.cu."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from cuperm._layout import LINE, SECTOR
+from cuperm._layout import LINE, SECTOR, SLOT
 from cuperm._planning.hardware import gcd
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
 
@@ -40,6 +40,19 @@ def fastest(problem: Problem, stride: Callable[[Axis], int]) -> Axis:
 
 def is_transposition(problem: Problem) -> bool:
     return fastest(problem, lambda a: a.x_stride) is not fastest(problem, lambda a: a.y_stride)
+
+
+def read_forwards(copy: Problem) -> tuple[Problem, int, int]:
+    """The same copy, walked so that tiles read x in rising order; and where x and y then start."""
+    axis = fastest(copy, lambda a: a.x_stride)
+    if axis.x_stride >= 0 or not is_transposition(copy):
+        return copy, 0, 0
+    offsets = x, y = (axis.extent - 1) * axis.x_stride, (axis.extent - 1) * axis.y_stride
+    flipped = Axis(axis.extent, -axis.x_stride, -axis.y_stride)
+    spans = ((begin - by, end - by) for (begin, end), by in zip(copy.spans, offsets, strict=True))
+    batch = tuple(flipped if each is axis else each for each in copy.batch)
+    phases = {"x_phase": (copy.x_phase + x) % SLOT, "y_phase": (copy.y_phase + y) % SLOT}
+    return replace(copy, batch=batch, spans=tuple(spans), **phases), x, y  # type: ignore[arg-type]
 
 
 def split(problem: Problem) -> Groups:

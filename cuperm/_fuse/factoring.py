@@ -1,0 +1,153 @@
+"""Factors a list of offsets where it lies. A guess is made from a few, and verified on all."""
+
+from collections.abc import Iterator
+from math import isqrt
+from typing import Any
+
+import numpy as np
+
+from cuperm._fuse.routes import MAX_ENTRIES
+from cuperm._indices.factors import Factor, Factors, Offsets, summed
+from cuperm._indices.mapping import FILL
+from cuperm._libraries.examples import CHUNK, Examples, chunks
+
+HOST_LENGTH = 2**18  # from here down, the host is quicker than waiting for a device
+SECTIONED_LENGTH = 2**14  # a shorter table is not worth taking apart
+SAMPLES = 2**16  # in all, for the guesses of one step
+
+_HOST = Examples(np.empty(0))
+
+
+def factored(offsets: Any, arrays: Examples) -> Factors | None:
+    """None if what does not factor is too large for a table."""
+    found: list[Factor] = []
+    base, first = 0, _first_place(offsets, arrays)
+    if not len(offsets):
+        return Factors(0, (Factor(0),))
+    if first is None:  # nothing is read
+        return Factors(0, (Factor(len(offsets)), Factor(table=np.array([[FILL]]))))
+    while len(offsets) > 1:
+        if len(offsets) <= HOST_LENGTH and arrays is not _HOST:
+            offsets, arrays = arrays.download(offsets), _HOST
+        guesses = [(extent, 1) for extent in _divisors(len(offsets))[1:-1]]
+        extent, _ = next(_separable(offsets, first, guesses, arrays), (len(offsets), 1))
+        rows, (first, column) = offsets.reshape(-1, extent), divmod(first, extent)
+        if (split := _factor_of(rows[first], column, arrays)) is None:
+            return None
+        factor, least = split
+        base += least - int(rows[first, column])
+        offsets = arrays.dense(rows[:, column])
+        # A stride that goes on where the last one ends is more of the same.
+        inner = found[-1] if found else None
+        if (
+            inner
+            and inner.table is None
+            and factor.table is None
+            and factor.stride == inner.steps * inner.stride
+        ):
+            factor = found.pop()._replace(steps=inner.steps * factor.steps)
+        found.append(factor)
+    return Factors(base + int(offsets[0]), tuple(reversed(found)))
+
+
+def expanded(factors: Factors, arrays: Examples, dtype: str) -> Any:
+    """The offsets that were factored."""
+    terms = [arrays.upload(np.array([factors.base], dtype))]
+    for factor in factors.each:
+        if factor.table is None:
+            terms.append(arrays.counting(0, factor.steps, dtype) * factor.stride + factor.lead)
+        else:
+            terms.append(arrays.upload(factor.terms().astype(dtype)))
+    return summed(terms, arrays.xp.where)
+
+
+def _first_place(offsets: Any, arrays: Examples) -> int | None:
+    """One that is not filled."""
+    for part in chunks(len(offsets)):
+        if offsets[place := part.start + int(offsets[part].argmax())] != FILL:
+            return int(place)
+    return None
+
+
+def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int] | None:
+    """For offsets of which no last digit is separable; and the least of them."""
+    length, steps, stride, inner = len(offsets), 1, 0, len(offsets)
+    if length > SECTIONED_LENGTH:
+        divisors = _divisors(length)[1:-1]
+        guesses = [
+            (n, d)
+            for n in divisors[::-1]
+            for d in divisors
+            if length % (n * d) == 0 and n * d < length
+        ]
+        for n, d in _separable(offsets, first, guesses[: SAMPLES // 8], arrays):
+            box, (section, _, entry) = (
+                offsets.reshape(-1, n, d),
+                np.unravel_index(first, (length // n // d, n, d)),
+            )
+            middle = arrays.download(box[int(section), :, int(entry)])
+            if _is_stride(middle):
+                steps, stride, inner = n, int(middle[1] - middle[0]), d
+                offsets = box[:, 0 if stride > 0 else n - 1]
+                break
+    if length // steps > MAX_ENTRIES:
+        return _long_stride(offsets, arrays) if steps == 1 else None
+    table = arrays.download(offsets).reshape(-1, inner)
+    least = int(table[table != FILL].min())
+    if steps == 1 and _is_stride(table[0]):
+        return Factor(length, int(table[0, 1] - table[0, 0])), least
+    return Factor(steps, stride, np.where(table == FILL, FILL, table - least)), least
+
+
+def _long_stride(offsets: Any, arrays: Examples) -> tuple[Factor, int] | None:
+    """A large prime extent."""
+    first, second, last = (int(offsets[at]) for at in (0, 1, -1))
+    if min(first, last) != FILL and (offsets[1:] - offsets[:-1] == second - first).all():
+        return Factor(len(offsets), second - first), min(first, last)
+    return None
+
+
+def _is_stride(offsets: Offsets) -> bool:
+    return bool(offsets.min() != FILL and (np.diff(offsets) == offsets[1] - offsets[0]).all())
+
+
+def _separable(
+    offsets: Any, first: int, guesses: list[tuple[int, int]], arrays: Examples
+) -> Iterator[tuple[int, int]]:
+    """The digits, each an extent and its step in the list, that add a term of their own."""
+    if not guesses:
+        return
+    extents, steps = np.array(guesses).T[:, :, None]
+    count = max(8, min(256, SAMPLES // len(guesses)))
+    places = np.random.default_rng(0).integers(len(offsets), size=(len(guesses), count))
+    moved = (places // steps % extents - first // steps % extents) * steps
+    corners = np.stack([places, places - moved, first + moved, np.full_like(places, first)])
+    got, rest, own, start = arrays.download(offsets[arrays.upload(corners)])
+    for at in np.flatnonzero(_agrees(got, rest, own, start, np.where).all(1)):
+        if _holds(offsets, first, *guesses[at], arrays):
+            yield guesses[at]
+
+
+def _holds(offsets: Any, first: int, extent: int, step: int, arrays: Examples) -> bool:
+    box = offsets.reshape(-1, extent, step)
+    outer, digit, inner = map(int, np.unravel_index(first, tuple(box.shape)))
+    own, start = box[outer, :, inner, None], offsets[first]
+    return all(
+        _agrees(box[part], box[part, digit, None], own, start, arrays.xp.where).all()
+        for part in chunks(len(box), max(1, CHUNK // (extent * step)))
+    )
+
+
+def _agrees(got: Any, rest: Any, own: Any, start: Any, where: Any) -> Any:
+    """A sum that happens to be -1 is no FILL."""
+    return where(
+        got == FILL,
+        (rest == FILL) | (own == FILL),
+        (rest != FILL) & (own != FILL) & (got == rest + (own - start)),
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    small = np.arange(1, isqrt(number) + 1)
+    small = small[number % small == 0]
+    return sorted({*small.tolist(), *(number // small).tolist()})

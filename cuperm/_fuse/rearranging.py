@@ -1,0 +1,48 @@
+"""Other routes of a chain: from another layout, and back. Each is found by factoring anew."""
+
+from typing import Any
+
+from cuperm._fuse.factoring import expanded, factored
+from cuperm._fuse.routes import forward_route, summing_route
+from cuperm._indices.mapping import FILL
+from cuperm._layout import Layout, dense_strides
+from cuperm._libraries.examples import Examples, chunks, position_type
+from cuperm._ops.chains import Chain, Route
+
+
+def fitted_route(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Route | None:
+    """From an input with these strides, in items. None if that must be copied first."""
+    shape, result_shape = chain.shapes
+    if 0 in (*shape, *result_shape):
+        return None
+    lowest, end = Layout(shape, strides, 1, 0).span
+    offsets = expanded(chain.factors, arrays, position_type(max(chain.size, end - lowest)))
+    for part in chunks(len(offsets)):
+        places, total = offsets[part], -lowest
+        for extent, dense, stride in zip(shape, dense_strides(shape), strides, strict=True):
+            total = total + places // dense % extent * (stride if extent > 1 else 0)
+        offsets[part] = arrays.xp.where(places == FILL, FILL, total)
+    factors = factored(offsets, arrays)
+    return factors and forward_route(factors, lowest, is_dense=False)
+
+
+def adjoint_route(chain: Chain, arrays: Examples) -> Route | None:
+    """Without repeats the adjoint is a chain too. None if its table would be too large."""
+    inverse = inverse_of(
+        expanded(chain.factors, arrays, position_type(chain.size)), chain.size, arrays
+    )
+    if inverse is None:
+        return summing_route(chain.factors, chain.size)
+    factors = factored(inverse, arrays)
+    return factors and forward_route(factors)
+
+
+def inverse_of(sources: Any, size: int, arrays: Examples) -> Any:
+    """None if a source repeats."""
+    inverse, taken = arrays.empty((size + 1,), dtype := position_type(len(sources))), 0
+    inverse[...] = FILL
+    for part in chunks(len(sources)):  # a FILL writes the spare place
+        inverse[sources[part]] = arrays.counting(part.start, part.stop, dtype)
+        taken += int((sources[part] != FILL).sum())
+    kept = sum(int((inverse[part] != FILL).sum()) for part in chunks(size))
+    return inverse[:-1] if kept == taken else None

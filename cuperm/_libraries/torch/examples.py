@@ -1,0 +1,121 @@
+"""What `fuse` needs of torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm._libraries.examples import Examples, RefusedError
+from cuperm._libraries.torch import checks, internals, tensors
+
+
+def situation(x: Tensor) -> tuple[Any, ...] | None:
+    """All of x and of torch's state that is learned apart; None where the function itself must run.
+
+    Then come the strides, unless it is as good as contiguous, and whether it needs a gradient.
+    """
+    if not internals.is_plain(x) or x.is_meta:
+        return None
+    try:
+        is_dense = x.is_contiguous() or x.is_conj() or x.is_neg() or internals.is_zero_tensor(x)
+        key = x.shape, x.dtype, x.device, internals.is_autocasting() and _autocast(x.device.type)
+    except RuntimeError:
+        checks.check_tensor(x, "x")
+        raise
+    return key, None if is_dense else x.stride(), x.requires_grad and torch.is_grad_enabled()
+
+
+def _autocast(kind: str) -> torch.dtype | bool:
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return is_on and torch.get_autocast_dtype(kind)
+
+
+def itself(function: Callable[..., Any], x: Tensor, further: Any, options: Any) -> Any:
+    """The function's own result, but fresh and C-contiguous."""
+    is_watched = is_dynamo_compiling() or not internals.is_plain(x)
+    if not is_watched and x.requires_grad and internals.has_saving_hooks():
+        with _unhooked():
+            y = function(x.contiguous(), *further, **options)
+    else:
+        y = function(x.contiguous(), *further, **options)
+    if is_watched or not y.is_contiguous() or internals.share_storage(x, y):
+        return y.clone(memory_format=torch.contiguous_format)
+    return y
+
+
+def _unhooked() -> Any:
+    """A checkpoint must count as many saved tensors in its second run as in its first, though only
+    one of them may learn, or be fused. So it is shown none."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
+class TorchExamples(Examples):
+    xp = torch
+    unhooked = staticmethod(_unhooked)
+
+    def __init__(self, like: Tensor) -> None:
+        checks.check_tensor(like, "x")
+        super().__init__(like)
+        self._device, self._on = like.device, {"device": like.device}
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def download(self, integers: Tensor) -> NDArray[np.int64]:
+        return integers.cpu().numpy().astype(np.int64)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        # Importing CuPy can hold on to its callers' arrays, so it comes before any example.
+        if self._device.type == "cuda" and not torch.version.hip:
+            tensors.library.device(self._device.index)
+        with torch.inference_mode(False), torch.enable_grad(), _unhooked():
+            yield
+
+    def call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
+        version, y = x._version, function(x)
+        if isinstance(y, Tensor) and y.requires_grad:
+            raise RefusedError(
+                "brings in a tensor that requires grad, which would get none; add that outside"
+            )
+        if x._version != version:
+            raise RefusedError("writes to its input")
+        return y
+
+    def is_like(self, y: Any) -> bool:
+        return isinstance(y, Tensor) and checks.is_dense(y) and y.device == self._device
+
+    def gradient(self, function: Callable[[Any], Any], x: Tensor, of_result: Tensor) -> Tensor:
+        y = function(leaf := x.detach().requires_grad_())
+        if not y.requires_grad:
+            return torch.zeros_like(x)
+        return torch.autograd.grad(y, leaf, of_result, materialize_grads=True)[0]
+
+    def random_states(self) -> dict[str, tuple[Any, Callable[[], object]]]:
+        states, device = super().random_states(), self._device
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            state = module.get_rng_state(device)
+            name = f"torch's {device.type}"
+            states[name] = state.numpy().tobytes(), lambda: module.set_rng_state(state, device)
+        return states
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        is_hosts = "DefaultCPUAllocator" in str(error)  # which has no type of its own
+        return is_hosts or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+    def is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def wait(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.current_stream(self._device).synchronize()
+
+    def note_use(self, array: Tensor) -> None:
+        if array.is_cuda:
+            array.record_stream(torch.cuda.current_stream(self._device))

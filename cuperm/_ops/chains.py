@@ -1,0 +1,129 @@
+"""The operation that `fuse` learns: a view of x, with up to two of its axes looked up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from math import prod
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from cuperm._cache import Cache
+from cuperm._indices.factors import Factor, Factors, Offsets, summed
+from cuperm._indices.fixed import Order
+from cuperm._indices.mapping import FILL
+from cuperm._layout import SLOT, Layout
+from cuperm._ops.finishes import check_aligned, number_type
+from cuperm._ops.op import Array, Dtypes, Formulas, Op, Primitives
+from cuperm._piece import Finish, Lookup, Piece, Views
+
+Shape = tuple[int, ...]
+Axes = tuple[tuple[int, int], ...]  # an extent and a stride in items for each
+
+_SUM = "the backward pass of a chain with repeats"
+
+chains: WeakValueDictionary[str, "Chain"] = WeakValueDictionary()
+_numbers = count()
+
+
+@dataclass(eq=False)
+class Route:
+    """How one layout of an input reaches a C-contiguous result. Its calls live as long as it."""
+
+    x: Axes
+    y: Axes
+    origin: int = 0  # the item of the input at which `x` starts
+    lookup: Lookup | None = None
+    order: Order | None = None
+    is_dense: bool = True  # the input must be C-contiguous, and is first copied if it is not
+    caches: tuple[Cache, Formulas] = field(default_factory=lambda: (Cache(), Formulas()))
+
+
+class Chain:
+    """What a function does to a C-contiguous input of one shape, and the routes for such arrays."""
+
+    def __init__(self, shapes: tuple[Shape, Shape], factors: Factors, forward: Route) -> None:
+        self.shapes, self.size = shapes, prod(shapes[0])  # the input's and the result's
+        self.factors, self.forward = factors, forward
+        self.backward: Route | None = None  # until a gradient is required
+        self.key = f"chain:{next(_numbers)}"  # by which a compiled backward pass names it
+        chains[self.key] = self
+
+    @cached_property
+    def as_take(self) -> tuple[tuple[int, int, int], Offsets]:
+        """For where no kernel runs: a shape for the input, and indices along its second axis."""
+        base, (*each,) = self.factors
+        if 0 in self.shapes[1]:
+            return (1, self.size, 1), np.empty(0, np.int64)
+        rows = run = 1
+        if each and each[0].table is None and 0 < each[0].stride * each[0].steps == self.size:
+            is_apart = base + sum(factor.reach for factor in each[1:]) < each[0].stride
+            rows = each.pop(0).steps if is_apart else 1
+        if each and each[-1].table is None and each[-1].stride == 1:
+            offsets = summed([Factor().terms() + base, *(factor.terms() for factor in each[:-1])])
+            is_whole = not (offsets[offsets != FILL] % each[-1].steps).any()
+            if is_whole and self.size // rows % each[-1].steps == 0:
+                run = each.pop().steps
+        offsets = summed([Factor().terms() + base, *(factor.terms() for factor in each)])
+        return (rows, self.size // rows // run, run), offsets // run  # which leaves a FILL as it is
+
+    @cached_property
+    def undoing(self) -> Offsets:
+        """The inverse of those indices, if none repeats."""
+        (_, size, _), indices = self.as_take
+        inverse = np.full(size + 1, FILL)  # a FILL writes the spare place
+        inverse[indices] = np.arange(len(indices))
+        return inverse[:-1]
+
+
+class ByChain(Op):
+    """Its inverse is the adjoint. A `route` stands for the chain's own, for another layout."""
+
+    def __init__(self, chain: Chain, inverse: bool, route: Route | None = None) -> None:
+        if route is None:
+            route = chain.backward if inverse else chain.forward
+        assert route is not None
+        self.chain, self.route, self.inverse, self.settings = chain, route, inverse, (inverse,)
+        self.order, self.caches = route.order, route.caches
+        self.sums = route.lookup is not None and route.lookup.inverse
+
+    @property
+    def is_warm(self) -> bool:
+        return bool(self.chain.forward.caches[0] or self.caches[0])
+
+    def result(self, x: Array, operand: None) -> tuple[int, ...]:
+        if tuple(x.shape) != (learned := self.chain.shapes[self.inverse]):
+            raise ValueError(f"x has shape {tuple(x.shape)}; this was learned for {learned}")
+        if self.sums:
+            number_type(x.dtype, "the gradient", _SUM, with_complex=True)
+        return self.chain.shapes[not self.inverse]
+
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
+        route, size, finish = self.route, x.itemsize, None
+        x_view, y_view = (
+            Layout(tuple(n for n, _ in axes), tuple(size * s for _, s in axes), size, phase)
+            for axes, phase in ((route.x, size * route.origin % SLOT), (route.y, 0))
+        )
+        if self.sums:
+            check_aligned(_SUM, x, y)
+            finish = Finish(None, number_type(dtypes.x, "the gradient", _SUM, with_complex=True))
+        views = Views(x_view, y_view, size * route.origin, route.is_dense)
+        return Piece(x, y, route.lookup, finish, views)
+
+    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+        (rows, size, run), indices = self.chain.as_take
+        if not self.inverse:
+            y = library.take_or_fill(x.reshape(rows, size, run), indices, 1)
+        elif self.sums:
+            y = library.add_at(x.reshape(rows, len(indices), run), indices, size, 1)
+        else:
+            y = library.take_or_fill(x.reshape(rows, len(indices), run), self.chain.undoing, 1)
+        return y.reshape(self.chain.shapes[not self.inverse])
+
+    def adjoint(self, shape: Sequence[int]) -> Op:
+        return ByChain(self.chain, not self.inverse)
+
+    def batched(self, rank: int) -> Op:
+        raise NotImplementedError("under a transform, fuse runs the function itself")
