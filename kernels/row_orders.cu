@@ -169,8 +169,7 @@ struct Part {
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
         const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
-        // Other parts' words go to a spare place, which is cheaper than a branch.
-        staged[min(word < words ? target : ~0u, (u32)(end - begin))] = values[k];
+        if (word < words && target < end - begin) staged[target] = values[k];
       }
     }
     __syncthreads();

@@ -84,7 +84,7 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
         constants=(len(staged.tiles), items, rows > 1, problem.slice_bytes > word, in_pieces),
         grid=(staged.blocks * parts, 1),
         block=staged.block,
-        shared_bytes=staged.shared_bytes + SLOT * problem.scatters,
+        shared_bytes=staged.shared_bytes,
         shape=staged.packed()
         + arguments.packed(64, [staging.stacked(problem).z_stride])
         + arguments.packed(32, [*fields, part_words, piece // word]),
