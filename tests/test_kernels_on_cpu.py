@@ -10,7 +10,9 @@ import torch
 from cuperm import add
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.chain_case import chain_cases
 from cuperm._commands.check.given_case import GivenCase
+from cuperm._commands.check.given_cases import given_cases
 from cuperm._commands.check.random_cases import random_cases
 from cuperm._planning import arguments
 from cuperm.nn import Permute
@@ -127,6 +129,18 @@ def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
             before, wanted = case.contents()
             assert case.mismatch(run(case, before), wanted) is None
         assert "i64" in device.launched[0].expression
+
+
+def test_given_indices_and_chains_with_64_bit_offsets(programs, monkeypatch):
+    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    cases = [
+        case
+        for case in (*given_cases(30_000), *chain_cases(15_000))
+        if case.itemsize == 4 and any(", i64," in k.expression for k in case.kernels(TINY))
+    ]
+    programs.build(kernel for case in cases for kernel in case.kernels(TINY))
+    assert len(cases) > 20
+    assert [case for case in cases if fault(programs, case, TINY)] == []
 
 
 @pytest.mark.usefixtures("simulated")

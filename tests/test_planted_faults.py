@@ -83,7 +83,7 @@ OFF_BY_ONE = [
     ("tabulate", TABULATE, "position >= shape.length)", "position >= shape.length - 1)"),
     ("row_orders", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
     ("row_orders", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
-    ("row_orders", SCATTERED, "(u32)(end - begin))", "(u32)(end - begin - 1))"),
+    ("row_orders", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
     ("slices", SLABS, "within[item] >= shape.slice_bytes", "within[item] > shape.slice_bytes"),
     ("build_exchange", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
     ("build_deal", BUILT_DEAL, "runs_before - 1", "runs_before"),

@@ -70,7 +70,8 @@ def made(function, shape, device, axis=-1):
 
 def _made_given(function, shape, axis, device):
     """Each place of the axis is taken at most twice, so the order of a sum is no matter."""
-    lead = (shape[0] if axis and function != "take" else 1, *[1] * (len(shape) - 1))
+    has_own = axis and function != "take" and shape[0] * shape[axis] <= 2**25  # or they take GBs
+    lead = (shape[0] if has_own else 1, *[1] * (len(shape) - 1))
     given = (*lead[:axis], shape[axis], *lead[axis + 1 :])
     order = torch.tensor(np.random.default_rng(0).random(given).argsort(axis), device=device)
     indices = order if "row" in function else order // 2
