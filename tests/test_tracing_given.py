@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import func
@@ -229,3 +230,44 @@ def test_they_train_under_reduce_overhead(check):
         torch.compiler.cudagraph_mark_step_begin()
         x, tokens, order = routing(40, 90, "cuda")
         assert_routes(compiled, x, tokens.roll(step), order.roll(step, 1))
+
+
+ROWS = [[1, 0, 2], [2, 1, 0]]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("function", "rows", "wanted"),
+    [
+        (permute, ROWS, [[1, 0, 2], [5, 4, 3]]),
+        (permute, [[2], [0], [1]], [[2, 0, 1], [5, 3, 4]]),  # as from iterating over nonzero()
+        (take_along_axis, ROWS, [[1, 0, 2], [5, 4, 3]]),
+        (take_along_axis, [[2], [0]], [[2], [3]]),
+        (partial(take, axis=1), [[2], [0]], [[[2], [0]], [[5], [3]]]),
+    ],
+)
+def test_a_list_of_tensors_means_the_same_when_compiled(device, function, rows, wanted):
+    x, rows = numbered(2, 3, device=device), list(torch.tensor(rows, device=device))
+    compiled = torch.compile(lambda *given: function(*given), fullgraph=True, backend="aot_eager")
+    assert function(x, rows).tolist() == compiled(x, rows).tolist() == wanted
+
+
+@on_each_device
+def test_compiled_rows_may_be_of_several_kinds(device):
+    x, first = numbered(3, device=device), torch.tensor(ROWS[0], device=device)
+    rows = [(first, ROWS[1]), (torch.tensor(ROWS[1], dtype=torch.int32).numpy(), range(3))]
+    compiled = torch.compile(take, fullgraph=True, backend="aot_eager")
+    assert take(x, rows).tolist() == compiled(x, rows).tolist() == [ROWS, [ROWS[1], [0, 1, 2]]]
+
+
+def test_compiled_lists_may_hold_scalars_that_change():
+    x, compiled = numbered(2, 3), torch.compile(permute, fullgraph=True, backend="eager")
+    for order in ([2, 0, 1], [1, 2, 0], [0, 2, 1]):
+        for given in (list(np.array(order)), [torch.tensor(order[:1]), *order[1:]]):
+            assert_close(compiled(x, given), x[:, order])
+
+
+def test_a_compiled_row_of_booleans_does_not_pass_among_integers():
+    rows = [torch.tensor([1, 0]), torch.tensor([True, False])]
+    with pytest.raises(TypeError, match=r"bool.*it must hold integers"):
+        torch.compile(take, backend="eager")(numbered(3), rows)

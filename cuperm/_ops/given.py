@@ -37,6 +37,11 @@ def _broadcasts(n: int, extent: int) -> bool:
     return (type(n) is int and n == 1) or n == extent or n == 1
 
 
+def _is_lone_index(value: Any) -> bool:
+    """Dynamo cannot ask a dynamic int for its attributes."""
+    return type(value) is not int and hasattr(value, "numel") and value.shape in ((), (1,))
+
+
 class ByIndices(Op):
     operand = "indices"
     name: ClassVar[str] = "indices"  # of that argument
@@ -60,9 +65,13 @@ class ByIndices(Op):
     def unchecked(self) -> "ByIndices":
         return type(self).__base__(*self.settings) if self.checks else self  # type: ignore[misc]
 
+    def as_meant(self, indices: Any) -> Any:
+        """Indices in any form, nested as deep as they count."""
+        return indices
+
     def through_host(self, x: Array, indices: object) -> NDArray[Any]:
         """Indices from anywhere as a NumPy array, which is checked. `unchecked` takes them."""
-        values = on_host(indices, self.name)
+        values = on_host(self.as_meant(indices), self.name)
         self.frame(tuple(x.shape), values.shape)
         self.check(x.shape, values)
         if values.dtype.hasobject:  # Python's integers, of which some exceed 64 bits
@@ -107,12 +116,13 @@ class ByBuffer(AlongAxis, ByIndices):
     def stacked(self, frame: Frame, count: int) -> ByIndices:
         return type(self)(frame.axis + 1, self.inverse)
 
-    def through_host(self, x: Array, indices: Any) -> NDArray[Any]:
+    def as_meant(self, indices: Any) -> Any:
         # A list of tensors, as from iterating over what nonzero gives, is one order.
-        if isinstance(indices, list | tuple) and indices and hasattr(indices[0], "numel"):
-            indices = [
-                each.reshape(()) if getattr(each, "shape", 0) == (1,) else each for each in indices
-            ]
+        if isinstance(indices, (list, tuple)) and indices and _is_lone_index(indices[0]):
+            return [each.reshape(()) if _is_lone_index(each) else each for each in indices]
+        return indices
+
+    def through_host(self, x: Array, indices: Any) -> NDArray[Any]:
         values = super().through_host(x, indices)
         if self.checks and values.size and values.min() < 0:  # which ONNX's tracer would refuse
             values = values.astype(np.int64) % values.shape[self.axis if values.ndim > 1 else 0]

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cuperm._indices.checked import checked_integer
 from cuperm._launch.call import execute
-from cuperm._libraries.torch import operators, tensors
+from cuperm._libraries.torch import checks, operators, tensors
 from cuperm._libraries.torch.examples import TorchExamples, itself, situation
 from cuperm._libraries.torch.internals import (
     PLAIN_TYPES,
@@ -25,6 +26,8 @@ from cuperm._ops.op import Op
 __all__ = ["apply", "examples", "explain", "itself", "situation"]
 
 examples = TorchExamples
+
+_SEQUENCES = (list, tuple, range)
 
 
 def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
@@ -66,12 +69,26 @@ def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
 def _apply_converted(op: ByIndices, x: Tensor, indices: Any, out: Tensor | None) -> Any:
     if not is_dynamo_compiling():
         return apply(op.unchecked, x, uploaded(op, x, indices), out)
-    if isinstance(indices, (list, tuple, range)):
-        indices = torch.tensor(_integers(indices), dtype=torch.int64, device="cpu")
-    return operators.apply(op, x, torch.as_tensor(indices), out)
+    return operators.apply(op, x, _as_tensor(op.as_meant(indices), op.name, x), out)
+
+
+def _as_tensor(indices: Any, name: str, x: Tensor) -> Tensor:
+    """What `on_host` reads, in steps that Dynamo can trace."""
+    if not isinstance(indices, _SEQUENCES):
+        checks.check_indices(tensor := torch.as_tensor(indices), x, name)
+        return tensor
+    if _has_arrays(indices):
+        return torch.stack([_as_tensor(row, name, x).to(x.device) for row in indices])
+    return torch.tensor(_integers(indices), dtype=torch.int64, device="cpu")
+
+
+def _has_arrays(nested: Any) -> bool:
+    if isinstance(nested, _SEQUENCES):
+        return any(type(each) is not int and _has_arrays(each) for each in nested)
+    return isinstance(nested, (Tensor, np.ndarray, np.generic))
 
 
 def _integers(nested: Any) -> Any:
-    if isinstance(nested, (list, tuple, range)):
+    if isinstance(nested, _SEQUENCES):
         return [each if type(each) is int else _integers(each) for each in nested]
     return checked_integer(nested, "an index")
