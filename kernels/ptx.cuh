@@ -99,10 +99,18 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// A barrier across the cluster, in two halves. It orders no writes: those are counted by a
-// Delivery.
+#define HAS_PTX_8_6 (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
+
+// A barrier across the cluster, in two halves. It releases the accesses to this block's shared
+// memory, so that others may write there. A full release also waits for every store to y.
 __device__ __forceinline__ void cluster_arrive() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#if HAS_PTX_8_6
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+          : "memory");
+#else
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void cluster_wait() {
@@ -129,10 +137,11 @@ struct Delivery {
         : "memory");
   }
 
+  // Other blocks' writes complete with a release at the cluster's scope, so this acquires at that.
   __device__ __forceinline__ void wait(unsigned round) {
     asm volatile(
         "{ .reg .pred done; again:"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
         "@!done bra again; }" ::"r"(shared_address(this)),
         "r"(round % 2)
         : "memory");
@@ -140,9 +149,14 @@ struct Delivery {
 
   // From global memory, through the copy engine. Both addresses and `bytes` are multiples of 16.
   __device__ __forceinline__ void load(char* to, const char* from, unsigned bytes) {
+#if HAS_PTX_8_6
+#define OWN_SPACE "shared::cta"
+#else
+#define OWN_SPACE "shared::cluster"  // which on sm_120 is a call into the driver
+#endif
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(to)),
+        "cp.async.bulk." OWN_SPACE
+        ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
         "l"(from), "r"(bytes), "r"(shared_address(this))
         : "memory");
   }
@@ -160,7 +174,8 @@ struct Delivery {
   }
 };
 
-// Orders this thread's writes to shared memory before the copy engine's next.
+// Orders earlier reads and writes of shared memory before the copy engine's next writes. After a
+// barrier, that covers the whole block's.
 __device__ __forceinline__ void fence_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
