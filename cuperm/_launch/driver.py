@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cuperm._launch import installation, libcuda, source
 from cuperm._launch.protocols import Launcher, Size
-from cuperm._planning.hardware import Gpu
+from cuperm._planning.hardware import H100_RATE, Gpu
 
 with installation.explained():
     import cupy
@@ -47,11 +47,15 @@ class CudaDevice:
         self.launcher = cache(self._launcher)
         self._threads = threading.local()
         self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
+        multiprocessors = self._attribute(runtime.cudaDevAttrMultiProcessorCount)
+        transfers = 2000 * self._attribute(runtime.cudaDevAttrMemoryClockRate)  # from kHz
+        rate = transfers * self._attribute(runtime.cudaDevAttrGlobalMemoryBusWidth) / 8
         self.gpu = Gpu(
-            multiprocessors=self._attribute(runtime.cudaDevAttrMultiProcessorCount),
+            multiprocessors=multiprocessors,
             shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
             l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
             clusters=cache(self._resident_clusters),
+            pace=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
         )
         self._shared_bytes = self.gpu.shared_bytes
 

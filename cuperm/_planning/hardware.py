@@ -21,6 +21,20 @@ class Gpu:
     # How many clusters of so many blocks run at once, if each block has an SM to itself. It is a
     # function because the answer takes a compilation, which only long rows are worth.
     clusters: Callable[[int], int] = lambda blocks: 0
+    pace: float = 1.0  # of its memory for each SM, over an H100's; at least 1
+
+    @property
+    def has_fast_memory(self) -> bool:
+        """Then kernels are bound by their instructions and their latency, not by DRAM."""
+        return self.pace > 1.2
+
+    def resident(self, bytes_in_flight: int, block_bytes: int) -> int:
+        """Blocks on an SM that keep as many bytes in flight as suit an H100, at this one's pace."""
+        return max(2, round(bytes_in_flight * self.pace / block_bytes))
+
+    def claim(self, resident: int) -> int:
+        """Asking for this much shared memory is the way to limit an SM to so many blocks."""
+        return self.shared_bytes // resident - RESERVED_BYTES
 
     def has_spare(self, tasks: int, each: int) -> bool:
         """Whether there are still enough threads if each takes so many of the tasks."""
@@ -33,6 +47,7 @@ H100 = Gpu(
     l2_bytes=50 * 2**20,
     clusters={2: 66, 4: 30, 8: 15, 16: 7}.__getitem__,
 )
+H100_RATE = 25.4e9  # bytes a second for each SM
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -24,8 +24,8 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     load = problem.rows * row_bytes
     is_ragged, is_bytes = _y_alignment(problem) < SLOT, problem.word == 1
     # Ragged rows repeat their pattern only after this many bytes.
-    band_bytes = lcm(problem.row_bytes, SLOT) if is_ragged else 0
-    has_long_bands = problem.word < 4 and band_bytes > 2048
+    band_bytes = lcm(problem.row_bytes, min(SLOT, 8 * problem.word)) if is_ragged else 0
+    has_long_bands = problem.word < 4 and band_bytes > (2560 if is_bytes else 2048)
     # A thread's set-up must be spread over more bytes where a pack takes more instructions.
     has_slices = problem.slice_bytes > problem.word
     is_costly = has_long_bands or is_bytes or has_slices
@@ -59,8 +59,14 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     ):
         return Tuning(32768, 512, columns, 1, pack_words)  # few bytes are read for each look-up
     # About 40 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
-    tile_bytes = 16384 if has_long_bands else 8192 if is_costly or band_bytes > 1024 else 5120
-    thread_bytes = 128 if has_long_bands and is_bytes else 64 if is_costly else 32
+    tile_bytes = 8192 if is_costly or band_bytes > 1024 or gpu.has_fast_memory else 5120
+    thread_bytes = 64 if has_slices or (is_bytes and row_bytes > 2048) else 32
+    if has_long_bands:  # best are two bands or more, or one row, where no pack spans two
+        stacks = band_bytes <= 16384 if is_bytes else row_bytes <= 4096
+        tile_bytes = row_bytes if not stacks else 32768 if is_bytes and band_bytes > 8192 else 16384
+        thread_bytes = 128 if is_bytes else 64
+    elif is_bytes and row_bytes > 2048 and gpu.has_fast_memory:  # rows share a read of the indices
+        tile_bytes = 32768
     threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
     return Tuning(tile_bytes, threads, columns, 1, pack_words)
 

@@ -28,6 +28,13 @@ def is_large(problem: Problem, gpu: Gpu) -> bool:
 def tuning(problem: Problem, groups: Groups, gpu: Gpu) -> Tuning:
     if not is_large(problem, gpu):
         return Tuning()
+    tuned = _for_large(problem, groups)
+    # Half the threads have half the set-up, and more of their blocks fit.
+    is_halved = gpu.has_fast_memory and not problem.adds
+    return replace(tuned, threads=tuned.threads // 2) if is_halved else tuned
+
+
+def _for_large(problem: Problem, groups: Groups) -> Tuning:
     a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
     has_slices = problem.slice_bytes > problem.word
     if problem.adds:
