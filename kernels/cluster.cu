@@ -38,9 +38,9 @@ __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes,
       end = bytes - (bytes - begin) % 16;
       copy_words<Word>(stage, from, 0, begin);
       copy_words<Word>(stage, from, end, bytes);
-      fence_copy_engine();
     }
   }
+  fence_copy_engine();
   delivery.expect(end - begin);
   if (end > begin) delivery.load(stage + begin, from + begin, end - begin);
 }
@@ -67,7 +67,13 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
   const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
-  const u32 first_row = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
+  const u32 rows = shape.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
+  const u32 first = own * rows / clusters, rounds = (own + 1) * rows / clusters - first;
+  // Rows that are PACK apart have one alignment, so in this order the takes seldom change.
+  const auto place_in = [&](u32 round) {
+    const u32 at = first + round, odd = rows - 1 | 1;
+    return locate<i64>(RAGGED && at < odd ? at * PACK % odd : at, shape.rows.axes);
+  };
   const int start = block * shape.chunk, words = min(shape.chunk, shape.length - start);
 
   Delivery* loaded = (Delivery*)shared_memory();
@@ -77,10 +83,9 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
 
   // Turns count this block's pieces through all its rows.
   const auto load = [&](u32 turn) {
-    const i64 row = first_row + (i64)(turn / PIECES) * clusters;
-    if (row >= shape.rows.count) return;
+    if (turn / PIECES >= rounds) return;
     const int skipped = turn % PIECES * shape.piece;
-    const i64 offset = locate(row, shape.rows.axes).x + (start + skipped) * WORD;
+    const i64 offset = place_in(turn / PIECES).x + (start + skipped) * WORD;
     const int bytes = max(0, min(shape.piece, words - skipped)) * WORD;
     load_piece<Word, RAGGED>(x, offset, bytes, shape.rows.x_span,
                              stages + turn % STAGES * shape.stage_bytes, loaded[turn % STAGES]);
@@ -111,8 +116,8 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   if constexpr (!RAGGED) takes.fetch((const u16*)tables + start, head, words);
 
 #pragma unroll 1
-  for (u32 round = 0, row = first_row; row < shape.rows.count; ++round, row += clusters) {
-    const auto place = locate<i64>(row, shape.rows.axes);
+  for (u32 round = 0; round < rounds; ++round) {
+    const auto place = place_in(round);
     Word* out = (Word*)(y + place.y) + start;
     if (RAGGED && head != takes.head(out, words)) {
       head = takes.head(out, words);

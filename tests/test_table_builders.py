@@ -45,7 +45,7 @@ def sections(table, starts, *dtypes):
 
 
 def exchanged(tables, table):
-    """The source of each word of y; the bank of each word that is sent; the receivers' bytes."""
+    """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
     takes, sends, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
     pack, addresses = 16 // tables.word, addresses[: tables.blocks * tables.pieces * tables.packs]
     sends = (
@@ -59,7 +59,7 @@ def exchanged(tables, table):
     inboxes[landed] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
     receivers = np.arange(tables.length) // tables.chunk
     sources = inboxes.reshape(tables.blocks, -1)[receivers, takes[: tables.length]]
-    return sources, sends * tables.word // 4 % 32, totals
+    return sources, np.sort((sent - sent % 32)[:, None] + sends * tables.word // 4 % 32, 0), totals
 
 
 def dealt(tables, table):

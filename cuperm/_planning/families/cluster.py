@@ -29,7 +29,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     tables serves every batch size."""
     for blocks in SIZES:
         words = ceil_div(problem.permuted.extent, blocks)
-        is_wanted = words <= _most_words(blocks, problem.word) and gpu.clusters(blocks)
+        is_wanted = words <= _most_words(blocks, problem.word, gpu) and gpu.clusters(blocks)
         if is_wanted and (planned := _plan_with(problem, gpu, blocks)):
             return planned
     return None
@@ -41,11 +41,12 @@ def pays(problem: Problem, planned: Plan, gpu: Gpu) -> bool:
     return problem.rows * min(planned.cluster, 8) >= busy_share * gpu.multiprocessors
 
 
-def _most_words(blocks: int, word: int) -> int:
+def _most_words(blocks: int, word: int, gpu: Gpu) -> int:
     if blocks == SIZES[-1]:
         return MAX_WORDS
-    # Bytes are bound by their gathers, not by DRAM, and lose by every further partial pack.
-    return min(32_768 if blocks == 8 or word == 1 else 32_000, 2**17 // word)
+    # A row that is bound by its gathers, not by DRAM, loses by every further partial pack.
+    is_bound = word == 1 or (word == 2 and gpu.has_fast_memory)
+    return min(32_768 if blocks == 8 or is_bound else 32_000, 2**17 // word)
 
 
 def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> Plan | None:
@@ -55,7 +56,8 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> Plan | None:
     piece = round_up(ceil_div(chunk, ceil_div(chunk, room)), line)
     tables = Exchange(length, word, blocks, chunk, piece)
     stage_bytes = piece * word + LINE
-    stages = min(STAGES, (gpu.shared_bytes - DELIVERIES_BYTES - tables.inbox_bytes) // stage_bytes)
+    wanted = 2 * STAGES if word >= 4 and gpu.has_fast_memory else STAGES
+    stages = min(wanted, (gpu.shared_bytes - DELIVERIES_BYTES - tables.inbox_bytes) // stage_bytes)
     if stages < 2 or (blocks - 1) * chunk >= length:
         return None
     threads = 256 if chunk > FAT_WORDS else 512
@@ -144,14 +146,53 @@ class Exchange:
         of_run = owner[cells // pack]
         filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], pack)
 
-        sends = np.zeros((len(addresses), pack), np.uint16)
-        sends[sent[filled], k] = in_piece[by_turns]
-        takes = np.empty(self.length, np.uint16)
-        takes[by_turns] = landed[filled] * pack + k
+        bound_for = np.full((len(addresses), pack), self.length)  # a place in y, or past its end
+        bound_for[sent[filled], k] = by_turns
+        if self.word < 4:  # wider words take fewer gathers than DRAM has time for
+            self._spread(bound_for, addresses)
+
+        sends = np.append(in_piece, 0).astype(np.uint16)[bound_for]
+        takes = np.empty(self.length + 1, np.uint16)
+        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(pack)
         if pack == 1:
             addresses |= sends[:, 0].astype(np.uint32) * SEND
             sends = sends[:0]
-        return long_rows.joined(self.starts, takes, sends, addresses, totals)
+        return long_rows.joined(self.starts, takes[:-1], sends, addresses, totals)
+
+    def _spread(self, bound_for: Numbers, addresses: NDArray[np.uint32]) -> None:
+        """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
+
+        Lanes of one gather may trade words that are bound for one block. Each round of trades
+        halves, by one more bit of their bank, the words that a warp will take together.
+        """
+        pack = SLOT // self.word
+        block, within = np.divmod(np.arange(self.length + 1), self.chunk)
+        taken_with = block * self.chunk + within - within % (WARP * pack) + within % pack
+        slots, receivers = (addresses // SLOT)[:, None], addresses // RECEIVER
+        for apart in (1, 2, 4):
+            banks = slots % apart * 4 + np.arange(pack) * self.word // 4
+            partners = np.arange(bound_for.size).reshape(-1, 2, apart * pack)[:, ::-1].ravel()
+            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, pack)
+            stays = (addresses == NOWHERE) | (receivers != receivers[np.arange(len(slots)) ^ apart])
+            stays |= stays[np.arange(len(slots)) ^ apart]
+            trades = (sides != slots // apart % 2) & ~stays[:, None]
+            bound_for[trades] = bound_for.ravel()[partners[trades.ravel()]]
+
+
+def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
+    """Sides that differ between partners, and that nearly halve each group.
+
+    Pairing off each group as well links the entries into cycles, along which the sides alternate.
+    The lowest entry within 64 steps says which comes first.
+    """
+    pairs = np.argsort(groups, axis=None).reshape(-1, 2)
+    mates = np.empty_like(partners)
+    mates[pairs] = pairs[:, ::-1]
+    ahead, lowest = mates[partners], np.arange(len(partners))
+    for _ in range(6):
+        lowest, ahead = np.minimum(lowest, lowest[ahead]), ahead[ahead]
+    lowest[ahead] = np.minimum(lowest[ahead], lowest)
+    return lowest < lowest[partners]
 
 
 def _ranks(groups: Numbers) -> Numbers:
