@@ -39,7 +39,7 @@ __device__ __forceinline__ void copy_words(char* to, const char* from, int begin
 
 // A thread's part in the last gather: where in shared memory its words of a chunk of y lie.
 // If RAGGED, the words before the chunk's first aligned pack and after its last are stored singly.
-template <class Word, int THREADS, int STEPS, bool RAGGED>
+template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS_TABLE = false>
 struct Takes {
   static constexpr int PACK = 16 / sizeof(Word);
   using Indices = Pack<u16, PACK>;
@@ -61,8 +61,9 @@ struct Takes {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const u16* from = table + min(head + (step * THREADS + (int)threadIdx.x) * PACK, words);
-      if constexpr (RAGGED) packs[step] = UnalignedPack<u16, PACK>::load(from).shifted();
-      else packs[step] = Indices::load(from);
+      if constexpr (RAGGED)
+        packs[step] = UnalignedPack<u16, PACK>::template load<STREAMS_TABLE>(from).shifted();
+      else packs[step] = Indices::template load<STREAMS_TABLE>(from);
     }
     if constexpr (RAGGED) single = __ldg(table + min(single_word(head, words), words));
   }

@@ -32,10 +32,10 @@ constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 regist
 // STREAMS tells L2 to evict them first. That takes a way through registers.
 template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS>
 __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset, int bytes,
-                                                  Span<i64> span) {
+                                                  Span<i64> span, char* stage) {
   const char* from = array + offset;
   const int skew = RAGGED ? (u64)from % 16 : 0, first = 16 * (int)threadIdx.x - skew;
-  char* staged = shared_memory() + skew;
+  char* staged = stage + skew;
   const auto is_whole = [&](int at) { return !RAGGED || span.holds(offset + at, 16); };
   uint4 slots[STEPS + RAGGED];
 #pragma unroll
@@ -52,18 +52,21 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
 }
 
 // CHUNK:  in words.
+// ROWS:   that a block takes together, for one read of the tables. They are a stack.
 // RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
-// `counters` are zero at the launch: the tickets, then the chunks dealt in each row.
-template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, bool RAGGED>
+// STREAMS_TABLES: L2 evicts them first, to keep the intermediate.
+// `counters` are zero at the launch: the tickets, then the chunks dealt in each stack.
+template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, int ROWS, bool RAGGED,
+          bool STREAMS_TABLES>
 __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     passes(const char* x, char* y, const void* planned,
            const __grid_constant__ PassesShape<RANK> shape, u32* counters) {
   constexpr int WORD = sizeof(Word), STEPS = CHUNK * WORD / 16 / THREADS;
-  constexpr int HANDS = CHUNK / HAND / THREADS;
+  constexpr int HANDS = CHUNK / HAND / THREADS, STAGE_BYTES = CHUNK * WORD + 16;
   const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x;
 
-  i32* ticket = (i32*)(shared_memory() + CHUNK * WORD + 16);
+  i32* ticket = (i32*)(shared_memory() + ROWS * STAGE_BYTES);
   if (thread == 0) *ticket = take_ticket(counters);
   __syncthreads();
   const int mine = *ticket;
@@ -74,38 +77,56 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
                    : turn < 0    ? mine
                                  : turn / 2 + (settles ? 0 : shape.lead);
   const int line = shape.band.quotient(task), start = shape.chunks.remainder(line) * CHUNK;
-  const i64 row = shape.chunks.quotient(line) * shape.band.value + shape.band.remainder(task);
-  if (row >= shape.rows.count) return;
-  const auto place = locate(row, shape.rows.axes);
+  const i64 stack = shape.chunks.quotient(line) * shape.band.value + shape.band.remainder(task);
+  if (stack * ROWS >= shape.rows.count) return;
+  // A short stack repeats its last row.
+  const auto place = [&](int row) {
+    return locate(min(stack * ROWS + row, shape.rows.count - 1), shape.rows.axes);
+  };
+  const auto out = [&](int row) { return (Word*)(y + place(row).y); };
   const int words = min(CHUNK, shape.length - start);
-  Word* out = (Word*)(y + place.y);
-  u32* dealt = counters + 1 + row;
+  u32* dealt = counters + 1 + stack;
+  const char* staged[ROWS];
 
   if (settles) {
-    Takes<Word, THREADS, STEPS, RAGGED> takes;
-    takes.fetch((const u16*)tables + start, takes.head(out + start, words), words);
+    Takes<Word, THREADS, STEPS, RAGGED, STREAMS_TABLES> takes;
+    const auto head = [&](int row) { return takes.head(out(row) + start, words); };
+    takes.fetch((const u16*)tables + start, head(0), words);
     if (thread == 0) wait_for_count(dealt, shape.chunks.value);
     __syncthreads();
-    const char* staged = load_chunk<Word, THREADS, STEPS, RAGGED, false>(
-        y, place.y + (i64)start * WORD, words * WORD, shape.rows.y_span);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      staged[row] = load_chunk<Word, THREADS, STEPS, RAGGED, false>(
+          y, place(row).y + (i64)start * WORD, words * WORD, shape.rows.y_span,
+          shared_memory() + row * STAGE_BYTES);
+    }
     wait_for_copies();
     __syncthreads();
-    takes.template write<true>(staged, out + start, words);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      if (row > 0 && head(row) != head(row - 1))
+        takes.fetch((const u16*)tables + start, head(row), words);
+      takes.template write<true>(staged[row], out(row) + start, words);
+    }
     return;
   }
 
   // A warp deals HAND rounds of 32 neighbouring words of the sorted chunk at a time. A thread finds
   // its word's run by counting the marks before it, and the run says how far its words move.
-  const char* staged = load_chunk<Word, THREADS, STEPS, RAGGED, true>(
-      x, place.x + (i64)start * WORD, words * WORD, shape.rows.x_span);
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    staged[row] = load_chunk<Word, THREADS, STEPS, RAGGED, true>(
+        x, place(row).x + (i64)start * WORD, words * WORD, shape.rows.x_span,
+        shared_memory() + row * STAGE_BYTES);
+  }
   const int lane = thread % WARP, first = thread / WARP * WARP * HAND + lane;
   Pack<u16, HAND> sends[HANDS];
   i32 shifts[HANDS][HAND];
 #pragma unroll
   for (int hand = 0; hand < HANDS; ++hand) {
     const int at = start / HAND + hand * THREADS + thread;
-    const auto marks =
-        Pack<u32, HAND>::load((const u32*)(tables + shape.marks_at) + at / WARP * HAND);
+    const auto marks = Pack<u32, HAND>::load<STREAMS_TABLES>((const u32*)(tables + shape.marks_at) +
+                                                             at / WARP * HAND);
     u32 run = __ldg((const u32*)(tables + shape.firsts_at) + at / WARP);
 #pragma unroll
     for (int k = 0; k < HAND; ++k) {
@@ -117,16 +138,21 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
 #pragma unroll
   for (int hand = 0; hand < HANDS; ++hand) {
     const int at = start / HAND + hand * THREADS + thread;
-    sends[hand] = sends[hand].load((const u16*)(tables + shape.sends_at) + (i64)at * HAND);
+    sends[hand] = sends[hand].template load<STREAMS_TABLES>((const u16*)(tables + shape.sends_at) +
+                                                            (i64)at * HAND);
   }
   __syncthreads();
 #pragma unroll
   for (int hand = 0; hand < HANDS; ++hand) {
-    const auto pack = gather_pack<Word>(staged, sends[hand]);
 #pragma unroll
-    for (int k = 0; k < HAND; ++k) {
-      const int word = hand * THREADS * HAND + k * WARP;
-      store_if(first + word < words, (char*)(out + first + shifts[hand][k] + word), pack.word[k]);
+    for (int row = 0; row < ROWS; ++row) {
+      const auto pack = gather_pack<Word>(staged[row], sends[hand]);
+#pragma unroll
+      for (int k = 0; k < HAND; ++k) {
+        const int word = hand * THREADS * HAND + k * WARP;
+        store_if(first + word < words, (char*)(out(row) + first + shifts[hand][k] + word),
+                 pack.word[k]);
+      }
     }
   }
   __syncthreads();

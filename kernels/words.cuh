@@ -59,11 +59,16 @@ struct Pack {
     typename WordOf<(BYTES < 4 ? BYTES : 4)>::Type reg[(BYTES + 3) / 4];
   };
 
-  // For bytes that no thread of this launch writes before this one has read them.
+  // For bytes that no thread of this launch writes before this one has read them. STREAMS tells
+  // the caches to evict them first.
+  template <bool STREAMS = false>
   static __device__ __forceinline__ Pack load(const void* from) {
     Pack pack;
 #pragma unroll
-    for (int i = 0; i < ACCESSES; ++i) pack.access[i] = __ldg((const Access*)from + i);
+    for (int i = 0; i < ACCESSES; ++i) {
+      if constexpr (STREAMS) pack.access[i] = __ldcs((const Access*)from + i);
+      else pack.access[i] = __ldg((const Access*)from + i);
+    }
     return pack;
   }
 
@@ -84,12 +89,14 @@ struct UnalignedPack {
   Pack<u32, SPARE> parts[REGISTERS / SPARE];
   u32 skew;
 
+  template <bool STREAMS = false>
   static __device__ __forceinline__ UnalignedPack load(const void* from) {
     UnalignedPack pack;
     pack.skew = (u64)from % ACCESS;
 #pragma unroll
     for (int i = 0; i < REGISTERS / SPARE; ++i) {
-      pack.parts[i] = Pack<u32, SPARE>::load((const char*)from - pack.skew + i * ACCESS);
+      pack.parts[i] =
+          Pack<u32, SPARE>::template load<STREAMS>((const char*)from - pack.skew + i * ACCESS);
     }
     return pack;
   }

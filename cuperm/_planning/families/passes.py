@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._layout import SLOT
+from cuperm._layout import SECTOR, SLOT
 from cuperm._planning import arguments
 from cuperm._planning.families import long_rows
 from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
@@ -36,35 +36,51 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
 
 
 def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> Plan:
-    tables = Deal(problem.permuted.extent, chunk)
-    threads = chunk * max(problem.word, 4) // THREAD_BYTES
-    # Once the intermediate leaves L2 anyway, the tables are better kept there.
-    band = min(problem.rows, 4) if 4 * problem.row_bytes > gpu.l2_bytes else 1
-    tasks = round_up(problem.rows, band) * tables.chunks
+    length, word, row_bytes = problem.permuted.extent, problem.word, problem.row_bytes
+    grain = SECTOR // word
+    has_long_runs = chunk**2 >= 8 * grain * length and row_bytes % SECTOR == 0
+    tables, threads = (
+        Deal(length, chunk, grain if has_long_runs else 1),
+        chunk * max(word, 4) // THREAD_BYTES,
+    )
+    # Narrow words are outweighed by their tables, so two rows share a read of those.
+    is_stacked = word < 4 and 16 * row_bytes <= gpu.l2_bytes and problem.rows >= 16
+    rows = 2 if is_stacked and 2 * chunk * word + 3 * SLOT <= gpu.shared_bytes else 1
+    stacks = ceil_div(problem.rows, rows)
+    # Up to a third of L2, the intermediate stays there if the tables make way. Once it leaves
+    # anyway, they are better kept.
+    leaves_l2 = (3 if word >= 4 else 4) * row_bytes > gpu.l2_bytes
+    streams_tables = 4 * row_bytes > gpu.l2_bytes and not leaves_l2
+    band = min(stacks, 4) if leaves_l2 else 1
+    tasks = round_up(stacks, band) * tables.chunks
     running = gpu.multiprocessors * RESIDENT_THREADS // threads
     # A longer lead spares the settling blocks their wait, and leaves them less of L2.
-    eighths = 5 if 8 * problem.row_bytes <= gpu.l2_bytes else 3
+    eighths = 5 if 8 * rows * row_bytes <= gpu.l2_bytes else 2 if streams_tables else 3
     lead = min(tasks, band * tables.chunks + running * eighths // 8)
     divisors = (*arguments.divisor(band, 32), *arguments.divisor(tables.chunks, 32))
     return Plan(
         family="passes",
         reason=f"a row of {problem.row_bytes:,} bytes takes {tables.chunks:,} chunks",
         word=problem.word,
-        constants=(long_rows.rank(problem), chunk, threads, long_rows.are_ragged(problem)),
+        constants=(
+            *(long_rows.rank(problem), chunk, threads, rows),
+            *(long_rows.are_ragged(problem), streams_tables),
+        ),
         grid=(2 * tasks, 1),
         block=(threads, 1),
-        shared_bytes=chunk * problem.word + 2 * SLOT,
+        shared_bytes=rows * (chunk * problem.word + SLOT) + SLOT,
         shape=long_rows.packed(problem)
         + arguments.packed(64, tables.starts[1:])
         + arguments.packed(32, [tables.length, tasks, lead, *divisors, 0]),
         tables=tables,
-        counters=1 + problem.rows,
+        counters=1 + stacks,
     )
 
 
 @dataclass(frozen=True)
 class Deal:
     """A slot is a place in a sorted chunk of x, and a run its words that are bound for one chunk.
+    Its whole grains and its rest are each a run of their own, so that most stores fill sectors.
 
     takes:  u16 for each word of y, its place in its chunk of the intermediate
     sends:  u16 for each slot, its word's place in the chunk; one thread's HAND slots are adjacent
@@ -75,6 +91,7 @@ class Deal:
 
     length: int
     chunk: int
+    grain: int  # words in a sector, or 1
 
     @property
     def chunks(self) -> int:
@@ -91,7 +108,10 @@ class Deal:
         places = np.arange(chunk, dtype=np.uint32)
         takes, sends = np.empty(self.length, np.uint16), np.zeros(slots, np.uint16)
         starts_run, shifts = np.zeros(slots, bool), np.empty(slots, np.int32)
-        next_slot = np.arange(0, slots, chunk)  # in each sorted chunk of x
+        # In each sorted chunk of x, the whole grains fill slots from the front, and the rests from
+        # the back.
+        fronts = np.arange(0, slots, chunk)
+        backs = np.minimum(fronts + chunk, self.length)
 
         # A chunk of y at a time, which keeps all the scattered accesses in the CPU's cache
         for start in range(0, self.length, chunk):
@@ -99,12 +119,19 @@ class Deal:
             counting = places[: len(sources)]
             arrivals = np.sort(sources & ~within | counting)
             place, sender = (arrivals & within).astype(np.intp), arrivals // chunk
-            takes[start : start + chunk][place] = counting
-
             firsts = np.flatnonzero(np.append(True, sender[1:] != sender[:-1]))
             lengths, senders = np.diff(firsts, append=len(sources)), sender[firsts]
-            first_slots = next_slot[senders]
-            next_slot[senders] += lengths
+            rests = lengths % self.grain
+            is_rest = np.repeat(firsts + lengths - rests, lengths) <= counting
+            place = np.append(place[~is_rest], place[is_rest])
+            takes[start : start + chunk][place] = counting
+
+            backs[senders] -= rests
+            first_slots = np.append(fronts[senders], backs[senders])
+            fronts[senders] += lengths - rests
+            lengths = np.append(lengths - rests, rests)
+            first_slots, lengths = first_slots[lengths > 0], lengths[lengths > 0]
+            firsts = np.cumsum(lengths) - lengths
             sends[np.repeat(first_slots - firsts, lengths) + counting] = sources[place] & within
             starts_run[first_slots] = True
             shifts[first_slots] = start + firsts - first_slots % chunk
