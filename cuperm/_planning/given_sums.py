@@ -7,7 +7,8 @@ from cuperm._indices.mapping import LONGEST_LIST, Mapping
 from cuperm._layout import SLOT, Layout
 from cuperm._piece import Piece
 from cuperm._planning import arguments
-from cuperm._planning.families import accumulate
+from cuperm._planning.choose import fills_gpu
+from cuperm._planning.families import accumulate, accumulate_taken
 from cuperm._planning.families.reading import Reading
 from cuperm._planning.families.sort import Sorting
 from cuperm._planning.hardware import Gpu, round_up
@@ -66,16 +67,19 @@ class SumWriter(Writer):
 
     def _add(self, problem: Problem, sorting: Sorting, x: Ref, y: Ref) -> None:
         places, size = sorting.places, sorting.size
+        levels: list[tuple[int, int]] = []
+        while places > LONGEST_LIST ** (level := len(levels) + 1):
+            levels.append((places // (LONGEST_LIST**level // 2), level))
+        partials = sum(count for count, _ in levels)
+        staged = accumulate_taken.plan(problem, self.gpu, 8 * sorting.word, partials)
+        staged = staged if staged and fills_gpu(staged, self.gpu) else None
         # A thread has a place of the result, or else an index, and then the result starts as zeros.
         is_wide = problem.slice_bytes >= WIDE_BYTES
-        has_starts = size <= 32 * places if is_wide else 2 * size <= places
+        has_starts = bool(staged) or (size <= 32 * places if is_wide else 2 * size <= places)
         starts_at = round_up(sorting.count * sorting.word, SLOT)
         table = self.new_scratch(starts_at + (4 * sorting.starts if has_starts else 0))
         self._sort(sorting, table)
 
-        levels: list[tuple[int, int]] = []
-        while places > LONGEST_LIST ** (level := len(levels) + 1):
-            levels.append((places // (LONGEST_LIST**level // 2), level))
         source = accumulate.Source(8 * sorting.word, size, tuple(levels))
         if has_starts:
             launches = [Launch(sorting.finding_starts(), table, table)]
@@ -84,7 +88,7 @@ class SumWriter(Writer):
             source = source._replace(lists=places, y_step=problem.permuted.y_stride)
         first = arguments.packed(64, [places, size, sorting.place_bits, starts_at])
         lookup = f"Sorted<u{8 * sorting.word}, {str(has_starts).lower()}>"
-        for launch in [*launches, *self.sums(problem, source, x, y, table)]:
+        for launch in [*launches, *self.sums(problem, source, x, y, table, staged)]:
             plan = replace(launch.plan, shape=arguments.joined(first, launch.plan.shape))
             self.launches.append(launch._replace(plan=plan, lookup=lookup))
 

@@ -48,10 +48,17 @@ class Writer(ABC):
         self.launches.append(Launch(plan, source.past(x_offset), target.past(y_offset)))
 
     def sums(
-        self, problem: Problem, source: accumulate.Source, x: Ref, y: Ref, lists: Ref
+        self,
+        problem: Problem,
+        source: accumulate.Source,
+        x: Ref,
+        y: Ref,
+        lists: Ref,
+        staged: Plan | None = None,
     ) -> list[Launch]:
-        """A launch for each level of partial sums, and the result's."""
-        levels, last, nbytes = accumulate.plans(problem, self.gpu, source)
+        """A launch for each level of partial sums, and the result's, which may be `staged`."""
+        levels, last, nbytes = accumulate.plans(problem, self.gpu, source, bool(staged))
+        last = staged or last
         if not levels:
             return [Launch(last, x, y, lists)]
         partials = self.new_scratch(nbytes)

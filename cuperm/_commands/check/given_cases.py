@@ -101,7 +101,12 @@ def _sums(fill_bytes: int) -> Iterator[GivenCase]:
     yield summed((3, 900), (3, 3000), take="skewed", entry="uint16")
     yield summed((9, 14, 64), (9, 5, 1), "float16", x="offset")
     yield summed((9, 5000), (9, 1))
-    yield summed((fill_bytes // 500, 40), (70,), function="take")
+    # Rows that share their indices, in shared memory
+    yield summed((fill_bytes // 100, 40), (70,), function="take")
+    for dtype, row in (("float16", (301,)), ("float32", (50, 3)), ("complex128", (90,))):
+        for count, take in ((61, "random"), (1100, "skewed")):
+            how: dict[str, Any] = {"function": "take", "take": take, "x": "offset", "pad": 3}
+            yield summed((fill_bytes // 700 + 9, *row), (count,), dtype, **how)
     yield summed((1, 30, 1, 4), (5, 20, 3, 1), z="transposed")
     yield summed((6, 30, 16), (6, 20, 16), z="broadcast", x="broadcast")
     yield summed((4, 5), (4, 0))

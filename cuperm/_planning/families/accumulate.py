@@ -54,12 +54,16 @@ class Source(NamedTuple):
         return cls(table.entry_bits, table.size, levels, table.units_at)
 
 
-def plans(problem: Problem, gpu: Gpu, source: Source) -> tuple[list[tuple[Plan, int]], Plan, int]:
+def plans(
+    problem: Problem, gpu: Gpu, source: Source, levels_alone: bool = False
+) -> tuple[list[tuple[Plan, int]], Plan, int]:
     """Each level's launch and its offset in the scratch memory; the result's; and that memory.
 
     If groups of rows have lists of their own, the problem's z counts the groups.
     """
-    word, tuned = problem.word, _tuning(problem, source)
+    word = problem.word
+    # Most threads of a take's levels find nothing to add, but more rows for each would flush L1.
+    tuned = Tuning(2) if levels_alone else _tuning(problem, source)
     partials = sum(count for count, _ in source.levels)
     inner = [Axis(problem.slice_bytes // word, word, word)] if problem.slice_bytes > word else []
     walked, position = problem.walk(*inner)
