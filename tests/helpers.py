@@ -5,13 +5,16 @@ import subprocess
 import sys
 import textwrap
 from itertools import islice
+from math import prod
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
 import torch
 
 from cuperm import Permutation
+from cuperm._commands.check.case import Case
 from cuperm._commands.check.random_cases import random_cases
 from tests.gpus import ANY_SIZE
 
@@ -59,6 +62,20 @@ def tiled_cases(count, max_bytes):
     cases = random_cases(100 * count, seed=1, max_bytes=max_bytes)
     tiled = (c for c in cases if "tiles" in families(c, ANY_SIZE))
     return list(islice(tiled, count))
+
+
+def boxed_cases(count, max_bytes):
+    """Transpositions of narrow words that, planned for ANY_SIZE, get boxes."""
+    draw, cases = Random(0), []
+    while len(cases) < count:
+        rank, size = draw.randint(2, 5), draw.choice([1, 2])
+        shape = tuple(round(2 ** draw.uniform(1, 10)) for _ in range(rank))
+        x = draw.choice(["dense", "dense", "offset", "padded", "columns", "upside_down"])
+        out = draw.choice([None, None, "offset", "padded", "upside_down"])
+        case = Case(shape, size, axes=tuple(draw.sample(range(rank), rank)), x=x, out=out)
+        if max_bytes // 5 < prod(shape) * size < max_bytes and "boxes" in families(case, ANY_SIZE):
+            cases.append(case)
+    return cases
 
 
 def keep_busy():

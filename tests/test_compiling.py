@@ -19,7 +19,7 @@ def test_kernels_compile(architecture):
     cases = [case for case in quick_cases() if case.itemsize == 2]
     gpu = H100 if architecture >= 90 else T4
     families = {kernel.family for case in cases for kernel in case.kernels(gpu)}
-    assert len(families) == (17 if gpu is H100 else 15)
+    assert len(families) == (19 if gpu is H100 else 17)
     assert compile_kernels(cases, gpu, architecture) >= 10
 
 

@@ -14,7 +14,16 @@ from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import ANY_SIZE, T4
-from tests.helpers import assert_same_bits, churn, keep_busy, numbered, shuffled, taken, tiled_cases
+from tests.helpers import (
+    assert_same_bits,
+    boxed_cases,
+    churn,
+    keep_busy,
+    numbered,
+    shuffled,
+    taken,
+    tiled_cases,
+)
 
 pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("specialize", [True, False])
@@ -28,9 +37,9 @@ def test_plans_for_a_smaller_gpu(plan_for):
         assert result["ok"], result
 
 
-def test_the_tiles_of_large_arrays_in_any_layout(plan_for):
+def test_the_tiles_and_boxes_of_large_arrays_in_any_layout(plan_for):
     plan_for(ANY_SIZE)
-    for case in tiled_cases(150, max_bytes=1_000_000):
+    for case in [*tiled_cases(120, max_bytes=1_000_000), *boxed_cases(60, max_bytes=1_000_000)]:
         result = check.check_case(case, Machine("cuda", "H100"))
         assert result["ok"], result
 

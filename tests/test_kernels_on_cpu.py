@@ -18,8 +18,8 @@ from cuperm._planning import arguments
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
 from tests.cpu_cuda.libraries import POISON
-from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, T4, TINY
-from tests.helpers import tiled_cases
+from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, H200, T4, TINY
+from tests.helpers import boxed_cases, tiled_cases
 from tests.test_given import WILD
 
 CASES = [
@@ -32,6 +32,8 @@ CASES = [
         for at, axes in enumerate(permutations(range(rank)))
     ),
     *((case, ANY_SIZE) for case in tiled_cases(80, max_bytes=100_000)),
+    *((case, ANY_SIZE) for case in boxed_cases(90, max_bytes=100_000)),
+    *((case, replace(H200, multiprocessors=0)) for case in tiled_cases(12, max_bytes=100_000)),
     # Blocks that share a row
     *((Case((2, n), 2, out=out), FEW) for n in (12_000, 12_001) for out in (None, "offset", "x")),
     # Long rows: more rows than clusters, and the lopsided exchanges of a near pattern
@@ -45,6 +47,14 @@ CASES = [
             (1, "upside_down", "x", "nearly roll"),
         ]
     ),
+    # More rows than alignments; stacks of rows; and tables that stream
+    *((Case((rows, 10_501), 2), CRAMPED_CLUSTERS) for rows in (18, 19)),
+    *(
+        (Case((17, 20_992 // size + odd), size, out=out), replace(CRAMPED, l2_bytes=2**20))
+        for size in (1, 2)
+        for odd, out in ((0, None), (1, "x"))
+    ),
+    *((Case((3, n), 4), replace(CRAMPED, l2_bytes=70_000)) for n in (5248, 5251)),
     *((Case((2, 3, 6000), 4, x="swap01"), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
     *((Case((1, 6001), 4, specialize=True), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
     *(
@@ -124,6 +134,7 @@ def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
     monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
     cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
     cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
+    cases.append(Case((3, 131, 259), 4, axes=(0, 2, 1), x="upside_down"))
     for case in cases:
         with simulating(programs, TINY) as device:
             before, wanted = case.contents()

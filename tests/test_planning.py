@@ -153,6 +153,9 @@ def assert_within_limits(program, gpu):
             Case((4096, 512), 4, axis=0, take="random 900", adjoint=True, dtype="int32"),
             "accumulate",
         ),
+        (Case((8191, 16385), 2, axes=(1, 0)), "boxes"),
+        (Case((8192, 16384), 2, axes=(1, 0)), "tiles"),
+        (Case((512, 224, 224, 3), 1, axes=(0, 3, 1, 2)), "tiles"),
         (Case((128, 2**20), 4), "passes"),
         (Case((1, 2**20), 4), "gather"),
         (Case((128, 2**20), 16), "gather"),
@@ -183,6 +186,25 @@ def test_a_changing_batch_transposes_with_few_kernels(item):
     axes = (1, 0) if len(item) == 1 else (0, *range(2, len(item) + 1), 1)
     cases = (Case((batch, *item), 4, axes=axes) for batch in range(1, 601))
     assert len({case.kernels(H100)[0] for case in cases}) <= 12
+
+
+def test_boxes_take_any_extents_with_few_kernels():
+    cases = (Case((64, length, 197), 2, axes=(0, 2, 1)) for length in range(1001, 3001, 2))
+    assert len({case.kernels(H100)[0] for case in cases}) <= 6
+
+
+def test_a_short_group_is_not_cut_to_make_room():
+    (kernel,) = Case((65536, 4, 768), 2, axes=(0, 2, 1)).kernels(H100)
+    assert "Group<1, -1, 768>, Group<1, -1, 4>" in kernel.expression
+
+
+@pytest.mark.parametrize("itemsize", [1, 2])
+def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsize):
+    case = Case((4096, 2**17), itemsize)
+    takes = Indices.of(case.op().applied, case.program(H100).tables[0]).values().view("u2")
+    gathers = takes[: 2**17].reshape(-1, 32, 16 // itemsize).swapaxes(1, 2).reshape(-1, 32)
+    ways = [np.bincount(np.unique(each.astype(int) * itemsize // 4) % 32).max() for each in gathers]
+    assert np.mean(ways) < 2.5  # at random, 3.5
 
 
 @pytest.mark.parametrize("gpu", [H100, T4], ids=["H100", "T4"])

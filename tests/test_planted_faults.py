@@ -21,6 +21,7 @@ ROWS = Case((301, 63), 4), TINY
 TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
 MANY_AXES = Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
 RAGGED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
+BOXES = Case((3, 1001, 77), 1, axes=(0, 2, 1)), TINY
 SLICES = Case((5, 515), 4, axis=0), TINY
 MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
 GATHER = Case((3, 255), 4, x="stepped"), TINY
@@ -39,6 +40,12 @@ SCATTERED = GivenCase((2, 6000), 4, function="inverse", given=(2, 6000)), CRAMPE
 SLABS = GivenCase((40, 600), 4, 0, function="take", given=(400,)), TINY
 BUILT_EXCHANGE = GivenCase((8, 5251), 4, given=(5251,)), CRAMPED_CLUSTERS
 BUILT_DEAL = GivenCase((16, 5251), 4, given=(5251,)), CRAMPED
+TAKEN = (
+    GivenCase(
+        (40, 50), 4, function="take", given=(90,), take="skewed", adjoint=True, dtype="float32"
+    ),
+    TINY,
+)
 CHECKED = GivenCase((3, 100), 4, given=(3, 100), check=True), TINY
 SORTED_WHOLE, SORTED_IN_PASSES = (
     (
@@ -77,6 +84,11 @@ OFF_BY_ONE = [
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
     ("tiles", RAGGED, "(within < row_bytes)", "(within + WORD < row_bytes)"),
     ("tiles", RAGGED, "x_span.holds(from, 16)", "x_span.holds(from, WORD)"),
+    ("boxes", BOXES, "if (word < stop)", "if (word + 1 < stop)"),
+    ("boxes", BOXES, "shape.line_reads - box.in_line", "shape.line_reads - box.in_line + 1"),
+    ("boxes", BOXES, "shape.inner.holds(box.from, 0)", "true"),
+    ("boxes", BOXES, "next(shape.own_words, SECTOR)", "next(shape.own_words - 1, SECTOR)"),
+    ("accumulate_taken", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
     ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
     ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
     ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),
@@ -105,6 +117,8 @@ BARRIERS = [
     ("rows", ROWS, "__syncthreads();"),
     ("rows", ROWS, "  wait_for_copies();"),
     ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),
+    ("boxes", BOXES, "wait_for_copies();\n  __syncthreads();"),
+    ("accumulate_taken", TAKEN, "wait_for_copies();\n  __syncthreads();"),
     ("tiles", MANY_AXES, "    __syncthreads();"),
     ("row_orders", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
     ("row_orders", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
@@ -127,7 +141,7 @@ BARRIERS = [
     ("passes", PASSES, "shape.chunks.value);\n    __syncthreads();"),
     ("passes", PASSES, "wait_for_copies();\n    __syncthreads();"),
     ("passes", PASSES, "(i64)at * HAND);\n  }\n  __syncthreads();"),
-    ("passes", PASSES, "pack.word[k]);\n    }\n  }\n  __syncthreads();"),
+    ("passes", PASSES, "pack.word[k]);\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]

@@ -1,6 +1,6 @@
 """Which kernel family takes a permutation, a copy or a sum of two arrays."""
 
-from cuperm._planning.families import cluster, gather, long_rows, passes, rows, slices, tiles
+from cuperm._planning.families import boxes, cluster, gather, long_rows, passes, rows, slices, tiles
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
@@ -13,7 +13,8 @@ def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
     """`may_plan` allows the kernels whose tables are planned from the indices."""
     is_tiny = is_small(problem, gpu)
     if not is_tiny and tiles.suits(problem):
-        return tiles.plan(problem, gpu)
+        boxed = boxes.plan(problem, gpu) if tiles.are_narrow(problem, gpu) else None
+        return boxed or tiles.plan(problem, gpu)
     staged = None if is_tiny or not problem.permutes else rows.plan(problem, gpu)
     if not problem.adds:
         if slices.suits(problem, can_stage=staged is not None):

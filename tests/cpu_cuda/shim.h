@@ -42,6 +42,12 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned picked = 0;
+  for (int k = 0; k < 4; ++k)
+    picked |= (((unsigned long long)high << 32 | low) >> (picks >> 4 * k & 7) * 8 & 0xff) << 8 * k;
+  return picked;
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }

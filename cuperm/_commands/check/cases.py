@@ -101,6 +101,9 @@ def _long_rows(fill_bytes: int) -> Iterator[Case]:
     # In two passes
     yield many(900_000, 2)
     yield many(800_001, 4, out="offset")
+    if fill_bytes > 1_000_000:
+        yield Case((17, 800_001), 1, x="offset")  # in stacks
+        yield Case((2, 3_500_000), 4)  # with tables that stream
     # With structure
     for size in (1, 4):
         yield Case((2, 80_000), size, perm="reverse")
@@ -132,7 +135,13 @@ def _transpositions(fill_bytes: int) -> Iterator[Case]:
         yield many((259, 131), size, x="offset", fills=40)  # ragged rows
         yield many((256, 49), size, fills=40)  # short rows that one load spans
         yield many((259, 128), size, fills=40)  # narrow stores
+        # Boxes: with halos, with an axis that both runs need, and with long runs of y
+        yield many((1001, 77), size, x="upside_down", out="offset", fills=40)
+        yield many((13, 41, 160), size, axes=(0, 3, 2, 1), out="padded", fills=40)
+        yield many((29, 7, 19, 9), size, axes=(2, 4, 0, 3, 1), fills=40)
+        yield many((3, 2001), size, x="offset", fills=40)
     yield many((9, 40, 11), 2, axes=(0, 2, 1, 3), fills=40)
+    yield many((301, 70, 3), 1, axes=(0, 2, 1, 3), fills=40)
     yield Case((side + 1, side + 1), 4, axis=0, x="transposed")
     yield Case((side + 1, side + 1), 4, axis=1, x="transposed")
     yield Case((side // 32 + 1, side, 32), 4, axes=(1, 0, 2))

@@ -3,21 +3,32 @@
 from dataclasses import replace
 from math import prod
 
-from cuperm._layout import LINE, SECTOR
+from cuperm._layout import LINE, SECTOR, SLOT
 from cuperm._planning import arguments
 from cuperm._planning.families.tiles.groups import Groups, extent, is_transposition, split
 from cuperm._planning.families.tiles.shape import tile_shape
 from cuperm._planning.families.tiles.tuning import Tuning, is_large, tuning
-from cuperm._planning.hardware import RESERVED_BYTES, Gpu, ceil_div
+from cuperm._planning.hardware import Gpu, ceil_div
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
 
+WIDEST = 2
 TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
 
 
 def suits(problem: Problem) -> bool:
     """Longer slices are runs on both sides as they are."""
     return problem.slice_bytes <= 512 and is_transposition(problem)
+
+
+def are_narrow(problem: Problem, gpu: Gpu) -> bool:
+    """Whether a large copy's tiles would have narrow or ragged accesses, and lose by that."""
+    if problem.permutes or problem.adds or problem.word > WIDEST or not is_large(problem, gpu):
+        return False
+    groups = split(problem)
+    tuned = tuning(problem, groups, gpu)
+    tile = tile_shape(problem, groups, tuned, is_large=True)
+    return tuned.is_ragged or min(2 * tile.loads.pack, tile.stores.pack) * problem.word < SLOT
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:
@@ -55,10 +66,9 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Pla
         types.append(f"Group<{len(group)}, {position}, {length}>")
         if (len(group) > 1 or position >= 0) and length <= TABLE_LIMIT:
             shared_bytes += length * 3 * bits // 8
-    if tuned.bytes_in_flight:  # asking for more shared memory is the way to limit resident blocks
+    if tuned.bytes_in_flight:
         tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
-        resident = max(2, round(tuned.bytes_in_flight / tile_bytes))
-        shared_bytes = max(shared_bytes, gpu.shared_bytes // resident - RESERVED_BYTES)
+        shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
 
     walks = problem.slice_bytes // problem.word, str(tile.loads), str(tile.stores), tile.pad
     # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.

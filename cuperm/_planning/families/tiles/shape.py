@@ -86,7 +86,8 @@ def _box(groups: Groups, capacity: int, side: int, extents: list[int]) -> tuple[
     """What a short group leaves over goes to the other, and then to M."""
     b = _fitted(extent(groups.b), side, extents)
     a = _fitted(extent(groups.a), capacity // b, extents)
-    b = _fitted(extent(groups.b), capacity // a, extents)
+    if b < extent(groups.b):  # a whole one stays so, even if A has overshot
+        b = _fitted(extent(groups.b), capacity // a, extents)
     m = 1 if extent(groups.m) == 1 else max(1, capacity // (a * b))
     return a, b, 1 << m.bit_length() - 1
 

@@ -1,0 +1,100 @@
+"""The extents of a box for kernels/boxes.cu, and its runs. Axes go by their number, y's first."""
+
+from collections.abc import Callable
+from math import prod
+
+from cuperm._layout import SECTOR
+from cuperm._planning.hardware import ceil_div, gcd, round_up
+from cuperm._planning.problem import Axis, Problem
+
+HALO_RUNS = range(3 * SECTOR, 1024)  # bytes: longer runs of y have few ends, and need no halo
+
+
+class Box:
+    """It grows along y until that has the wanted run, then along x, and then along y again."""
+
+    def __init__(self, problem: Problem, box_bytes: int, y_run_bytes: int) -> None:
+        self.problem, word = problem, problem.word
+        slices = [Axis(problem.slice_bytes // word, word, word)] * (problem.slice_bytes > word)
+        self.axes = [*slices, *problem.batch]
+        self.sizes = [1] * len(self.axes)
+        in_x, in_y = self._contiguous(lambda a: a.x_stride), self._contiguous(lambda a: a.y_stride)
+        for order, run_bytes in ((in_y, y_run_bytes), (in_x, box_bytes), (in_y, box_bytes)):
+            self._grow(order, run_bytes // word, box_bytes // word)
+        self.x_run, self.y_run = self._run(in_x), self._run(in_y)
+        # Where both runs end on one axis, x's may stop short of it to allow a halo.
+        shorter = self.x_run[:-1]
+        ends_alike = self.x_run[-1:] == self.y_run[-1:] and self.words(shorter) * word >= SECTOR
+        if ends_alike and self._halo_beside(shorter):
+            self.x_run = shorter
+
+    def words(self, axes: list[int]) -> int:
+        return prod(self.sizes[a] for a in axes)
+
+    def is_cut(self, a: int) -> bool:
+        return self.sizes[a] < self.axes[a].extent
+
+    def alignment(
+        self, most: int, phase: int, stride: Callable[[Axis], int], run: list[int]
+    ) -> int:
+        """Of the starts of such runs, in all boxes."""
+        steps = []
+        for a, (axis, size) in enumerate(zip(self.axes, self.sizes, strict=True)):
+            if a not in run:
+                steps.append(stride(axis))
+            elif self.is_cut(a):
+                steps += [size * stride(axis), axis.extent * stride(axis)]
+        return gcd(most, phase, *steps)
+
+    @property
+    def halo(self) -> int:
+        """Words from a run of y's end to a sector's, at most, if more runs of x can bring those."""
+        return self._halo_beside(self.x_run)
+
+    def _halo_beside(self, x_run: list[int]) -> int:
+        word, shared = self.problem.word, [a for a in self.y_run if a in x_run]
+        ends_apart = self.is_cut(self.y_run[-1]) and shared == self.y_run[:-1][: len(shared)]
+        if not (ends_apart and self.words(self.y_run) * word in HALO_RUNS):
+            return 0
+        alignment = self.alignment(SECTOR, self.problem.y_phase, lambda a: a.y_stride, self.y_run)
+        return (SECTOR - alignment) // word
+
+    @property
+    def shared(self) -> list[int]:
+        return [a for a in self.y_run if a in self.x_run]
+
+    def _contiguous(self, stride: Callable[[Axis], int]) -> list[int]:
+        order, run_bytes = [], self.problem.word
+        for a, axis in sorted(enumerate(self.axes), key=lambda pair: abs(stride(pair[1]))):
+            if stride(axis) == run_bytes:
+                order.append(a)
+                run_bytes *= axis.extent
+        return order
+
+    def _grow(self, order: list[int], wanted: int, capacity: int) -> None:
+        sizes = self.sizes
+        for a in order:
+            room = min(wanted, capacity * sizes[a] // prod(sizes))
+            if 2 * room >= 3 * sizes[a]:
+                sizes[a] = max(sizes[a], fitted(self.axes[a].extent, room))
+            if self.is_cut(a):
+                return
+            wanted = (wanted + sizes[a] // 2) // sizes[a]
+
+    def _run(self, order: list[int]) -> list[int]:
+        return order[: 1 + next((at for at, a in enumerate(order) if self.is_cut(a)), len(order))]
+
+
+def fitted(extent: int, room: int) -> int:
+    """A size near `room` whose pieces overlap little. Like extents get the same."""
+    if room <= 1 or 2 * extent <= 3 * room:
+        return 1 if room <= 1 else int(extent)
+    grain = 1 << max(0, room.bit_length() - 5)
+    if extent > 32 * room:
+        return room - room % (grain * min(4, grain))
+    fewest = max(2, int(extent // room) - 1)
+    sizes = (int(round_up(ceil_div(extent, n), grain)) for n in range(fewest, fewest + 4))
+    return min(
+        (size for size in sizes if 2 * size <= 3 * room),
+        key=lambda size: int(round_up(extent, size)) * (8 * room + abs(size - room)),
+    )
