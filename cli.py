@@ -175,8 +175,9 @@ def check(full: bool, seed: int, case: int | None, device: str | None, as_json: 
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw to a PNG, SVG or PDF."
 )
+@click.option("--seed", default=0, type=click.IntRange(0), help="For the shapes of the sweeps.")
 @json_option
-def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool) -> None:
+def bench(groups: tuple[str, ...], peers: str, plot: Path | None, seed: int, as_json: bool) -> None:
     """Time the workloads beside a copy and the peers.
 
     Each result is checked first. A share of 1.00 is the speed of a plain copy.
@@ -189,7 +190,7 @@ def bench(groups: tuple[str, ...], peers: str, plot: Path | None, as_json: bool)
 
         wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
         rivals = list(filter(is_installed, wanted))
-        jobs = command.jobs(rivals)
+        jobs = command.jobs(rivals, seed)
         groups = tuple(chosen("--group", ",".join(groups) or "all", [job[0] for job in jobs]))
         if plot:
             check_plot(plot, groups)

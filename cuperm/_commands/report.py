@@ -59,11 +59,16 @@ def bench_lines(cases: list[Case]) -> Iterator[str]:
         for case in listed:
             warning = "" if case["ok"] else "  WRONG RESULT"
             yield f"  {case['name']:{width}} {_figures(case)}{warning}"
-        if group == "random-axes":
-            for half in ("aligned", "any"):
-                yield f"  {half}: {_summary([c for c in listed if c['name'].startswith(half)])}"
+        if group in ("random-axes", "sweep", "sweep-wide"):
+            for kind in dict.fromkeys(map(_kind, listed)):
+                yield f"  {kind}: {_summary([case for case in listed if _kind(case) == kind])}"
         elif "share" in listed[0]:
             yield f"  {_summary(listed)}"
+
+
+def _kind(case: Case) -> str:
+    name: str = case["name"]
+    return name.partition(" ")[0] + "-grad" * name.endswith("-grad")
 
 
 def _summary(cases: list[Case]) -> str:

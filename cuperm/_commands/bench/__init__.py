@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench import chains, experts, given, model, overheads, peers
-from cuperm._commands.bench.workloads import Workload, load_workloads
+from cuperm._commands.bench import chains, experts, given, model, overheads, peers, sweeps
+from cuperm._commands.bench.workloads import Workload, listed
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._libraries.torch.tensors import raw
 
@@ -23,10 +23,11 @@ ROTATED_BYTES = 2**28
 _RIVALS = {"given": given.rivals, "fuse": chains.rivals}
 
 
-def jobs(peer_names: list[str]) -> list[tuple[str, str, Job]]:
+def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
     """Every measurement, as its group, its name, and a function that returns its cases."""
+    workloads = [*listed(), *sweeps.workloads(seed)]
     return [
-        *((w.group, w.name, partial(measure, w, peer_names)) for w in load_workloads()),
+        *((w.group, w.name, partial(measure, w, peer_names)) for w in workloads),
         ("model", "training step", partial(model.training_step, peer_names)),
         ("model", "experts", partial(experts.training_steps, peer_names)),
         ("calls", "host time", overheads.host_times),

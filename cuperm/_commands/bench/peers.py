@@ -5,7 +5,7 @@ That is with indices already on the GPU, and compiled for the very shape.
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from math import prod
 from typing import Any
@@ -50,7 +50,18 @@ def is_installed(peer: str) -> bool:
 
 def rivals(workload: Workload) -> Rivals:
     ops = {"permute": _permuting, "take": _taking, "transpose": _transposing, "add": _adding}
-    return ops[workload.op](workload)
+    alone = ops[workload.op](workload)
+    return _after_a_kernel(alone) if workload.call == "pair" else alone
+
+
+def _after_a_kernel(alone: Rivals) -> Rivals:
+    """Each waits for an elementwise kernel, as it would in a model."""
+
+    def paired(function: Function) -> Function:
+        return lambda x: function(x.neg())
+
+    eager = {name: paired(function) for name, function in alone.eager.items()}
+    return replace(alone, ours=paired(alone.ours), copy=paired(alone.copy), eager=eager)
 
 
 def _permuting(workload: Workload) -> Rivals:
