@@ -68,11 +68,13 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
   const u32 rows = shape.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
-  const u32 first = own * rows / clusters, rounds = (own + 1) * rows / clusters - first;
-  // Rows that are PACK apart have one alignment, so in this order the takes seldom change.
+  const u32 first = own * rows / clusters;
+  const u32 rounds = RAGGED ? (own + 1) * rows / clusters - first : (rows - own - 1) / clusters + 1;
   const auto place_in = [&](u32 round) {
+    if (!RAGGED) return locate<i64>(own + round * clusters, shape.rows.axes);
+    // Rows that are PACK apart have one alignment, so in this order the takes seldom change.
     const u32 at = first + round, odd = rows - 1 | 1;
-    return locate<i64>(RAGGED && at < odd ? at * PACK % odd : at, shape.rows.axes);
+    return locate<i64>(at < odd ? at * PACK % odd : at, shape.rows.axes);
   };
   const int start = block * shape.chunk, words = min(shape.chunk, shape.length - start);
 

@@ -11,7 +11,8 @@ Work = Callable[[], object]
 
 MAX_REPEATS = 50
 SECONDS_A_CASE = 0.1
-HEAD_START = 500_000  # cycles for each call, so that the GPU never waits for the host
+HEAD_START = 500_000  # cycles for each call at least, so that the GPU never waits for the host
+CYCLES = 3e9  # in a second, on any GPU at most
 
 
 def device_time(work: Work) -> float:
@@ -20,10 +21,11 @@ def device_time(work: Work) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
+    head_start = max(HEAD_START, round(CYCLES * (time.perf_counter() - start)))
     torch.cuda.synchronize()
     repeats = max(5, min(MAX_REPEATS, int(SECONDS_A_CASE / (time.perf_counter() - start))))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(HEAD_START * repeats)
+    torch.cuda._sleep(head_start * repeats)
     work()
     for event in events:
         work()

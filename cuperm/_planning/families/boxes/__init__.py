@@ -1,7 +1,6 @@
 """Plans for kernels/boxes.cu. The constants were measured on an H100 and an H200."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
@@ -16,29 +15,26 @@ from cuperm._planning.program import Plan
 
 MAX_STAGED_BYTES = 2**16  # places have 16 bits
 FOLDS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
+THREADS = 384
+BYTES_IN_FLIGHT = 81920  # on one SM, at most
 
 
-@dataclass(frozen=True)
-class Tuning:
-    box_bytes: int = 24576
-    y_run_bytes: int = 256  # if both arrays have long runs to give
-    threads: int = 384
-    table_bytes: int = 1024  # a longer run of y is written as several
-    bytes_in_flight: int = 81920  # on one SM, at most
-    strip: int = 0
-
-
-def plan(problem: Problem, gpu: Gpu, tuned: Tuning | None = None) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     """For a plain copy. A plan, unless either array lacks runs."""
-    tuned = tuned or Tuning()
-    while tuned.box_bytes >= 4096:
-        box = Box(problem, tuned.box_bytes, tuned.y_run_bytes)
+    box_bytes, y_run_bytes = _tuning(problem)
+    while box_bytes >= 4096:
+        box = Box(problem, box_bytes, y_run_bytes)
         if min(box.words(box.x_run), box.words(box.y_run) // 2) * problem.word < SECTOR:
             break
-        if planned := _plan_with(box, gpu, tuned):
+        if planned := _plan_with(box, gpu):
             return planned
-        tuned = replace(tuned, box_bytes=tuned.box_bytes * 2 // 3)
+        box_bytes = box_bytes * 2 // 3
     return None
+
+
+def _tuning(problem: Problem) -> tuple[int, int]:
+    """The bytes of a box, and of its run of y if both arrays have long runs to give."""
+    return 24576, 256
 
 
 class _Staging:
@@ -71,21 +67,22 @@ class _Staging:
         return (first, last) if first <= last else (1, 0)  # a halo may reach far beyond x
 
 
-def _plan_with(box: Box, gpu: Gpu, tuned: Tuning) -> Plan | None:
+def _plan_with(box: Box, gpu: Gpu) -> Plan | None:
     problem, word, halo = box.problem, box.problem.word, box.halo
     staging, pack, spacing = _Staging(box, halo), min(8, SLOT // word), max(1, 4 // word)
+    # The table of a run's terms is kept short, so a long run without a halo is written as several.
     words, writes = _runs_of_y(
-        box, staging, MAX_STAGED_BYTES if halo else tuned.table_bytes // word
+        box, staging, MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
     )
     own_words = box.words(box.y_run) if halo else count(words)
     length, spaced = own_words + halo, ceil_div(count(writes), spacing)
     shared_bytes = staging.nbytes + 2 * pack * round_up(length + 8, 8)
     if staging.nbytes > MAX_STAGED_BYTES or shared_bytes > gpu.shared_bytes or length < 2 * pack:
         return None
-    resident = gpu.resident(tuned.bytes_in_flight, prod(box.sizes) * word)
+    resident = gpu.resident(BYTES_IN_FLIGHT, prod(box.sizes) * word)
 
-    strip = tuned.strip or next((n for n in (32, 16) if length >= 2 * n * pack), 8)
-    rounds = max(1, round(spaced * spacing * strip / tuned.threads))
+    strip = next((n for n in (32, 16) if length >= 2 * n * pack), 8)
+    rounds = max(1, round(spaced * spacing * strip / THREADS))
     height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
     fold = _fold(tuple(words), tuple(c._replace(to_stride=0) for c in writes), pack, strip, spacing)
 
