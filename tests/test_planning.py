@@ -154,6 +154,8 @@ def assert_within_limits(program, gpu):
             "accumulate",
         ),
         (Case((8191, 16385), 2, axes=(1, 0)), "boxes"),
+        (Case((80, 2**21), 1, axes=(1, 0)), "boxes"),
+        (Case((46_246_754, 4), 1, axes=(1, 0)), "tiles"),
         (Case((8192, 16384), 2, axes=(1, 0)), "tiles"),
         (Case((512, 224, 224, 3), 1, axes=(0, 3, 1, 2)), "tiles"),
         (Case((128, 2**20), 4), "passes"),

@@ -9,6 +9,7 @@ from cuperm._planning import arguments
 from cuperm._planning.families.boxes import cuts
 from cuperm._planning.families.boxes.box import Box, fitted
 from cuperm._planning.families.boxes.cuts import Cut, count
+from cuperm._planning.families.tiles.groups import extent, split
 from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
@@ -34,6 +35,11 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
 
 def _tuning(problem: Problem) -> tuple[int, int]:
     """The bytes of a box, and of its run of y if both arrays have long runs to give."""
+    groups = split(problem)
+    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    shortest = b_bytes if problem.word == 1 else min(a_bytes, b_bytes)
+    if problem.slice_bytes > problem.word or shortest < 2 * SECTOR:
+        return 32768, 512
     return 24576, 256
 
 
@@ -117,10 +123,10 @@ def _runs_of_y(box: Box, staging: _Staging, longest: int) -> tuple[list[Cut], li
     """The words of one, and all of them."""
     words, writes = list[Cut](), list[Cut]()
     for a in sorted(staging.strides, key=lambda a: (a not in box.y_run, a)):
-        extent, stride = staging.sizes[a], staging.strides[a]
-        size = fitted(extent, longest // count(words)) if a in box.y_run and not writes else 1
+        steps, stride = staging.sizes[a], staging.strides[a]
+        size = fitted(steps, longest // count(words)) if a in box.y_run and not writes else 1
         words += [Cut(size, 1, stride, 0)] * (size > 1)
-        writes += [Cut(extent, size, stride, box.axes[a].y_stride)] * (size < extent)
+        writes += [Cut(steps, size, stride, box.axes[a].y_stride)] * (size < steps)
     return words, sorted(writes, key=lambda cut: cut.size * cut.from_stride)
 
 

@@ -12,7 +12,6 @@ from cuperm._planning.hardware import Gpu, ceil_div
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
 
-WIDEST = 2
 TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
 
 
@@ -23,12 +22,18 @@ def suits(problem: Problem) -> bool:
 
 def are_narrow(problem: Problem, gpu: Gpu) -> bool:
     """Whether a large copy's tiles would have narrow or ragged accesses, and lose by that."""
-    if problem.permutes or problem.adds or problem.word > WIDEST or not is_large(problem, gpu):
+    if problem.permutes or problem.adds or problem.word > 2 or not is_large(problem, gpu):
         return False
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
     tile = tile_shape(problem, groups, tuned, is_large=True)
-    return tuned.is_ragged or min(2 * tile.loads.pack, tile.stores.pack) * problem.word < SLOT
+    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    load_bytes, store_bytes = (walk.pack * problem.word for walk in (tile.loads, tile.stores))
+    if problem.word == 1 and a_bytes <= SLOT <= 2 * load_bytes:
+        return False  # a few interleaved streams, which tiles read well
+    if problem.word == 1 and groups.y_alignment < SECTOR and SLOT <= min(a_bytes, b_bytes) < LINE:
+        return True  # short runs that end in half a sector
+    return tuned.is_ragged or min(2 * load_bytes, store_bytes) < SLOT
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:
