@@ -244,7 +244,7 @@ def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[N
     try:
         require_torch()
         yield
-    except (UnusableError, also) as error:
+    except (UnusableError, installation.InstallationError, also) as error:
         refuse(str(error), as_json)
     except ImportError as error:
         refuse(f"a library does not import ({installation.headline(error)}); reinstall it", as_json)

@@ -8,8 +8,10 @@ import torch
 from click.testing import CliRunner
 
 import cli
+from cuperm import Permutation, fuse, take
 from cuperm._commands import memory, run
 from cuperm._launch import installation, libcuda
+from cuperm._libraries.torch import tensors
 from tests.helpers import run_python
 
 every_command = pytest.mark.parametrize("command", ["run", "check", "bench"])
@@ -28,8 +30,12 @@ def raising(error):
     return fail
 
 
-def driver_answers(monkeypatch, status):
-    monkeypatch.setattr(libcuda, "load", lambda: SimpleNamespace(cuInit=lambda _: status))
+def driver_answers(monkeypatch, status, version=99_000):
+    def tell(reference):
+        reference._obj.value = version
+
+    driver = SimpleNamespace(cuInit=lambda _: status, cuDriverGetVersion=tell)
+    monkeypatch.setattr(libcuda, "load", lambda: driver)
 
 
 @pytest.fixture
@@ -64,12 +70,38 @@ def test_a_cpu_only_torch(patch, command):
 
 
 @every_command
-def test_no_nvrtc_or_no_cupy(patch, command):
+def test_no_nvrtc_or_no_cupy(patch, command, cupy):
     broken = SimpleNamespace(getVersion=raising(RuntimeError("libnvrtc.so.12\nand much more")))
     patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nvrtc=broken))
     assert "install nvidia-cuda-nvrtc" in refusal(command)
     patch.setitem(sys.modules, "cupy.cuda", None)
     assert "install cupy-cuda12x" in refusal(command)
+
+
+@every_command
+def test_a_driver_older_than_nvrtc(patch, command, cupy):
+    patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nvrtc=Nvrtc13))
+    driver_answers(patch, 0, version=12_040)
+    assert "is for CUDA 12.4, and cannot load what NVRTC 13.0 compiles; update" in refusal(command)
+    driver_answers(patch, 0, version=13_000)
+    assert installation.fault() is None
+
+
+class Nvrtc13:
+    getVersion = staticmethod(lambda: (13, 0))
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (RuntimeError("Failed to find CUDA headers."), "install nvidia-cuda-runtime"),
+        (PermissionError(13, "Permission denied", "/cache/tmp1"), "set CUPY_CACHE_DIR"),
+    ],
+)
+def test_a_compilation_that_the_machine_cannot_do(monkeypatch, error, remedy):
+    monkeypatch.setenv("CUPY_CACHE_DIR", "/cache")
+    monkeypatch.setattr(run, "random_tensor", installation.explained()(raising(error)))
+    assert remedy in refusal("run --device cpu")
 
 
 @every_command
@@ -124,3 +156,50 @@ def test_the_library_names_the_remedy_too():
             print(error)
     """
     assert run_python(code).endswith("install cupy-cuda12x")
+
+
+def test_a_home_that_cannot_be_written_to():
+    code = f"""
+        import os
+        os.environ["HOME"] = "{__file__}/home"
+        os.environ.pop("CUPY_CACHE_DIR", None)
+        try:
+            import cuperm._launch.driver
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "set CUPY_CACHE_DIR to a folder" in run_python(code)
+
+
+@pytest.mark.parametrize("at", ["cupy._environment", "cupy.cuda.compiler", "cupy.linalg"])
+def test_after_ctrl_c_in_cupys_import_it_works_or_says_to_restart(at):
+    code = f"""
+        import contextlib, sys, cuperm
+
+        class Interrupting:
+            def find_spec(self, name, *_):
+                if name == "{at}":
+                    sys.meta_path.remove(self)
+                    raise KeyboardInterrupt
+
+        sys.meta_path.insert(0, Interrupting())
+        with contextlib.suppress(KeyboardInterrupt):
+            import cuperm._launch.driver
+            sys.exit("not interrupted")
+        try:
+            import cuperm._launch.driver
+            print("works")
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run_python(code).endswith(("works", "restart Python"))
+
+
+@pytest.mark.gpu
+def test_rocm_takes_torchs_own_indexing(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(tensors.library, "device_type", None)  # DLPack has another for ROCm
+    monkeypatch.setattr(tensors.library, "device", raising(AssertionError("a kernel ran")))
+    x, order = torch.arange(3, device="cuda"), torch.tensor([2, 0, 1], device="cuda")
+    for y in (Permutation(order)(x), take(x, order), fuse(lambda x: x.roll(1))(x)):
+        assert y.tolist() == [2, 0, 1]

@@ -17,6 +17,16 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def version() -> tuple[int, int] | None:
+    """Of the newest CUDA that the driver runs; None if there is no driver."""
+    number = ctypes.c_int()
+    try:
+        load().cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+
+
 def resident_clusters(kernel: int, blocks: int, shared_bytes: int) -> int:
     """How many clusters of this kernel run at once on the current device; 0 if it refuses them."""
     attribute = ctypes.create_string_buffer(

@@ -99,7 +99,7 @@ def _chains(draw: Random) -> Iterator[Workload]:
 
 def _extent(draw: Random, least: int, most: int) -> int:
     """Even on a logarithmic scale. A third are multiples of 16, as so many real ones are."""
-    extent = round(least * (most / least) ** draw.random())
+    extent: int = round(least * (most / least) ** draw.random())
     return extent - extent % 16 if draw.random() < 1 / 3 and extent > 16 else extent
 
 
