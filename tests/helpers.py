@@ -19,6 +19,7 @@ from cuperm._commands.check.random_cases import random_cases
 from tests.gpus import ANY_SIZE
 
 ROOT = Path(__file__).parent.parent
+HAS_JIT = hasattr(torch.jit, "trace")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 # The same, and the kernels on the CPU
@@ -102,6 +103,13 @@ def run_python(code):
     return ran.stdout.strip()
 
 
+def jit_trace(function, x, **options):
+    if not HAS_JIT:
+        pytest.skip("this torch has no torch.jit.trace")
+    return torch.jit.trace(function, x, **options)
+
+
 def reloaded_trace(model, x):
-    torch.jit.save(torch.jit.trace(model, x), stored := io.BytesIO())
+    traced = jit_trace(model, x)
+    torch.jit.save(traced, stored := io.BytesIO())
     return torch.jit.load(io.BytesIO(stored.getvalue()))

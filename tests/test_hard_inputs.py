@@ -11,7 +11,7 @@ from cuperm import Permutation, permute
 from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
 from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
-from tests.helpers import assert_same_bits, numbered, on_each_path, scaled
+from tests.helpers import HAS_JIT, assert_same_bits, jit_trace, numbered, on_each_path, scaled
 from tests.ways import FUNCTIONS, GIVEN, MAPS, SUMS, every_function, every_function_with_out, made
 
 pytestmark = on_each_path
@@ -75,7 +75,7 @@ def test_tracers_and_odd_tensors(device, function):
 
     ours, theirs = made(function, (3, 8), device)
     example, x = torch.randn(2, 3, 8, device=device)
-    for trace in (torch.jit.trace, lambda f, x: make_fx(f)(x)):
+    for trace in [jit_trace] * HAS_JIT + [lambda f, x: make_fx(f)(x)]:
         assert_same_bits(trace(lambda x: ours(x), example)(x), theirs(x))
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(ours(forward_ad.make_dual(example, x))).tangent

@@ -1,5 +1,7 @@
 """The private parts of torch that cuperm leans on still do what it expects."""
 
+import datetime
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -7,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuperm._layout import dense_strides
 from cuperm._libraries.torch import dlpack, internals, tensors
-from tests.helpers import DEVICES
+from tests.helpers import DEVICES, ROOT, jit_trace, on_each_device, run_python
 
 
 @pytest.mark.parametrize("device", [DEVICES[1], "simulated"], indirect=True)
@@ -27,15 +29,23 @@ def test_saving_hooks_and_shared_storage_are_seen():
         assert not internals.share_storage(x, x.clone())
 
 
-def test_both_ways_of_reading_a_capsule_agree():
+@pytest.mark.parametrize("version", [None, (1, 0)])
+def test_both_ways_of_reading_both_kinds_of_capsule_agree(version):
     x = torch.empty(9)[3:]
-    capsule = torch.utils.dlpack.to_dlpack(x)
+    capsule = x.__dlpack__(max_version=version)
+    assert ("versioned" in repr(capsule)) == bool(version)
     where = dlpack.MEMORY, id(capsule) + dlpack.POINTER_OFFSET
-    assert dlpack.read_pointer is not dlpack.read_pointer_by_api
-    (at,) = dlpack.read_pointer(*where)
-    assert (at,) == dlpack.read_pointer_by_api(*where)
-    data, *device, offset = dlpack.read_tensor(dlpack.MEMORY, at)
+    assert dlpack.read_capsule is not dlpack.read_capsule_by_api
+    at, name = dlpack.read_capsule(*where)
+    assert (at, name) == dlpack.read_capsule_by_api(*where)
+    data, *device, offset = dlpack.readers[name](dlpack.MEMORY, at)
     assert (data + offset, *device) == (x.data_ptr(), *x.__dlpack_device__())
+
+
+def test_an_unknown_capsule_is_not_read(monkeypatch):
+    monkeypatch.setattr(tensors, "to_dlpack", lambda _: datetime.datetime_CAPI)
+    with pytest.raises(TypeError, match="capsule called b'datetime"):
+        tensors.library.describe(torch.ones(1))
 
 
 @pytest.mark.gpu
@@ -68,7 +78,7 @@ def in_a_dual_level(function, x):
 @pytest.mark.parametrize(
     "watch",
     [
-        lambda function, x: torch.jit.trace(function, x, check_trace=False),
+        lambda function, x: jit_trace(function, x, check_trace=False),
         lambda function, x: make_fx(function)(x),
         lambda function, x: make_fx(function, pre_dispatch=True)(x),
         lambda function, x: torch.vmap(function)(x),
@@ -87,3 +97,30 @@ def test_a_watched_tensor_is_not_plain(watch):
     function(torch.ones(2))
     watch(function, torch.ones(2))
     assert seen == [True, False]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "hidden", [".", "_is_[^f]|storage|version|hooks|_cuda|_set_fwd"], ids=["all", "conveniences"]
+)
+def test_missing_private_names_cost_only_speed(device, hidden):
+    code = f"""
+        import pkgutil, re, sys, pytest
+
+        def resolve_name(name, resolve=pkgutil.resolve_name):
+            if name.startswith("torch.") and ":" in name and re.search("{hidden}", name):
+                raise AttributeError(name)
+            return resolve(name)
+
+        pkgutil.resolve_name = resolve_name
+        from cuperm._libraries.torch import internals
+        print(internals.HAS_NATIVE_AUTOGRAD)
+        files = ["derivatives", "tensors_without_memory", "hard_inputs"]
+        picked = "test_eager or memory or overwritten or exactly or compiled_autograd_follows"
+        picked += " or test_maps_and_given and (functionalize or hessian or jvp and of)"
+        files = ["{ROOT}/tests/test_%s.py" % name for name in files]
+        status = pytest.main([*files, "-xq", "-k", "{device} and (%s)" % picked])
+        print(int(status))
+    """
+    printed = run_python(code).splitlines()
+    assert (printed[0], printed[-1]) == (str(hidden != "."), "0"), "\n".join(printed[-40:])

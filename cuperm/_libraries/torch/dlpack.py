@@ -15,19 +15,36 @@ CUDA = 2  # kDLCUDA
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))  # to read at any address
 POINTER_OFFSET = object.__basicsize__  # CPython keeps a capsule's pointer right after its header
 
-read_pointer: Any = Struct("P").unpack_from
-read_tensor = Struct("Pii24xQ").unpack_from  # data, the device's type and index, and byte_offset
+read_capsule: Any = Struct("PP").unpack_from  # its pointer, and the address of its name
 
-_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
+_TENSOR = "Pii24xQ"  # data, the device's type and index, and byte_offset
+_LAYOUTS = {b"dltensor": _TENSOR, b"dltensor_versioned": f"32x{_TENSOR}"}
+
+
+class _Readers(dict[int, Any]):
+    """Of the tensor in a capsule, by the address of the capsule's name."""
+
+    def __missing__(self, address: int) -> Any:
+        if (name := ctypes.string_at(address)) not in _LAYOUTS:
+            raise TypeError(f"torch gave a DLPack capsule called {name!r}; upgrade cuperm")
+        return self.setdefault(address, Struct(_LAYOUTS[name]).unpack_from)
+
+
+readers = _Readers()
+
+_Address = ctypes.c_void_p
+_get_name = ctypes.PYFUNCTYPE(_Address, _Address)(("PyCapsule_GetName", ctypes.pythonapi))
+_get_pointer = ctypes.PYFUNCTYPE(_Address, _Address, _Address)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-def read_pointer_by_api(_: object, at: int) -> tuple[int]:
-    return (_get_pointer(at - POINTER_OFFSET, b"dltensor"),)
+def read_capsule_by_api(_: object, at: int) -> tuple[int, int]:
+    name = _get_name(capsule := at - POINTER_OFFSET)
+    return _get_pointer(capsule, name), name
 
 
 _sample = np.zeros(1).__dlpack__()
 _where = MEMORY, id(_sample) + POINTER_OFFSET
-if read_pointer(*_where) != read_pointer_by_api(*_where):
-    read_pointer = read_pointer_by_api
+if read_capsule(*_where) != read_capsule_by_api(*_where):
+    read_capsule = read_capsule_by_api

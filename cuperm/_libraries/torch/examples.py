@@ -78,12 +78,12 @@ class TorchExamples(Examples):
             yield
 
     def call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
-        version, y = x._version, function(x)
+        version, y = internals.version(x), function(x)
         if isinstance(y, Tensor) and y.requires_grad:
             raise RefusedError(
                 "brings in a tensor that requires grad, which would get none; add that outside"
             )
-        if x._version != version:
+        if internals.version(x) != version:
             raise RefusedError("writes to its input")
         return y
 

@@ -1,58 +1,125 @@
-"""torch's private interface. tests/test_torch_internals.py pins what each use of it does."""
+"""torch's private interface. Where a name is missing, a slower public way stands in for it.
+
+tests/test_torch_internals.py pins what each use does, with the names and without them.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+
+
+def _private(name: str, stand_in: Any = None) -> Any:
+    """`name` is a module of torch, a colon, and an attribute."""
+    try:
+        return resolve_name(f"torch.{name}")
+    except (ImportError, AttributeError):
+        return stand_in
 
 
 def public_current_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def _shows_storage(x: Tensor) -> bool:
+    try:
+        x.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _hides_address(x: Tensor) -> bool:
+    if type(x) not in PLAIN_TYPES or not _shows_storage(x):
+        return False
+    try:
+        x.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextmanager
+def _public_forward_mode(is_on: bool) -> Iterator[None]:
+    """For where it is off. Leaving inference mode switches both kinds of derivative on."""
+    backward = torch.is_grad_enabled()
+    with torch.inference_mode(False) if is_on else nullcontext(), torch.set_grad_enabled(backward):
+        yield
+
+
+def _perhaps(*_: object) -> bool:
+    """For a question to which yes is the safe answer."""
+    return True
+
+
 # The public way builds a Stream object, which costs as much as a launch.
-current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", public_current_stream
+current_stream: Callable[[int], int] = _private(
+    "_C:_cuda_getCurrentRawStream", public_current_stream
 )
 
 # Such a gradient, from `is_grads_batched`, passes `is_plain` but has no memory.
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+is_batched_gradient = _private("_C:_functorch.is_legacy_batchedtensor", _perhaps)
 
 # Autograd's stand-in for zeros, which has no memory either
-is_zero_tensor = Tensor._is_zerotensor
+is_zero_tensor = _private("_tensor:Tensor._is_zerotensor", _hides_address)
 
-has_storage = torch._C._has_storage  # which torch.func's wrappers have not
+has_storage = _private("_C:_has_storage", _shows_storage)  # which torch.func's wrappers have not
 
-increment_version = torch._C._increment_version  # of each tensor in a tuple
+# Of each tensor in a tuple
+increment_version = _private("_C:_increment_version", torch.autograd.graph.increment_version)
 
-is_autocasting = torch._C._is_any_autocast_enabled
-share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_autocasting = _private("_C:_is_any_autocast_enabled", _perhaps)
+share_storage = _private("_C:_is_alias_of", _perhaps)
+outside_modes = _private("utils._python_dispatch:_disable_current_modes", nullcontext)
+_saving_hooks = _private("_C:_autograd._top_saved_tensors_default_hooks", _perhaps)
 
 
 def has_saving_hooks() -> bool:
-    """Whether something, such as a checkpoint, is told of each tensor that autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    """Whether something, such as a checkpoint, may be told of each tensor that autograd saves."""
+    return _saving_hooks(False) is not None
 
+
+def version(x: Tensor) -> int:
+    """It counts writes. Without it, one that changes no value goes unseen."""
+    return getattr(x, "_version", 0)
+
+
+within_operator = _private("_functorch.utils:enable_single_level_autograd_function")
+unwrapped = _private("_C:_functorch.unwrap_if_dead")  # for a tensor that outlived its transform
+_single_level = _private("autograd.function:_SingleLevelFunction")
+_skipping_autograd = _private("_C:_AutoDispatchBelowAutograd")
+_is_forward_mode_on = _private("_C:_is_fwd_grad_enabled")
+_set_forward_mode = _private("autograd.forward_ad:_set_fwd_grad_enabled", _public_forward_mode)
+
+# Whether derivatives can be registered as those of torch's own operators are
+HAS_NATIVE_AUTOGRAD = all(
+    (within_operator, unwrapped, _single_level, _skipping_autograd, _is_forward_mode_on)
+)
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_jit_tracing = torch._C._is_tracing
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_included = torch._C._dispatch_tls_is_dispatch_key_included
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # where torch.export's tracer sits
-_transforms_are_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing = _private("_C:_is_tracing", getattr(torch.jit, "is_tracing", bool))
+_dispatch_modes = _private("_C:_len_torch_dispatch_stack", _perhaps)
+_has_function_mode = _private("_C:_is_torch_function_mode_enabled", _perhaps)
+_PRE_DISPATCH = _private("_C:DispatchKey.PreDispatch")  # where torch.export's tracer sits
+_is_included = _private("_C:_dispatch_tls_is_dispatch_key_included", _perhaps)
+_transforms_are_active = _private("_C:_are_functorch_transforms_active", _perhaps)
+_MAY_LAUNCH = HAS_NATIVE_AUTOGRAD and None not in (
+    _PRE_DISPATCH,
+    _private("autograd.forward_ad:_current_level"),
+)
+_LAUNCHED_TYPES = PLAIN_TYPES if _MAY_LAUNCH else ()
 
 
 def is_plain(x: Tensor) -> bool:
     """Whether x is just memory, with nothing watching that would miss a direct launch."""
     return not (
-        type(x) not in PLAIN_TYPES
+        type(x) not in _LAUNCHED_TYPES
         or forward_ad._current_level >= 0
         or _is_jit_tracing()
         or _dispatch_modes()
@@ -68,10 +135,10 @@ def allocator(index: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.d
     def public(shape: tuple[int, ...], _: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=torch.device("cuda", index))
 
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", public)
+    direct: Callable[..., Tensor] = _private("_C:_dynamo.guards._empty_strided_cuda", public)
     if torch.cuda.device_count() == 1:
         return direct
-    current_device = torch._C._cuda_getDevice
+    current_device = _private("_C:_cuda_getDevice", torch.cuda.current_device)
     return lambda *how: (direct if current_device() == index else public)(*how)
 
 
@@ -80,17 +147,14 @@ def may_be_warming_up_graph() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
-def single_level_apply(function: Any) -> Callable[..., Tensor]:
-    """An autograd function's `apply`, less the Python around it, which costs more than a launch.
+class SingleLevelFunction(_single_level or torch.autograd.Function):  # type: ignore[misc]
+    """Its `apply` has none of the Python around it that costs more than a launch.
 
     Like a native kernel it serves one level of torch.func's transforms, and passes the call on to
     those below. Under a transform it must be called `within_operator`.
     """
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
-
-within_operator = enable_single_level_autograd_function
-unwrapped = torch._C._functorch.unwrap_if_dead  # for a tensor that has outlived its transform
+    _compiled_autograd_key = vars(torch.autograd.Function).get("_compiled_autograd_key")
 
 
 class GradModes(NamedTuple):
@@ -99,18 +163,22 @@ class GradModes(NamedTuple):
 
 
 def grad_modes() -> GradModes:
-    return GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+    return GradModes(torch.is_grad_enabled(), _is_forward_mode_on())
 
 
 def may_need_derivative(x: Tensor) -> bool:
-    if (x.requires_grad and torch.is_grad_enabled()) or not is_plain(x):
+    return not is_plain(x) or has_derivative(x)
+
+
+def has_derivative(x: Tensor) -> bool:
+    if x.requires_grad and torch.is_grad_enabled():
         return True
     # A compiled graph enters a dual level without telling `forward_ad`.
     return forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
 def forward_mode_enabled() -> Any:
-    return forward_ad._set_fwd_grad_enabled(True)
+    return _set_forward_mode(True)
 
 
 @contextmanager
@@ -118,7 +186,7 @@ def below_autograd(modes: GradModes) -> Iterator[None]:
     """Skips this level's autograd. The levels below need the modes that `forward` switches off."""
     with (
         torch.set_grad_enabled(modes.backward),
-        forward_ad._set_fwd_grad_enabled(modes.forward),
-        torch._C._AutoDispatchBelowAutograd(),
+        _set_forward_mode(modes.forward),
+        _skipping_autograd(),
     ):
         yield

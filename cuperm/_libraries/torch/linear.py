@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuperm._dynamo import is_imported
 from cuperm._indices.fixed import named
 from cuperm._launch.call import execute
-from cuperm._libraries.torch import checks, internals, tensors
+from cuperm._libraries.torch import checks, internals, primitives, tensors
 from cuperm._ops.given import ByBuffer, ByIndices, Take
 from cuperm._ops.op import Op
 
@@ -25,7 +26,7 @@ _LIBRARY = torch.library.Library("cuperm", "DEF")
 _OPERATORS: dict[type[Op], Callable[..., Tensor]] = {}
 
 
-class Reorder(torch.autograd.Function):
+class Reorder(internals.SingleLevelFunction):
     """`run` gives the result. `derive` applies an operation so that it has derivatives in turn."""
 
     @staticmethod
@@ -65,13 +66,24 @@ def _indices(ctx: Any) -> Any:
     return ctx.saved_tensors[0] if hasattr(ctx, "shape") else getattr(ctx, "kept", None)
 
 
-differentiably = internals.single_level_apply(Reorder)
+differentiably: Callable[..., Tensor] = Reorder.apply
 
 
 def call_operator(op: Op, x: Tensor, operand: Any, name: str = "") -> Tensor:
     """`name` stands for the operation's order, if it has one."""
     second = [name] if name else [operand] if op.operand else []
     return _OPERATORS[type(op)](x, *second, *op.settings)
+
+
+def is_exporting_onnx() -> bool:
+    return is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()
+
+
+def in_torch(op: Op, x: Tensor, operand: Any) -> Tensor:
+    """As torch's own functions, which every tracer and transform knows. No index is checked."""
+    if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
+        operand = operand.long()
+    return op.eager(primitives, x, operand)  # type: ignore[no-any-return]
 
 
 def linear_operator(
@@ -97,6 +109,9 @@ def linear_operator(
         return x.new_empty(checks.checked_result(op, x, operand, None))
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
+        if is_exporting_onnx():  # from a program that was exported before
+            op, operand, _ = parsed(rest)
+            return in_torch(op, x, operand)
         modes = internals.grad_modes()
         terms = (x, rest[0]) if kind.operand == "addend" else (x,)
         if not any(map(internals.may_need_derivative, terms)):
@@ -106,6 +121,21 @@ def linear_operator(
         derive = partial(call_operator, name=name)
         with internals.within_operator():
             return differentiably(x, operand, op, partial(_below_autograd, modes, derive), derive)
+
+    def differentiated_publicly(keys: Any, x: Tensor, *rest: Any) -> Any:
+        def below(*_: object) -> Any:
+            return operator.redispatch(keys.remove(keys.highestPriorityTypeId()), x, *rest)
+
+        terms = (x, rest[0]) if kind.operand == "addend" else (x,)
+        if not any(map(internals.has_derivative, terms)):
+            return below()
+        op, operand, name = parsed(rest)
+        if internals.has_storage(x):
+            return differentiably(x, operand, op, below, partial(call_operator, name=name))
+        # Under torch.func, only torch's own functions have derivatives now. Ours still checks, and
+        # its result is used so that no compiler drops it.
+        checked, y = below().detach(), in_torch(op, x, operand).contiguous()
+        return y.where(checked == 0, y)
 
     def batched(info: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
         op, operand, name = parsed(rest)
@@ -119,7 +149,10 @@ def linear_operator(
         return call_operator(op.batched(x.ndim - 1), x, operand, name), 0
 
     _LIBRARY.impl(defined, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(defined, differentiated, "Autograd")
+    if internals.HAS_NATIVE_AUTOGRAD:
+        _LIBRARY.impl(defined, differentiated, "Autograd")
+    else:
+        _LIBRARY.impl(defined, differentiated_publicly, "Autograd", with_keyset=True)
     torch.library.register_fake(f"cuperm::{defined}", fake, lib=_LIBRARY)
     torch.library.register_vmap(f"cuperm::{defined}", batched, lib=_LIBRARY)
 

@@ -10,11 +10,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cuperm._dynamo import is_imported, run_while_tracing
+from cuperm._dynamo import run_while_tracing
 from cuperm._indices.fixed import Order, named
 from cuperm._layout import Layout
-from cuperm._libraries.torch import checks, primitives
-from cuperm._libraries.torch.linear import call_operator, linear_operator
+from cuperm._libraries.torch import checks
+from cuperm._libraries.torch.linear import (
+    call_operator,
+    in_torch,
+    is_exporting_onnx,
+    linear_operator,
+)
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.chains import ByChain, chains
@@ -76,14 +81,9 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
     if isinstance(op, ByChain) and is_dynamo_compiling():
         _keep_chain(op.chain.key)
         return call_operator(op, x, None, op.chain.key)
-    is_onnx = (
-        not is_dynamo_compiling() and is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()
-    )
+    is_onnx = not is_dynamo_compiling() and is_exporting_onnx()
     if is_onnx or isinstance(op, ByChain):  # whose backward pass alone can be watched
-        if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
-            operand = operand.long()
-        y: Tensor = op.eager(primitives, x, operand)
-        return y
+        return in_torch(op, x, operand)
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
 
 

@@ -16,7 +16,7 @@ from cuperm._launch.call import execute
 from cuperm._launch.protocols import IRREGULAR, Device, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch import checks, internals, primitives
-from cuperm._libraries.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_pointer, read_tensor
+from cuperm._libraries.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
 from cuperm._ops import rules
 from cuperm._ops.given import ByBuffer, ByIndices
 from cuperm._ops.op import Op
@@ -48,8 +48,8 @@ class TorchLibrary(Library):
             start = storage.data_ptr()
         except (BufferError, RuntimeError):
             return IRREGULAR
-        (at,) = read_pointer(MEMORY, id(capsule) + POINTER_OFFSET)
-        address, device_type, index, offset = read_tensor(MEMORY, at)
+        at, name = read_capsule(MEMORY, id(capsule) + POINTER_OFFSET)
+        address, device_type, index, offset = readers[name](MEMORY, at)
         if device_type != self.device_type:
             return IRREGULAR
         address += offset
