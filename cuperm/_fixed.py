@@ -43,6 +43,14 @@ class FixedIndices:
             self._shown.flags.writeable = False
         return self._shown
 
+    @untraced
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if self._order.mapping and self._order.mapping.fills:
+            raise TypeError(
+                "no one array can stand for a map with a mask; use its indices and mask"
+            )
+        return np.array(self.indices, dtype, copy=copy)
+
     def __len__(self) -> int:
         return self._order.length
 
@@ -57,6 +65,10 @@ class FixedIndices:
 
     def _arguments(self) -> str:
         return self._listed(np.maximum(self._applied.indices[:40], 0), "indices")
+
+    def _stored(self, dtype: str) -> bytes | bytearray:
+        # torch.load refuses the way that empty bytes are pickled.
+        return self._applied.indices.astype(dtype).tobytes() or bytearray()
 
     def _listed(self, values: NDArray[Any], noun: str) -> str:
         if len(self) <= 40:

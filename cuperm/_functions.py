@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,19 @@ def permute(
     return _PERMUTES.apply((check, axis, inverse), x, perm, out)
 
 
+def _rank(x: object) -> int | None:
+    """None under torch.fx.symbolic_trace."""
+    rank = getattr(x, "ndim", 1)
+    return rank if type(rank) is int else None
+
+
+def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options: Any) -> Array:
+    y: Array = adapter_for(x).record(function, x, *indices, **options)
+    return y
+
+
 def _refuse_axis_order(x: Any, perm: object) -> None:
-    is_as_long = isinstance(perm, tuple | list) and len(perm) == getattr(x, "ndim", 0) >= 3
+    is_as_long = isinstance(perm, tuple | list) and len(perm) >= 3 and len(perm) == _rank(x)
     if is_as_long and not has_rows(perm[0]):  # type: ignore[index]
         raise ValueError(
             f"perm is {perm}, as long as x has axes, but permute reorders the elements along one "
@@ -86,6 +97,8 @@ def take(
            [10,  0]])
     """
     if type(axis) is not int:
+        if axis is None and _rank(x) is None:
+            return _recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
         axis = _only_axis(x) if axis is None else checked_integer(axis, "axis")
     if type(check) is not bool or pad_index is not None:
         return _take_with_pad(x, indices, axis, False, out, pad_index, check)
@@ -118,7 +131,7 @@ def take_along_axis(
 
 
 def _only_axis(x: Any) -> int:
-    if getattr(x, "ndim", 1) != 1:
+    if _rank(x) != 1:
         raise ValueError(f"x has shape {tuple(x.shape)}; take needs an axis unless x has just one")
     return 0
 
@@ -148,7 +161,9 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
     (2, 4, 3)
     """
     if axes is None:
-        order = tuple(range(getattr(x, "ndim", 0) - 1, -1, -1))
+        if (rank := _rank(x)) is None:
+            return _recorded(transpose, x, out=out)
+        order = tuple(range(rank - 1, -1, -1))
     elif isinstance(axes, _SEQUENCES):
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
@@ -163,7 +178,9 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
     True
     """
-    return _TRANSPOSES.apply(tuple(range(getattr(x, "ndim", 0))), x, None, out)
+    if (rank := _rank(x)) is None:
+        return _recorded(copy, x, out=out)
+    return _TRANSPOSES.apply(tuple(range(rank)), x, None, out)
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:

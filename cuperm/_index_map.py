@@ -91,7 +91,7 @@ class IndexMap(FixedIndices):
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
-        indices, specialize = self._order.indices.astype("<i4").tobytes(), self._order.specialize
+        indices, specialize = self._stored("<i4"), self._order.specialize
         return {"version": 1, "indices": indices, "size": self.size, "specialize": specialize}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -90,13 +90,16 @@ class Permutation(FixedIndices):
         """`torch.randperm` on the CPU, from a generator with this seed or from the global one."""
         import torch
 
+        from cuperm._libraries.torch.internals import outside_modes
+
         generator = None
         if seed is not None:
             if not -(2**63) <= (seed := checked_integer(seed, "seed")) < 2**64:
                 raise ValueError(f"seed is {seed}; it must fit in 64 bits")
             generator = torch.Generator().manual_seed(seed)
-        drawn = torch.randperm(checked_length(n), generator=generator, device="cpu")
-        return cls._of(drawn.numpy())
+        with outside_modes():  # such as that of fake tensors
+            drawn = torch.randperm(checked_length(n), generator=generator, device="cpu").numpy()
+        return cls._of(drawn)
 
     @classmethod
     @untraced
@@ -167,14 +170,11 @@ class Permutation(FixedIndices):
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
-        return {
-            "indices": self._applied.indices.astype("<u4").tobytes(),
-            "specialize": self._order.specialize,
-        }
+        return {"indices": self._stored("<u4"), "specialize": self._order.specialize}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))
-        self._adopt(shared_order(indices, state["specialize"]), False)
+        self._adopt(shared_order(indices, checked_flag(state["specialize"], "specialize")), False)
 
 
 def _checked_path(path: object) -> Path:

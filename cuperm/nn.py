@@ -1,25 +1,40 @@
-"""A permutation as a torch module. Importing this registers cuperm's operators with torch."""
+"""A permutation as a torch module.
 
+Importing this tells torch of cuperm's operators, and of the classes that `torch.load` may make.
+"""
+
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cuperm._indices.checked import checked_flag, checked_indices, checked_integer
-from cuperm._libraries.torch import (
-    operators,  # noqa: F401 (registers what an exported program calls)
-    sharding,
+from cuperm._index_map import IndexMap
+from cuperm._indices.checked import (
+    FILL_IT,
+    UNFILLED,
+    BadIndexError,
+    OneBasedError,
+    checked_flag,
+    checked_indices,
+    checked_integer,
+    from_floats,
+    has_values,
 )
+from cuperm._libraries.torch import operators, sharding
 from cuperm._libraries.torch.checks import check_indices
+from cuperm._libraries.torch.internals import PLAIN_TYPES
 from cuperm._libraries.torch.routing import apply
-from cuperm._ops.given import ByBuffer
+from cuperm._ops.given import ByBuffer, ByChecked
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
 _op = cache(ByBuffer)
+
+torch.serialization.add_safe_globals([Permutation, IndexMap])  # which check what they are given
 
 
 class Permute(torch.nn.Module):
@@ -43,7 +58,7 @@ class Permute(torch.nn.Module):
         self.axis = checked_integer(axis, "axis")
         self._name = name
         self._initial: Permutation | None = None
-        if isinstance(perm, Tensor) and perm.is_meta:
+        if isinstance(perm, Tensor) and not has_values(perm):
             check_indices(perm)
             if perm.ndim != 1:
                 raise ValueError(f"perm has shape {tuple(perm.shape)}; it must have one dimension")
@@ -58,6 +73,8 @@ class Permute(torch.nn.Module):
             raise ValueError(
                 f"name is {name!r}, which cannot be a buffer's: {error.args[0]}"
             ) from None
+        # The buffer has been without values, and no order is known to have been written since.
+        self._may_be_unfilled = not has_values(buffer)
 
     def forward(self, x: Tensor) -> Tensor:
         return _reordered(self, x, False)
@@ -67,31 +84,97 @@ class Permute(torch.nn.Module):
         return _reordered(self, y, True)
 
     def reset_parameters(self) -> None:
-        """Writes the order given at construction, as is needed after `to_empty`."""
+        """Writes the order given at construction, if that had values."""
         if self._initial is not None:
-            getattr(self, self._name).copy_(torch.tensor(self._initial.indices, device="cpu"))
+            buffer = getattr(self, self._name)
+            buffer.copy_(torch.tensor(self._initial.indices, device="cpu"))
+            self._may_be_unfilled = not has_values(buffer)
 
     def extra_repr(self) -> str:
         name = "" if self._name == "indices" else f", name={self._name!r}"
         return f"{len(getattr(self, self._name))}, axis={self.axis}{name}"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Stored data: see "Pickles" in docs/api.md before changing this.
+        super().__setstate__({"_may_be_unfilled": False} | state)  # type: ignore[no-untyped-call]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` and `to_empty` look alike from here, so the order is carried over after both."""
+        old = self._buffers.get(self._name)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        new = self._buffers.get(self._name)
+        if old is None or new is None or new is old:
+            return self
+        if not has_values(new):
+            self._may_be_unfilled = True
+        elif not has_values(old):
+            self._may_be_unfilled = True
+            if new.dtype == torch.int64:
+                new.fill_(UNFILLED)  # the memory may hold some other layer's order
+            self.reset_parameters()
+        elif new.shape == old.shape and type(new) is type(old):
+            new.copy_(old, non_blocking=True)
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         key = prefix + self._name
         loaded = None if self._name in self._non_persistent_buffers_set else state_dict.get(key)
         # torch itself reports a missing key, and a value of the wrong type or shape.
-        if isinstance(loaded, Tensor) and loaded.ndim == 1 and not loaded.is_meta:
-            if sharding.is_dtensor(loaded):
-                checked_indices(loaded.full_tensor(), key)  # type: ignore[attr-defined]
-            else:
-                state_dict[key] = torch.tensor(checked_indices(loaded, key), device=loaded.device)
+        if isinstance(loaded, Tensor) and loaded.ndim == 1 and has_values(loaded):
+            state_dict[key] = _checked_checkpoint(loaded, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        if (
+            isinstance(loaded, Tensor)
+            and loaded.shape == (buffer := getattr(self, self._name)).shape
+        ):
+            self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
+
+
+def _checked_checkpoint(loaded: Any, key: str) -> Any:
+    """As int64. Averaging checkpoints turns their indices into floats."""
+    whole = values = loaded.full_tensor() if sharding.is_dtensor(loaded) else loaded
+    if whole.is_floating_point():
+        eps = torch.finfo(whole.dtype).eps
+        values = from_floats(whole.cpu().double().numpy(force=True), key, whole.dtype, eps)
+    indices = checked_indices(values, key)
+    return torch.tensor(indices, device=loaded.device) if whole is loaded else loaded.long()
 
 
 def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
     """Calling a module costs the host a tenth of `index_select`, so this takes the shortest way."""
-    op = (ByBuffer if is_dynamo_compiling() else _op)(layer.axis, inverse)
     # An attribute would be looked for among the buffers only after Python's own search has failed.
     if (indices := layer._buffers.get(layer._name)) is None:
         indices = getattr(layer, layer._name)
+    if layer._may_be_unfilled:
+        return _checking_once(layer, x, indices, inverse)
+    op = (ByBuffer if is_dynamo_compiling() else _op)(layer.axis, inverse)
     y: Tensor = apply(op, x, indices, None)
+    return y
+
+
+def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Tensor:
+    """A loader may have written to the buffer directly, or nothing may have."""
+    op = ByChecked(layer.axis, inverse)
+    if is_dynamo_compiling():
+        y: Tensor = apply(op, x, indices, None)
+        if not (indices.is_meta or operators.is_exporting()):
+            layer._may_be_unfilled = False  # which takes effect once the graph has run
+        return y
+    is_real = type(indices) in PLAIN_TYPES and has_values(indices)
+    if is_real and indices.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a Permute that was built without values checks its buffer at its first call, which "
+            "cannot be captured in a CUDA graph; call it once before the capture"
+        )
+    try:
+        y = apply(op, x, indices, None)
+    except (BadIndexError, OneBasedError) as error:
+        if layer._initial is None or not is_real:
+            raise ValueError(
+                f"the buffer {layer._name!r} of this Permute was never filled with a permutation; "
+                f"{FILL_IT}"
+            ) from error
+        layer.reset_parameters()
+        return _reordered(layer, x, inverse)
+    layer._may_be_unfilled = not (isinstance(y, Tensor) and has_values(y))
     return y

@@ -28,7 +28,7 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 # Where else than in the commands each library may be imported
 HOMES = {
-    "torch": r"_libraries/(torch/.*|__init__)|nn|_dynamo|_permutation",
+    "torch": r"_libraries/(torch/.*|__init__)|nn|_dynamo|_permutation|_ops/extents",
     "cupy": r"_libraries/(cupy_arrays|__init__)|_launch/(driver|installation)",
 }
 

@@ -85,7 +85,9 @@ def test_a_corrupt_buffer_stays_in_bounds(device, shape):
     [
         ([0, 0, 1, 2, 3, 4], ValueError, r"0\.indices\[1\] is 0, already used"),
         ([1, 2, 3, 4, 5, 6], ValueError, "one-based"),
-        ([0.0, 1, 2, 3, 4, 5], TypeError, "integers"),
+        ([0.5, 1, 2, 3, 4, 5], ValueError, r"indices\[0\] is 0.5; each must be a whole number"),
+        ([0, 1, 2, 3, 4, torch.nan], ValueError, "is nan"),
+        ([True] * 6, TypeError, "integers"),
         ([1, 0], RuntimeError, "size mismatch"),
         ([UNDO], RuntimeError, "size mismatch"),
     ],

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuperm
-from cuperm import Permutation
+from cuperm import IndexMap, Permutation, permute
 from tests.helpers import run_python
+from tests.ways import ORDER, UNDO
 
 orders = st.integers(0, 40).flatmap(lambda n: st.permutations(range(n)))
 
@@ -194,3 +195,19 @@ def test_numpy_use_imports_neither_torch_nor_cupy():
 
 def test_only_the_documented_names_are_public():
     assert {name for name in dir(cuperm) if not name.startswith("_")} - {"nn"} == {*cuperm.__all__}
+
+
+def test_as_an_array():
+    p, m = Permutation(ORDER), IndexMap([2, 2, -3], 3)
+    assert (np.asarray(p.inverse).tolist(), np.asarray(m).tolist()) == (UNDO, [2, 2, 0])
+    assert np.arange(6)[p].tolist() == ORDER
+    np.array(p, "u1")[:] = np.array(p)[:] = 0
+    assert p.indices.tolist() == ORDER
+    with pytest.raises(TypeError, match="mask"):
+        np.asarray(IndexMap([0], 1, mask=[False]))
+
+
+def test_too_few_indices_are_blamed_on_their_number():
+    for x in (torch.zeros(4, 6), np.zeros((4, 6))):
+        with pytest.raises(ValueError, match=r"length 6; the permutation has 4 indices.* take"):
+            permute(x, [5, 0, 1, 2])

@@ -13,6 +13,7 @@ from tests.ways import ORDER, UNDO
 V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
 MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
 TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
+PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be unfilled
 
 pytestmark = on_each_device
 
@@ -24,6 +25,14 @@ def test_a_pickled_model(device):
     model[0].perm.zero_()
     model[0].reset_parameters()
     assert_same_bits(model[0].inverse(x), x[:, UNDO])
+
+
+def test_a_pickled_module_that_was_never_filled(device):
+    layer = pickle.loads((PERMUTE2 / "unfilled.pickle").read_bytes()).to(device)
+    with pytest.raises(ValueError, match="never filled"):
+        layer(x := numbered(2, 6, device=device))
+    layer.indices.copy_(torch.tensor(ORDER))
+    assert_same_bits(layer(x), x[:, ORDER])
 
 
 def test_a_state_dict(device):

@@ -248,12 +248,6 @@ def test_tracers_record_the_call(device, way, trace):
     assert_close(recorded(x), reference(x))
 
 
-def test_symbolic_tracing_is_refused():
-    for reorder in (Permutation(ORDER), Permute(ORDER)):
-        with pytest.raises(TypeError, match="Proxy"):
-            torch.fx.symbolic_trace(Holding(reorder))
-
-
 @on_each_device
 def test_fake_tensors_and_subclasses(device):
     class Tagged(torch.Tensor):

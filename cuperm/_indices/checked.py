@@ -14,8 +14,10 @@ from cuperm._indices.mapping import FILL
 from cuperm._layout import check_storage
 
 MAX_LENGTH = 2**31 - 1
+UNFILLED = -0x756E66696C6C6564  # what a Permute's buffer holds until its order is known
 
 _TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "float", "complex")}
+FILL_IT = "load a state_dict that holds it, or build the module from indices with values"
 _NONZERO = ". For the places where a mask is True, pass what nonzero gives"
 
 
@@ -84,6 +86,23 @@ def on_host(indices: Any, name: str) -> NDArray[Any]:
     return np.stack(rows)
 
 
+def from_floats(values: NDArray[Any], name: str, dtype: object, eps: float) -> NDArray[np.int64]:
+    """A permutation's indices that were stored as `dtype`, a float whose precision is `eps`."""
+    if len(values) - 1 > 2 / eps:
+        raise BadIndexError(
+            f"{name} has dtype {dtype}, which rounds whole numbers above {2 / eps:,.0f}, and "
+            f"there are {len(values):,} indices; store them as integers"
+        )
+    if not (
+        is_index := (np.abs(values) <= np.float64(MAX_LENGTH)) & (values == np.rint(values))
+    ).all():
+        at = int(is_index.argmin())
+        raise BadIndexError(
+            f"{name}[{at}] is {values[at]}; each must be a whole number in range", at
+        )
+    return values.astype(np.int64)
+
+
 def checked_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {value!r:.60}; it must be True or False")
@@ -129,8 +148,8 @@ def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) ->
         checked_length(len(values), f"len({name})")
     if 0 in values.shape:
         return np.empty(tuple(values.shape), bool if kinds == "b" else np.int64)
-    if is_torch and values.is_meta:
-        raise ValueError(f"{name} is on the meta device and has no values; make it on the CPU")
+    if is_torch and not has_values(values):
+        raise ValueError(f"{name} is a meta or fake tensor and has no values; make it on the CPU")
     kind = (
         _TORCH_KINDS.get(str(values.dtype).rstrip("123468"), "V") if is_torch else values.dtype.kind
     )
@@ -168,6 +187,13 @@ def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
         return np.array(indices, dtype=object)
 
 
+def has_values(tensor: Any) -> bool:
+    """A fake tensor names a real device, but its storage does not."""
+    with suppress(RuntimeError):  # torch.func's wrappers show no storage
+        return bool(tensor.untyped_storage().device.type != "meta")
+    return not tensor.is_meta
+
+
 def has_rows(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
@@ -180,6 +206,8 @@ def _out_of_range(
     given: NDArray[Any], lowest: int, highest: int, name: str, place: Place
 ) -> ValueError:
     n = len(given)
+    if int(given[0]) == UNFILLED:
+        return BadIndexError(f"{name} is the buffer of a Permute that was never filled; {FILL_IT}")
     if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
         return OneBasedError(
             f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index"

@@ -34,6 +34,7 @@ def adapter_for(x: object) -> Any:
     """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`.
 
     For `fuse` it has `situation(x)`, `examples(x)` and `itself(function, x, further, options)`.
+    torch's also has `record`, for an x whose rank is not known.
     """
     if is_imported("torch"):
         import torch

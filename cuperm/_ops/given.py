@@ -12,6 +12,7 @@ from cuperm._indices.checked import MAX_LENGTH, on_host
 from cuperm._indices.given import check_orders, check_places
 from cuperm._layout import Layout
 from cuperm._ops import rules
+from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
 from cuperm._ops.finishes import check_aligned, number_type
 from cuperm._ops.lookups import AlongAxis
 from cuperm._ops.op import Array, Dtypes, Op, Primitives
@@ -30,11 +31,6 @@ class Frame(NamedTuple):
     y: Shape
     axis: int
     result: Shape  # y's own
-
-
-def _broadcasts(n: int, extent: int) -> bool:
-    """In an order that asks a compiler nothing about an extent that depends on data."""
-    return (type(n) is int and n == 1) or n == extent or n == 1
 
 
 def _is_lone_index(value: Any) -> bool:
@@ -109,7 +105,7 @@ class ByBuffer(AlongAxis, ByIndices):
                 f"row, the {len(x)} of x"
             )
         rules.check_axis(x, self.axis, indices[axis])
-        if not all(map(_broadcasts, indices, x)):
+        if not all(map(must_broadcast, indices, x)):
             raise ValueError(f"perm has shape {indices}, which does not broadcast to x's, {x}")
         return Frame(x, indices, x, axis, x)
 
@@ -181,11 +177,10 @@ class Take(ByIndices):
             )
         y = list(indices)
         for other, extent in enumerate(x):
-            if other == axis or (type(extent) is int and extent == 1):
+            if other == axis or is_known(extent == 1):
                 continue
-            if _broadcasts(indices[other], extent):
-                y[other] = extent
-            elif extent != 1:
+            y[other] = extent
+            if not must_broadcast(indices[other], extent):
                 raise ValueError(
                     f"indices has shape {indices} and x has {x}, which do not broadcast on "
                     f"axis {other}"
@@ -231,7 +226,7 @@ class TakeAdjoint(ByIndices):
 
     def frame(self, y: Shape, indices: Shape) -> Frame:
         taken = self.take.frame(self.shape, indices)
-        if y != taken.result:
+        if not must_be_alike(y, taken.result):
             raise ValueError(f"y has shape {y}; it must have the take's, {taken.result}")
         return Frame(taken.y, taken.indices, taken.x, taken.axis, self.shape)
 

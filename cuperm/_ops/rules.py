@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from cuperm._layout import Layout, overlaps_itself
+from cuperm._ops.extents import must_be_alike, must_equal
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
+
+_FOR_OTHER_INDICES = "To drop or repeat places, use take or an IndexMap"
 
 
 def axis_within(rank: int, axis: int) -> int:
@@ -19,10 +22,10 @@ def axis_within(rank: int, axis: int) -> int:
 def check_axis(
     shape: Sequence[int], axis: int, length: int, why: str = "", name: str = "x"
 ) -> None:
-    if shape[axis_within(len(shape), axis)] != length:
+    if not must_equal(shape[axis_within(len(shape), axis)], length):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
-            + (why or f"the permutation has {length} indices")
+            + (why or f"the permutation has {length} indices. {_FOR_OTHER_INDICES}")
         )
 
 
@@ -56,7 +59,7 @@ def check_library(library: type[Any], operand: str | None, b: object, out: objec
 def check_like(x: Any, shape: tuple[int, ...], other: Any, name: str) -> None:
     if other.dtype != x.dtype:
         raise TypeError(f"{name} has dtype {other.dtype}; it must have the input's, {x.dtype}")
-    if tuple(other.shape) != shape:
+    if not must_be_alike(other.shape, shape):
         raise ValueError(f"{name} has shape {tuple(other.shape)}; it must have {shape}")
     if other.device != x.device:
         raise ValueError(f"{name} is on device {other.device}; the input is on device {x.device}")

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._dynamo import is_imported
 from cuperm._indices.fixed import named
 from cuperm._launch.call import execute
-from cuperm._libraries.torch import checks, internals, primitives, tensors
+from cuperm._libraries.torch import checks, internals, onnx, primitives, tensors
 from cuperm._ops.given import ByBuffer, ByIndices, Take
 from cuperm._ops.op import Op
 
@@ -75,15 +74,11 @@ def call_operator(op: Op, x: Tensor, operand: Any, name: str = "") -> Tensor:
     return _OPERATORS[type(op)](x, *second, *op.settings)
 
 
-def is_exporting_onnx() -> bool:
-    return is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()
-
-
-def in_torch(op: Op, x: Tensor, operand: Any) -> Tensor:
+def in_torch(op: Op, x: Tensor, operand: Any, library: Any = primitives) -> Tensor:
     """As torch's own functions, which every tracer and transform knows. No index is checked."""
     if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
         operand = operand.long()
-    return op.eager(primitives, x, operand)  # type: ignore[no-any-return]
+    return op.eager(library, x, operand)  # type: ignore[no-any-return]
 
 
 def linear_operator(
@@ -109,9 +104,9 @@ def linear_operator(
         return x.new_empty(checks.checked_result(op, x, operand, None))
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
-        if is_exporting_onnx():  # from a program that was exported before
+        if onnx.is_exporting():
             op, operand, _ = parsed(rest)
-            return in_torch(op, x, operand)
+            return in_torch(op, x, operand, onnx.LatePrimitives())
         modes = internals.grad_modes()
         terms = (x, rest[0]) if kind.operand == "addend" else (x,)
         if not any(map(internals.may_need_derivative, terms)):

@@ -13,13 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._dynamo import run_while_tracing
 from cuperm._indices.fixed import Order, named
 from cuperm._layout import Layout
-from cuperm._libraries.torch import checks
-from cuperm._libraries.torch.linear import (
-    call_operator,
-    in_torch,
-    is_exporting_onnx,
-    linear_operator,
-)
+from cuperm._libraries.torch import checks, onnx
+from cuperm._libraries.torch.linear import call_operator, in_torch, linear_operator
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.chains import ByChain, chains
@@ -81,7 +76,7 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
     if isinstance(op, ByChain) and is_dynamo_compiling():
         _keep_chain(op.chain.key)
         return call_operator(op, x, None, op.chain.key)
-    is_onnx = not is_dynamo_compiling() and is_exporting_onnx()
+    is_onnx = not is_dynamo_compiling() and onnx.is_exporting()
     if is_onnx or isinstance(op, ByChain):  # whose backward pass alone can be watched
         return in_torch(op, x, operand)
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
@@ -103,9 +98,14 @@ def _name_of(order: Order) -> str:
     """A short key where the graph stays in this process; otherwise the indices themselves."""
     if not is_dynamo_compiling():
         return order.spell_out()
-    is_exporting = torch.compiler.is_exporting()
-    _prepare(order.key, is_exporting)
-    return order.text if is_exporting else order.key
+    _prepare(order.key, is_exporting())
+    return order.text if is_exporting() else order.key
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """Where Dynamo traces the question itself, that of torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
 
 
 @run_while_tracing

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from cuperm._indices.checked import checked_integer
 from cuperm._launch.call import execute
-from cuperm._libraries.torch import checks, operators, tensors
+from cuperm._libraries.torch import checks, operators, proxies, tensors
 from cuperm._libraries.torch.examples import TorchExamples, itself, situation
 from cuperm._libraries.torch.internals import (
     PLAIN_TYPES,
@@ -23,9 +24,9 @@ from cuperm._libraries.torch.tensors import explain, run, uploaded
 from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
 
-__all__ = ["apply", "examples", "explain", "itself", "situation"]
+__all__ = ["apply", "examples", "explain", "itself", "record", "situation"]
 
-examples = TorchExamples
+examples, record = TorchExamples, proxies.record
 
 _SEQUENCES = (list, tuple, range)
 
@@ -37,6 +38,8 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         or (op.operand and type(operand) not in PLAIN_TYPES)
         or (out is not None and type(out) not in PLAIN_TYPES)
     ):
+        if isinstance(x, Proxy) or isinstance(operand, Proxy) or isinstance(out, Proxy):
+            return proxies.apply(op, x, operand, out)
         if isinstance(op, ByIndices) and not isinstance(operand, Tensor):
             return _apply_converted(op, x, operand, out)
         return operators.apply(op, x, operand, out)
