@@ -155,8 +155,9 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
 def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Tensor:
     """A loader may have written to the buffer directly, or nothing may have."""
     op = ByChecked(layer.axis, inverse)
+    y: Tensor
     if is_dynamo_compiling():
-        y: Tensor = apply(op, x, indices, None)
+        y = apply(op, x, indices, None)
         if not (indices.is_meta or operators.is_exporting()):
             layer._may_be_unfilled = False  # which takes effect once the graph has run
         return y
@@ -176,5 +177,5 @@ def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Te
             ) from error
         layer.reset_parameters()
         return _reordered(layer, x, inverse)
-    layer._may_be_unfilled = not (isinstance(y, Tensor) and has_values(y))
+    layer._may_be_unfilled = isinstance(y, torch.fx.Proxy) or not has_values(y)
     return y

@@ -94,6 +94,23 @@ TITLED = "Ordre mélangé\r\n2\r\n0\r\n1\r\n"
         "array([[2],\n       [0],\n       [1]])",
         "2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n",
         "2.0,0.0,1.0",
+        *(f"{title}\n2\n0\n1" for title in ("n = 3", "length: 3", "V3", "seed: 3", "perm: 7")),
+        ",perm\n0,2\n1,0\n2,1\n",
+        ",0\r\n0,2.0\r\n1,0.0\r\n2,1.0\r\n",
+        "\tperm\n0\t2\n1\t0\n2\t1",
+        '"";"x; y"\n"1";2\n"2";0\n"3";1\n',
+        ",0,1,2\n0,2,0,1\n",
+        ",2\n,0\n,1",
+        "\tindented title\n2\t0\t1",
+        "{2, 0, 1}",
+        "perm = {\n  2, 0,\n  1\n};",
+        "c(2, 0, 1)",
+        "p <- c(2L, 0L,\n  1L)",
+        "[1] 2 0 1\n",
+        "> p\n [1] 2 0\n [3] 1\n",
+        "p = [2 0 ...\n     1];",
+        "[2, ...\n 0, ... \n 1]",
+        '{\n "perm": [2, 0, 1]\n}\n',
     ],
     ids=ascii,
 )
@@ -102,18 +119,36 @@ def test_text_as_people_save_it(load, content):
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 1), (1, 3)])
-@pytest.mark.parametrize("dtype", ["i1", "u1", "<u2", ">i2", ">u4", "<i8", ">u8"])
-def test_npy_of_any_integer_type(load, shape, dtype):
+@pytest.mark.parametrize(
+    "dtype", ["i1", "u1", "<u2", ">i2", ">u4", "<i8", ">u8", "f2", ">f4", "f8"]
+)
+def test_npy_of_any_number_type(load, shape, dtype):
     assert load(npy(np.array([2, 0, 1], dtype).reshape(shape)), "PERM.NPY") == [2, 0, 1]
 
 
-@pytest.mark.parametrize("content", ["[2,0,1]", "\ufeff[\r\n 2.0,\r\n 0,\r\n 1e0\r\n]\r\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "[2,0,1]",
+        "[[2,0,1]]",
+        "[[2], [0],\n[1]]",
+        '{"a \\" 5": [[2,0,1]]}',
+        "\ufeff[\r\n 2.0,\r\n 0,\r\n 1e0\r\n]\r\n",
+    ],
+)
 def test_json(load, content):
     assert load(content, "perm.JSON") == [2, 0, 1]
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.csv", "3,1,2"), ("a.json", "[3,1,2]"), ("a.npy", npy([3, 1, 2]))]
+    ("name", "content"),
+    [
+        ("a.csv", "3,1,2"),
+        ("r.csv", '"","x"\n"1",3\n"2",1\n"3",2\n'),
+        ("r.txt", "[1] 3 1 2"),
+        ("a.json", "[3,1,2]"),
+        ("a.npy", npy([3, 1, 2])),
+    ],
 )
 def test_one_based_must_be_said(load, name, content):
     assert load(content, name, one_based=True) == [2, 0, 1]
@@ -178,7 +213,28 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("bin", np.arange(3).tobytes(), "not text"),
         ("json", "", "empty"),
         ("json", "[" * 100_000, "line 1: the list is nested"),
-        ("json", '{"perm": [1, 0]}', "plain JSON list"),
+        ("json", '{"perm": [1, 0],\n"undo": [1, 0]}', "line 2: it has several keys"),
+        ("json", '{"perm": 3}', "plain JSON list"),
+        ("json", '{"perm": [1, 0]', "closing brace"),
+        ("json", '{"perm":\n[0,\n0]}', "line 3: .*already used"),
+        ("json", "[[0, 1], [2, 3]]", "table"),
+        ("json", "[[1], 0]", "table"),
+        ("json", "[{}]", "not a number"),
+        *(
+            ("txt", f"{lead}\n2\n1\n0", "line 1: the number that ends this line may be the first")
+            for lead in ("perm: 3", "p = 3,", "order,3", "perm 3", "ï»¿3", "ï»¿3.0e+00")
+        ),
+        ("txt", "perm: 4\n2\n1\n3", "line 1: the number that ends this line"),
+        ("txt", "perm: 1\n2\n3\n0", "line 1 was taken for a title"),
+        ("csv", ",perm\n0,2\n1,0\n2,0", r"line 4: indices\[2\] is 0, already used"),
+        ("csv", ",perm\n0,2\n1,\n2,1", "table"),
+        ("csv", ",perm\n1,2\n0,0\n2,1", "table"),
+        ("csv", ",a,b\n0,2,0\n1,3,1", "table"),
+        ("txt", "[1] 2 0\n[4] 1", "line 2: this line starts at position 4"),
+        ("txt", '[1] 1 0\n [ reached getOption("max.print") ]', "line 2: .*cut short"),
+        ("txt", "[1, 0, ...\n]", "cut short"),
+        ("txt", "2 0 ...\n1", r"line 1: .*put it in \[ \]"),
+        ("txt", "0,0", "1 is missing$"),
         ("json", "[1,\n0", "line 2: it is not valid JSON"),
         ("json", "[true,\nfalse]", "line 1: 'true' is not a number"),
         ("json", '[1,\n"0"]', "line 2: the list holds a string"),
@@ -192,7 +248,9 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("npy", header((2**40,)), "cut short"),
         ("npy", header((-1, 1)), "shape"),
         ("npy", npy([1, 0]) * 2, "more follows"),
-        ("npy", npy([1.0, 0.0]), "float64"),
+        ("npy", npy([1.0, 0.5]), r"indices\[1\] is 0.5; each must be a whole number"),
+        ("npy", npy([np.inf, 0]), "is inf"),
+        ("npy", npy(np.arange(3000).astype("f2")), "float16, which rounds"),
         ("npy", npy([True, False]), "bool"),
         ("npy", npy([[0, 1], [2, 3]]), r"shape \(2, 2\)"),
         ("npy", npy(0), r"shape \(\)"),
@@ -203,6 +261,20 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
 def test_a_refusal_names_the_file_and_the_cause(load, suffix, content, message):
     with pytest.raises(ValueError, match=rf"bad\.{suffix}.*{message}"):
         load(content, f"bad.{suffix}")
+
+
+@pytest.mark.parametrize("above", [",,", ",title,", "\t\t"])
+def test_a_spreadsheets_empty_cells_make_no_labels(load, above):
+    assert load(f"{above}\n0,2,1") == [0, 2, 1]
+
+
+def test_one_labelled_row_or_two_indices(load):
+    assert (load(",perm\n0,0"), load("\tperm\n1\t0")) == ([0], [1, 0])
+
+
+def test_control_characters_in_a_name_are_escaped(load):
+    with pytest.raises(ValueError, match=r"é\\n\\x1b\[2J\.txt, line 1"):
+        load("x", "é\n\x1b[2J.txt")
 
 
 def test_a_pickled_array_is_never_unpickled(load, tmp_path):
@@ -329,7 +401,13 @@ def test_a_spoilt_cell_is_never_skipped(load, order, separator, spoilt, data):
         load(separator.join(listed))
 
 
-PIECES = [*"012 \n\r\t,;[]()#\"'.-+e_x=\0\xa0\u2028\u0661", "...", "array(", "np.int64(", "dtype=i"]
+PIECES = [
+    *"012 \n\r\t,;[](){}#\"'.-+e_x=\0\xa0\u2028\u0661",
+    "...",
+    "array(",
+    "np.int64(",
+    "dtype=i",
+]
 
 
 @settings(max_examples=1500)

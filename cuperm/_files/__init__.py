@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cuperm._files import decoding, json_list, npy, text
 from cuperm._files.found import Found, UnreadableError
-from cuperm._indices.checked import BadIndexError, OneBasedError, checked_indices
+from cuperm._indices.checked import BadIndexError, OneBasedError, checked_indices, from_floats
 
 MAX_TEXT_BYTES = 256 * 2**20
 BATCH = 2**16  # indices that are written at once
@@ -30,8 +30,9 @@ def load(path: Path, one_based: bool) -> NDArray[np.int64]:
     with path.open("rb") as file, _blaming(str(path)):
         if suffix == ".npy":
             return _checked(npy.read(file), one_based)
-        reader = json_list if suffix == ".json" else text
-        return _checked(reader.read(decoding.decoded(_limited(file))), one_based)
+        source = decoding.decoded(_limited(file))
+        reader = json_list if suffix == ".json" or json_list.is_object(source) else text
+        return _checked(reader.read(source), one_based)
 
 
 def parse(listed: str, one_based: bool, name: str) -> NDArray[np.int64]:
@@ -62,6 +63,11 @@ def save(path: Path, indices: NDArray[np.int64]) -> None:
         file.write(f"{closing}\n".encode())
 
 
+def printable(message: str) -> str:
+    """A file's name may hold a line feed, or an escape code that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
+
+
 def _limited(file: BinaryIO) -> bytes:
     size = os.fstat(file.fileno()).st_size
     if size <= MAX_TEXT_BYTES:
@@ -75,7 +81,10 @@ def _limited(file: BinaryIO) -> bytes:
 
 def _checked(found: Found, one_based: bool) -> NDArray[np.int64]:
     try:
-        return checked_indices(found.values, one_based=one_based)
+        values = found.values
+        if (dtype := values.dtype).kind == "f":
+            values = from_floats(values, "indices", dtype, float(np.finfo(dtype).eps))
+        return checked_indices(values, one_based=one_based)
     except OneBasedError:
         raise UnreadableError(
             f"it holds 1 to {len(found.values)}, so it is one-based; pass one_based=True, "
@@ -91,7 +100,7 @@ def _blaming(name: str) -> Iterator[None]:
         yield
     except UnreadableError as error:
         where = f"{name}, line {error.line}" if error.line else name
-        raise ValueError(f"{where}: {error}") from None
+        raise ValueError(printable(f"{where}: {error}")) from None
 
 
 @contextmanager

@@ -13,7 +13,9 @@ from cuperm._indices.checked import MAX_LENGTH
 BLOCK = 2**20  # characters
 
 _CELL, _SPACE = re.compile(r"\S+"), re.compile(r"\s")
-_NUMBER = re.compile(r"[-+]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?+[0-9]++)?+")
+LINE = re.compile(r"[^\s,;][^\n]*+")
+TWO_CELLS = re.compile(r"[^\S\n](?<=\S.)[^\S\n]*+\S")  # on one line
+NUMBER = re.compile(r"[-+]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?+[0-9]++)?+")
 
 
 def whole_numbers(cells: str) -> NDArray[np.int64]:
@@ -61,7 +63,7 @@ def _converted(cells: str, start: int, end: int) -> NDArray[np.int64]:
 
 
 def _fault(cell: str) -> str | None:
-    if not _NUMBER.fullmatch(cell):
+    if not NUMBER.fullmatch(cell):
         return "is not a number"
     if abs(float(cell)) > MAX_LENGTH:
         return "is too large for an index"

@@ -6,6 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+TABLE = "this is a table of several rows and columns; keep one row or one column"
+
 
 @dataclass(frozen=True)
 class Found:

@@ -26,8 +26,8 @@ def read(file: BinaryIO) -> Found:
         ) from None
     if dtype.hasobject:
         raise UnreadableError("it holds pickled objects, which are never loaded; save integers")
-    if dtype.kind not in "iu":
-        raise UnreadableError(f"it has dtype {dtype}; it must hold integers")
+    if dtype.kind not in "iuf":
+        raise UnreadableError(f"it has dtype {dtype}; it must hold whole numbers")
     if not (len(shape) == 1 or (len(shape) == 2 and 1 in shape)) or min(shape) < 0:
         raise UnreadableError(f"it has shape {shape}; it must be one row or one column")
     n, held = prod(shape), size - file.tell()
