@@ -111,7 +111,7 @@ class Permute(torch.nn.Module):
             self._may_be_unfilled = True
             if new.dtype == torch.int64:
                 new.fill_(UNFILLED)  # the memory may hold some other layer's order
-            self.reset_parameters()
+            Permute.reset_parameters(self)  # a subclass's may do more
         elif new.shape == old.shape and type(new) is type(old):
             new.copy_(old, non_blocking=True)
         return self
@@ -146,16 +146,15 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
     if (indices := layer._buffers.get(layer._name)) is None:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
-        return _checking_once(layer, x, indices, inverse)
+        return _checking_once(layer, x, indices, inverse)  # type: ignore[no-any-return]
     op = (ByBuffer if is_dynamo_compiling() else _op)(layer.axis, inverse)
     y: Tensor = apply(op, x, indices, None)
     return y
 
 
-def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Tensor:
+def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Any:
     """A loader may have written to the buffer directly, or nothing may have."""
     op = ByChecked(layer.axis, inverse)
-    y: Tensor
     if is_dynamo_compiling():
         y = apply(op, x, indices, None)
         if not (indices.is_meta or operators.is_exporting()):
@@ -175,7 +174,7 @@ def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Te
                 f"the buffer {layer._name!r} of this Permute was never filled with a permutation; "
                 f"{FILL_IT}"
             ) from error
-        layer.reset_parameters()
+        Permute.reset_parameters(layer)
         return _reordered(layer, x, inverse)
     layer._may_be_unfilled = isinstance(y, torch.fx.Proxy) or not has_values(y)
     return y

@@ -15,7 +15,8 @@ from cuperm._files.found import TABLE, Found, UnreadableError
 
 # A spreadsheet's errors, such as #N/A and #REF!, are no comments: an index is missing there.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
-_EMPTY_HEADING = re.compile(r"""\n*+(?P<header>(?:"")?+(?P<separator>[,;\t])[^\n]++)\n""")
+# A header whose first cell is empty, above a row whose first is 0 or 1
+_LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n++"?+[01]"?+\1)')
 _JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")  # by something other than a semicolon
 _EMPTY_CELL = re.compile(r"[,;][ \t]*+[,;]")
 _EMPTY_INNER_CELL = re.compile(r"[\d.][ \t]*+[,;][ \t]*+[,;][,; \t]*+\S")
@@ -27,9 +28,12 @@ _TWO_LINES = re.compile(r"\s*+[^\n]++\s++\S")
 
 def read(source: str) -> Found:
     source = _COMMENT.sub("", source)
-    if labelled := _without_labels(source):
-        return labelled
     above, body = titles.split(source)
+    first = cells.LINE.search(body)
+    header = first and _LABELS.search(source)
+    is_on_top = first and header and len(source) - header.start() >= len(body) - first.start()
+    if header and is_on_top and (labelled := _without_labels(source, header)):
+        return labelled
     items = brackets.unwrapped(body)
     is_bare, body = items is None, _without_separators(body if items is None else items)
     has_lines = _TWO_LINES.match(body)
@@ -51,25 +55,24 @@ def read(source: str) -> Found:
     return Found(values, partial(cells.line_of, body), remark)
 
 
-def _without_labels(source: str) -> Found | None:
-    """pandas and R number the rows in a first column, whose heading is empty."""
-    if not (top := _EMPTY_HEADING.match(source)):
-        return None
+def _without_labels(source: str, header: re.Match[str]) -> Found | None:
+    """pandas and R number the rows in a first column. None if that is not what this is."""
     try:
-        headings = next(csv.reader([top["header"]], delimiter=top["separator"]))
-        if not all(map(str.strip, headings[1:])):
-            return None
-        rest = "\n" * source.count("\n", 0, top.end()) + source[top.end() :]
-        values = cells.whole_numbers(body := _without_separators(rest))
-    except (csv.Error, UnreadableError):  # it is some other kind of file, or that way says why not
+        headings = next(csv.reader([header[0].rstrip(",;\t ")], delimiter=header[1]))
+    except csv.Error:
         return None
-    rows, width = sum(1 for _ in cells.LINE.finditer(body)), len(headings)
-    if not rows or len(values) != rows * width or (rows > 1 and width > 2):
+    if len(headings) < 2 or not all(headings[1:]):
         return None
-    if len(values) == 2 and values[0] != values[1]:  # two indices below an indented title
+    line, width = cells.line_at(source, header.start()), len(headings)
+    body = _without_separators("\n" * (line - 1) + source[header.end() :])
+    values, rows = cells.whole_numbers(body), sum(1 for _ in cells.LINE.finditer(body))
+    if len(values) == rows > 1 and (np.diff(values) == 1).all() and not headings[1].isdigit():
+        raise UnreadableError("it holds the rows' labels, but no indices", line)
+    is_pair = len(values) == 2 and values[0] != values[1]  # two indices below an indented title
+    if is_pair or len(values) != rows * width or (rows > 1 and width > 2):
         return None
     table = values.reshape(rows, width)
-    if values[0] not in (0, 1) or (np.diff(table[:, 0]) != 1).any():
+    if (np.diff(table[:, 0]) != 1).any():
         return None
     return Found(table[:, 1:].ravel(), lambda at: cells.line_of(body, at + at // (width - 1) + 1))
 
