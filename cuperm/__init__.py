@@ -16,4 +16,4 @@ __all__ = [
     "take_along_axis",
     "transpose",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
