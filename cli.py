@@ -1,6 +1,7 @@
 """The command line: parses, calls and prints. The work is in cuperm/_commands."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,10 +15,13 @@ import click
 import cuperm
 from cuperm._commands import report
 from cuperm._commands.machine import Machine, UnusableError, find_machine, require_torch, versions
-from cuperm._commands.memory import require_room
+from cuperm._commands.memory import is_exhaustion, require_room
+from cuperm._files import printable
 from cuperm._launch import installation
 
 Item = TypeVar("Item")
+
+RANDOM_CASES = 2000
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 device_option = click.option(
@@ -33,7 +37,7 @@ class Command(click.Command):
         except click.UsageError as error:
             if as_json:
                 click.echo(report.refusal_json(error.format_message()))
-            raise
+            raise click.UsageError(printable(error.format_message()), ctx) from None
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -133,12 +137,19 @@ def run(
 
 
 @main.command(cls=Command)
-@click.option("--full", is_flag=True, help="Add 2,000 random cases, and arrays of over 4 GB.")
+@click.option(
+    "--full",
+    type=click.IntRange(0, 10**6),
+    is_flag=False,
+    flag_value=RANDOM_CASES,
+    metavar="[N]",
+    help=f"Add N random cases, by default {RANDOM_CASES:,}, and arrays of over 4 GB.",
+)
 @click.option("--seed", default=0, type=click.IntRange(0), help="For the random cases.")
 @click.option("--case", type=click.IntRange(0), metavar="N", help="Run this one case of --full.")
 @device_option
 @json_option
-def check(full: bool, seed: int, case: int | None, device: str | None, as_json: bool) -> None:
+def check(full: int | None, seed: int, case: int | None, device: str | None, as_json: bool) -> None:
     """Check every kernel against NumPy.
 
     Without a GPU, checks the CPU path and compiles the kernels.
@@ -149,7 +160,8 @@ def check(full: bool, seed: int, case: int | None, device: str | None, as_json: 
         from cuperm._commands import check as command
 
         machine, found = find_machine(device), versions()
-        listed = command.checks(machine, full or case is not None, seed, case)
+        count = RANDOM_CASES if full is None and case is not None else full
+        listed = command.checks(machine, count, seed, case)
         cases = [each() for each in progress(listed, lambda _: "")]
         lines = [", ".join(map(" ".join, found.items())), *report.check_lines(cases)]
         compiled = None
@@ -175,9 +187,12 @@ def check(full: bool, seed: int, case: int | None, device: str | None, as_json: 
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw to a PNG, SVG or PDF."
 )
+@click.option("--by-kind", is_flag=True, help="Plot each kind of operation, forward and backward.")
 @click.option("--seed", default=0, type=click.IntRange(0), help="For the shapes of the sweeps.")
 @json_option
-def bench(groups: tuple[str, ...], peers: str, plot: Path | None, seed: int, as_json: bool) -> None:
+def bench(
+    groups: tuple[str, ...], peers: str, plot: Path | None, by_kind: bool, seed: int, as_json: bool
+) -> None:
     """Time the workloads beside a copy and the peers.
 
     Each result is checked first. A share of 1.00 is the speed of a plain copy.
@@ -191,20 +206,29 @@ def bench(groups: tuple[str, ...], peers: str, plot: Path | None, seed: int, as_
         wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
         rivals = list(filter(is_installed, wanted))
         jobs = command.jobs(rivals, seed)
-        groups = tuple(chosen("--group", ",".join(groups) or "all", [job[0] for job in jobs]))
+        if by_kind and (groups or not plot):
+            raise UnusableError("--by-kind needs --plot, and picks its own groups")
+        asked = ",".join(command.KINDS if by_kind else groups) or "all"
+        groups = tuple(chosen("--group", asked, [job[0] for job in jobs]))
         if plot:
             check_plot(plot, groups)
         machine = find_machine("cuda")
         if missing := [peer for peer in wanted if peer not in rivals]:
             click.echo(f"Not installed, so skipped: {', '.join(missing)}", err=True)
         jobs = [job for job in jobs if job[0] in groups]
-        cases = [case for *_, job in progress(jobs, lambda job: job[1]) for case in job()]
-        if plot:
-            from cuperm._commands.bench.plot import plot as draw
-
-            draw(cases, str(machine.gpu), plot)
+        cases = [case for job in progress(jobs, lambda job: job[1]) for case in command.run(*job)]
+        if all("skipped" in case for case in cases):
+            raise MemoryError
     lines = report.bench_lines(cases)
-    finish(machine, cases, lines, as_json, versions=versions(), skipped_peers=missing)
+    # The figures are printed first, so that nothing in drawing them can lose them.
+    try:
+        finish(machine, cases, lines, as_json, versions=versions(), skipped_peers=missing)
+    finally:
+        if plot:
+            with refusals(as_json=False):
+                from cuperm._commands.bench.plot import plot as draw
+
+                draw(cases, str(machine.gpu), plot, command.KINDS if by_kind else None)
 
 
 def chosen(option: str, text: str, known: Iterable[str]) -> list[str]:
@@ -225,6 +249,10 @@ def check_plot(path: Path, groups: Iterable[str]) -> None:
         )
     if not find_spec("matplotlib"):
         raise UnusableError("--plot needs matplotlib; install it, or cuperm's plot extra")
+    was_there = os.path.lexists(path)
+    path.open("ab").close()  # raises now, not after the measuring
+    if not was_there:
+        path.unlink()
 
 
 def progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:
@@ -251,9 +279,7 @@ def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[N
     except OSError as error:
         refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error), as_json)
     except (MemoryError, RuntimeError) as error:
-        # torch has a type of its own only for the GPU's memory.
-        signs = ("out of memory", "allocate memory", "overflow")
-        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
+        if not (is_exhaustion(error) or "overflow" in str(error)):
             raise
         refuse("the arrays do not fit in free memory; use a smaller shape, or free some", as_json)
 
@@ -261,7 +287,7 @@ def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[N
 def refuse(message: str, as_json: bool) -> NoReturn:
     if as_json:
         click.echo(report.refusal_json(message))
-    click.echo(f"Error: {message}.", err=True)
+    click.echo(f"Error: {printable(message)}.", err=True)
     sys.exit(2)
 
 

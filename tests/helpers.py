@@ -15,7 +15,7 @@ import torch
 
 from cuperm import Permutation
 from cuperm._commands.check.case import Case
-from cuperm._commands.check.random_cases import random_cases
+from cuperm._commands.check.random_cases import random_case
 from tests.gpus import ANY_SIZE
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +56,10 @@ def shuffled(n, specialize=True, seed=0):
 
 def families(case, gpu):
     return [launch.plan.family for launch in case.program(gpu).launches]
+
+
+def random_cases(count, seed, max_bytes):
+    return (random_case(seed, number, max_bytes) for number in range(count))
 
 
 def tiled_cases(count, max_bytes):

@@ -2,13 +2,15 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import cli
 import cuperm
-from cuperm._commands import check, machine
+from cuperm._commands import bench, check, machine
 from cuperm._commands.bench import experts, model
 from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
@@ -68,6 +70,12 @@ def test_run(device, options, shape):
         ("run --shape 10,x", "10,36"),
         ("run --shape 10,-3", "10,36"),
         ("run --shape 999999999999,36 --device cpu", "free memory"),
+        (f"run --shape {'999999999999999999,' * 20}3 --device cpu", "over a billion GB"),
+        (f"run --shape {'999999999999999999,' * 2}0 --device cpu", "free memory"),
+        (f"run --shape {'999999999999999999,' * 20}3 --take 1 --device cpu", "free memory"),
+        ("check --full many", "--full"),
+        ("check --full 5 --case 999", "numbered from 0"),
+        ("bench --plot /proc/plot.png", "/proc/plot.png: "),
         ("run --shape 2,9999999999", "2,147,483,647"),
         ("run --axis 2", "axis 2"),
         (f"run --axis {10**30}", "axis 1000"),
@@ -93,6 +101,7 @@ def test_run(device, options, shape):
         ("run --device cuda", "no NVIDIA driver"),
         ("check --device cuda", "no NVIDIA driver"),
         ("bench", "no NVIDIA driver"),
+        ("bench --by-kind", "needs --plot"),
         ("bench --group nope", "rows, slices"),
         ("bench --peers nope", "torch.compile"),
         ("bench --plot nowhere/plot.png", "existing folder"),
@@ -131,6 +140,53 @@ def test_a_full_check_prints_the_command_that_repeats_a_failure(monkeypatch):
     again = invoke(failed[-1]["repeat"].removeprefix("cuperm "))
     assert again.exit_code == 1
     assert all(failed[-1][key] in again.stdout for key in ("name", "mismatch", "repeat"))
+
+
+def test_a_full_check_takes_a_number_of_cases(monkeypatch):
+    monkeypatch.setattr(check, "compile_for_hopper", lambda: 0)
+    quick, more = (
+        json.loads(invoke(f"check {full} --device cpu --json").stdout)["cases"]
+        for full in ("", "--full 30")
+    )
+    assert (len(more) - len(quick), more[: len(quick)]) == (30, quick)
+
+
+def test_control_characters_in_a_message_are_escaped(tmp_path):
+    (folder := tmp_path / "a\n\x1b[2J").mkdir()
+    (folder / "bad.txt").write_text("x")
+    paths = (folder, folder / "bad.txt", folder / "none")
+    lines = [*(["run", "--perm", str(path)] for path in paths), ["run", str(folder)]]
+    for line in (*lines, ["bench", "--plot", str(folder / "none" / "a.png")]):
+        result = CliRunner().invoke(cli.main, line, color=True)
+        assert (result.exit_code, "\x1b" in result.stderr) == (2, False)
+        assert r"a\n\x1b[2J" in result.stderr
+
+
+@pytest.fixture
+def three_jobs(monkeypatch):
+    def measured(name):
+        if name == "large":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        figures = dict.fromkeys(["microseconds", "gigabytes_per_second", "share", "extra_bytes"], 1)
+        return [{"group": "rows", "name": name, "ok": True, "peers": {}, **figures}]
+
+    jobs = [("rows", name, partial(measured, name)) for name in ("first", "large", "last")]
+    monkeypatch.setattr(bench, "jobs", lambda *_: jobs)
+    monkeypatch.setattr(cli, "find_machine", lambda _: machine.Machine("cuda", "Some GPU"))
+
+
+def test_bench_names_a_case_that_runs_out_of_memory_and_keeps_the_rest(three_jobs, tmp_path):
+    result = invoke(f"bench --plot {tmp_path}/plot.svg")
+    assert result.exit_code == 0
+    assert re.search(r"first.*last.*skipped  rows, large: out of memory", result.stdout, re.S)
+    assert "rows: last" in (tmp_path / "plot.svg").read_text()
+
+
+def test_bench_keeps_its_figures_if_the_plot_fails(three_jobs, tmp_path):
+    (path := tmp_path / "plot.svg").symlink_to("/dev/full")
+    result = invoke(f"bench --json --plot {path}")
+    assert (result.exit_code, len(json.loads(result.stdout)["cases"])) == (2, 3)
+    assert "No space left" in result.stderr
 
 
 def test_without_a_gpu_it_says_that_no_kernel_ran(no_gpu):
@@ -192,3 +248,13 @@ def test_the_sweep_is_plotted_against_row_length(tmp_path):
     plot([common | {"shape": [4, n]} for n in (2, 4)], "Some GPU", tmp_path / "plot.svg")
     text = (tmp_path / "plot.svg").read_text()
     assert all(label in text for label in ("Some GPU", "jax", "row length", "float32"))
+
+
+def test_kinds_are_plotted_forward_and_backward(tmp_path):
+    cases = [
+        {"group": "maps", "name": name, "share": share, "peers": {"gather": 0.11, "torch": 0.13}}
+        for name, share in [("a", 0.25), ("b", 0.81), ("a-grad", 0.77)]
+    ]
+    plot(cases, "Some GPU", tmp_path / "plot.svg", bench.KINDS)
+    text = (tmp_path / "plot.svg").read_text()
+    assert all(label in text for label in ("IndexMap", "backward", "0.45", "0.77", "0.13"))

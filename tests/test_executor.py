@@ -14,7 +14,6 @@ from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.check.random_cases import random_cases
 from cuperm._commands.options import DTYPES
 from cuperm._launch import call
 from cuperm._layout import SLOT
@@ -25,7 +24,7 @@ from tests.cpu_cuda import simulating
 from tests.cpu_cuda.device import CpuDevice
 from tests.cpu_cuda.libraries import SimulatedNumpy
 from tests.gpus import CRAMPED, H100, T4, TINY
-from tests.helpers import assert_same_bits, numbered, shuffled, taken
+from tests.helpers import assert_same_bits, numbered, random_cases, shuffled, taken
 
 
 @pytest.fixture

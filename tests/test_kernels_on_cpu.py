@@ -13,13 +13,12 @@ from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import chain_cases
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import given_cases
-from cuperm._commands.check.random_cases import random_cases
 from cuperm._planning import arguments
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
 from tests.cpu_cuda.libraries import POISON
 from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, H200, T4, TINY
-from tests.helpers import boxed_cases, tiled_cases
+from tests.helpers import boxed_cases, random_cases, tiled_cases
 from tests.test_given import WILD
 
 CASES = [

@@ -129,6 +129,17 @@ def test_a_shape_larger_than_the_hosts_memory(monkeypatch, tmp_path, options):
     assert "0.1 GB of free memory; use a smaller --shape" in refusal(f"run --device cpu {options}")
 
 
+def test_a_shape_larger_than_the_process_may_have():
+    code = """
+        import re, resource, click.testing, torch, cli
+        used = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        resource.setrlimit(resource.RLIMIT_AS, (used + 10**9, used + 10**9))
+        result = click.testing.CliRunner().invoke(cli.main, "run --device cpu --shape 12000,12000")
+        print(result.exit_code, result.stderr)
+    """
+    assert run_python(code).startswith("2 Error: shape (12000, 12000) needs about 2.3 GB")
+
+
 def test_a_shape_larger_than_the_gpus_memory(monkeypatch):
     monkeypatch.setattr(run, "random_tensor", raising(torch.OutOfMemoryError("CUDA out of memory")))
     assert "use a smaller shape" in refusal("run --device cpu")

@@ -9,16 +9,18 @@ from pathlib import Path
 from cuperm._commands.machine import Machine, UnusableError
 
 GROUP = Path("/sys/fs/cgroup")
+PROCESS = Path("/proc/self")
 INDEX_BYTES = 40  # on the host, while a permutation is made and planned
 
 
 def require_room(machine: Machine, shape: tuple[int, ...], itemsize: int, indices: int) -> None:
     # Both results and their comparison; and without a GPU, the input too
     needed = prod(shape) * itemsize * (3 if machine.gpu else 4) + indices * INDEX_BYTES
-    if needed > (free := min(_free_bytes(), default=needed)):
+    if needed > (free := min([*_free_bytes(), 2**63])):
+        amount = f"about {needed / 1e9:,.1f}" if needed < 10**18 else "over a billion"
         raise UnusableError(
-            f"shape {shape} needs about {needed / 1e9:,.1f} GB, and the host has {free / 1e9:,.1f} "
-            "GB of free memory; use a smaller --shape"
+            f"shape {shape} needs {amount} GB, and this process has {max(free, 0) / 1e9:,.1f} GB "
+            "of free memory; use a smaller --shape"
         )
 
 
@@ -29,3 +31,15 @@ def _free_bytes() -> Iterator[int]:
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # of a container
         with suppress(OSError, ValueError):
             yield int((GROUP / limit).read_text())
+    with suppress(OSError):  # as `ulimit -v` and `ulimit -d` set them
+        limits, status = ((PROCESS / name).read_text() for name in ("limits", "status"))
+        for kind, use in (("address space", "VmSize"), ("data size", "VmData")):
+            most = re.search(rf"Max {kind} +(\d+)", limits)
+            if most and (used := re.search(rf"{use}:\s*(\d+) kB", status)):
+                yield int(most[1]) - 1024 * int(used[1])
+
+
+def is_exhaustion(error: Exception) -> bool:
+    """torch has a type of its own only for the GPU's memory, and JAX has none."""
+    signs = ("out of memory", "allocate memory", "too little memory")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -51,7 +51,8 @@ def check_lines(cases: list[Case]) -> Iterator[str]:
 
 
 def bench_lines(cases: list[Case]) -> Iterator[str]:
-    for group, members in groupby(cases, lambda case: case["group"]):
+    ran = (case for case in cases if "skipped" not in case)
+    for group, members in groupby(ran, lambda case: case["group"]):
         listed = list(members)
         width = max(24, *(len(case["name"]) for case in listed))
         heading = f"{'time, us':>10} {'GB/s':>6} {'share':>6} {'extra B':>12}  best peer"
@@ -64,6 +65,9 @@ def bench_lines(cases: list[Case]) -> Iterator[str]:
                 yield f"  {kind}: {_summary([case for case in listed if _kind(case) == kind])}"
         elif "share" in listed[0]:
             yield f"  {_summary(listed)}"
+    for case in cases:
+        if "skipped" in case:
+            yield f"skipped  {case['group']}, {case['name']}: {case['skipped']}"
 
 
 def _kind(case: Case) -> str:

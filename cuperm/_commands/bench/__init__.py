@@ -1,6 +1,8 @@
 """`cuperm bench`: each workload checked, then timed beside a copy and the peers."""
 
+import gc
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains, experts, given, model, overheads, peers, sweeps
 from cuperm._commands.bench.workloads import Workload, listed
+from cuperm._commands.memory import is_exhaustion
 from cuperm._commands.timing import Work, device_time, replay_time
 from cuperm._libraries.torch.tensors import raw
 
@@ -19,6 +22,20 @@ Job = Callable[[], list[dict[str, Any]]]
 # A small case rotates over this many inputs, or over this many bytes if that is fewer.
 ROTATED_INPUTS = 256
 ROTATED_BYTES = 2**28
+
+# What the groups that are timed in both directions stand for
+KINDS = {
+    "rows": "Permutation",
+    "backward": "Permutation",
+    "long": "Permutation, long rows",
+    "structured": "Permutation, long rows",
+    "long-backward": "Permutation, long rows",
+    "module": "nn.Permute",
+    "maps": "IndexMap",
+    "live": "indices on the device",
+    "per-row": "indices for each row",
+    "chains": "fuse",
+}
 
 _RIVALS = {"given": given.rivals, "fuse": chains.rivals}
 
@@ -36,6 +53,19 @@ def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
     ]
 
 
+def run(group: str, name: str, job: Job) -> list[dict[str, Any]]:
+    """A job that runs out of memory is skipped, so that the others' figures are kept."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*too little memory")  # or `fuse` would time the function
+        try:
+            return job()
+        except (MemoryError, RuntimeError, UserWarning) as error:
+            if not is_exhaustion(error):
+                raise
+    gc.collect()  # the traceback's arrays
+    return [{"group": group, "name": name, "ok": True, "skipped": "out of memory"}]
+
+
 def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
     torch.cuda.empty_cache()
     x, rivals = workload.input(), _RIVALS.get(workload.op, peers.rivals)(workload)
@@ -46,9 +76,8 @@ def measure(workload: Workload, peer_names: list[str]) -> list[dict[str, Any]]:
         inputs += [workload.input(seed) for seed in range(1, count)]
 
     reference, gradient = next(iter(rivals.eager.values())), x
-    if is_backward and (
-        workload.take or workload.op == "fuse"
-    ):  # small and whole, so that sums are exact in any order
+    if is_backward and (workload.take or workload.op == "fuse"):
+        # Small and whole, so that sums are exact in any order
         gradient = torch.randint_like(reference(x), -3, 4)
 
     def work_of(function: peers.Function, x: Tensor) -> Callable[[], Tensor]:

@@ -1,6 +1,8 @@
 """`cuperm bench --plot`."""
 
+from math import exp, log, nan
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -11,13 +13,16 @@ GREEN = "#4a8f00"
 LIMIT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "label": "plain copy"}
 SHARE = "share of a plain copy's speed"
 MARKERS = "osD^vx"
+DIRECTIONS = ("forward", "backward")
+RIVALS = {"cuperm": GREEN, "torch.compile": "#ff7f0e", "eager torch": "#1f77b4"}
 
 
-def plot(cases: list[Case], gpu: str, path: Path) -> None:
-    """Shares against row length if that sweep ran, and otherwise a bar for each case."""
+def plot(cases: list[Case], gpu: str, path: Path, kinds: dict[str, str] | None = None) -> None:
+    """Means for the groups' `kinds`; or shares against row length if that sweep ran; or a bar for
+    each case."""
     cases = [case for case in cases if "share" in case]
     swept = [case for case in cases if case["group"] == "lengths"]
-    figure = _curves(swept) if swept else _bars(cases)
+    figure = _means(cases, kinds) if kinds else _curves(swept) if swept else _bars(cases)
     figure.suptitle(gpu)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(
@@ -48,6 +53,37 @@ def _curves(cases: list[Case]) -> Figure:
     return figure
 
 
+def _means(cases: list[Case], kinds: dict[str, str]) -> Figure:
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    names = list(dict.fromkeys(kinds.values()))
+    for axes, direction in zip(figure.subplots(1, 2, sharey=True), DIRECTIONS, strict=True):
+        own = [case for case in cases if _direction(case) == direction]
+        for at, (rival, color) in enumerate(RIVALS.items()):
+            means = [_mean([c for c in own if kinds[c["group"]] == n], rival) for n in names]
+            places = [row + 0.27 * (at - 1) for row in range(len(names))]
+            bars = axes.barh(places, means, 0.27, color=color, label=rival)
+            axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
+        axes.axvline(1, **LIMIT)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(title=direction, xlabel=SHARE, xlim=(0, 1.1), ylim=(len(names) - 0.4, -0.6))
+    return figure
+
+
+def _direction(case: Case) -> str:
+    return DIRECTIONS[case["name"].endswith("-grad") or case["group"].endswith("backward")]
+
+
+def _mean(cases: list[Case], rival: str) -> float:
+    """Eager torch is the best of its ways in each case."""
+
+    def share(case: Case) -> float:
+        shares = {"cuperm": case["share"]} | case["peers"]
+        eager = [v for name, v in shares.items() if name not in (*RIVALS, "cupy", "jax")]
+        return float(max(eager, default=nan) if rival == "eager torch" else shares.get(rival, nan))
+
+    return exp(fmean(log(share(case)) for case in cases)) if cases else nan
+
+
 def _bars(cases: list[Case]) -> Figure:
     figure = Figure(figsize=(9, 1.6 + 0.24 * len(cases)), layout="constrained")
     axes = figure.subplots()
@@ -62,4 +98,4 @@ def _bars(cases: list[Case]) -> Figure:
 
 def _peers(cases: list[Case]) -> dict[str, list[float]]:
     names = dict.fromkeys(peer for case in cases for peer in case["peers"])
-    return {peer: [case["peers"].get(peer, float("nan")) for case in cases] for peer in names}
+    return {peer: [case["peers"].get(peer, nan) for case in cases] for peer in names}

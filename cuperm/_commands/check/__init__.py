@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,12 @@ import cuperm
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
-from cuperm._commands.check.random_cases import random_cases
+from cuperm._commands.check.random_cases import random_case
 from cuperm._commands.machine import Machine, UnusableError
 from cuperm._launch import source
 from cuperm._planning.hardware import H100, Gpu
 
-RANDOM_CASES = 2000
+BATCH = 256  # cases that are made and compiled at once
 
 # Each has an offset or a count that does not fit in 32 bits, or a long grid.
 HUGE_CASES = [
@@ -34,25 +34,30 @@ HUGE_CASES = [
 Check = Callable[[], dict[str, Any]]
 
 
-def checks(machine: Machine, full: bool, seed: int, only: int | None) -> list[Check]:
-    """All of them, or `only` the one with that number."""
-    cases = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
-    huge = HUGE_CASES if full and machine.gpu else []
-    if full:
-        cases += random_cases(RANDOM_CASES, seed, 4_000_000 if machine.gpu else 100_000)
-    listed: list[Check] = [partial(check_case, case, machine) for case in cases]
-    listed += [partial(check_huge, *case) for case in huge]
-    if only is not None and only >= len(listed):
-        raise UnusableError(f"--case is {only}; the cases are numbered from 0 to {len(listed) - 1}")
-    if machine.gpu and only is None:
-        _compile_ahead(cases)
+def checks(machine: Machine, count: int | None, seed: int, only: int | None) -> list[Check]:
+    """All of them, or `only` the one with that number. A full check has `count` random cases."""
+    quick = list(quick_cases() if machine.gpu else quick_cases(fill_bytes=30_000))
+    small, max_bytes = len(quick) + (count or 0), 4_000_000 if machine.gpu else 100_000
+    total = small + len(HUGE_CASES) * bool(machine.gpu and count is not None)
+    if only is not None and only >= total:
+        raise UnusableError(f"--case is {only}; the cases are numbered from 0 to {total - 1}")
+
+    @lru_cache(BATCH)  # since a case holds on to its indices
+    def case(number: int) -> Case:
+        drawn = number - len(quick)
+        return quick[number] if drawn < 0 else random_case(seed, drawn, max_bytes)
 
     def numbered(number: int) -> dict[str, Any]:
-        result = listed[number]()
-        options = f"--device {machine.device} --seed {seed} --case {number}"
+        if machine.gpu and only is None and number % BATCH == 0:
+            _compile_ahead([case(n) for n in range(number, min(small, number + BATCH))])
+        if number < small:
+            result = check_case(case(number), machine)
+        else:
+            result = check_huge(*HUGE_CASES[number - small])
+        options = f"--full {count or 0} --device {machine.device} --seed {seed} --case {number}"
         return result if result["ok"] else result | {"repeat": f"cuperm check {options}"}
 
-    return [partial(numbered, n) for n in (range(len(listed)) if only is None else [only])]
+    return [partial(numbered, n) for n in (range(total) if only is None else [only])]
 
 
 def _compile_ahead(cases: list[Case]) -> None:

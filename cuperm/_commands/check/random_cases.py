@@ -1,6 +1,5 @@
 """The random cases of `cuperm check --full`. Each follows from the seed and its number alone."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from math import prod
 from random import Random
@@ -54,11 +53,8 @@ _ITEM_SIZES = {
 }
 
 
-def random_cases(count: int, seed: int, max_bytes: int) -> Iterator[Case]:
-    return (_drawn(Random(f"{seed} {number}"), max_bytes) for number in range(count))
-
-
-def _drawn(draw: Random, max_bytes: int) -> Case:
+def random_case(seed: int, number: int, max_bytes: int) -> Case:
+    draw = Random(f"{seed} {number}")
     function = draw.choice(_FUNCTIONS)
     dtype = draw.choice(_SUMMABLE if function == "add" else [*_ITEM_SIZES, "complex128"])
     shape = _shape(draw, max_bytes // _ITEM_SIZES[dtype])
