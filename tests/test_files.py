@@ -94,7 +94,19 @@ TITLED = "Ordre mélangé\r\n2\r\n0\r\n1\r\n"
         "array([[2],\n       [0],\n       [1]])",
         "2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n",
         "2.0,0.0,1.0",
-        *(f"{title}\n2\n0\n1" for title in ("n = 3", "length: 3", "V3", "seed: 3", "perm: 7")),
+        *(
+            f"{title}\n2\n0\n1"
+            for title in (
+                "n = 3",
+                "length: 3",
+                "V3",
+                "seed: 3",
+                "perm: 7",
+                "d_model=3",
+                "Number of indices: 3",
+                "длина 3",
+            )
+        ),
         ",perm\n0,2\n1,0\n2,1\n",
         ",0\r\n0,2.0\r\n1,0.0\r\n2,1.0\r\n",
         "\tperm\n0\t2\n1\t0\n2\t1",
@@ -110,6 +122,8 @@ TITLED = "Ordre mélangé\r\n2\r\n0\r\n1\r\n"
         "[1] 2 0 1\n",
         "> p\n [1] 2 0\n [3] 1\n",
         "p = [2 0 ...\n     1];",
+        "p = [ ...\n 2 0 ...\n 1 ...\n];",
+        "perm: 3\n[2, 0, 1]",
         "[2, ...\n 0, ... \n 1]",
         '{\n "perm": [2, 0, 1]\n}\n',
     ],
@@ -223,7 +237,17 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("json", "[{}]", "not a number"),
         *(
             ("txt", f"{lead}\n2\n1\n0", "line 1: the number that ends this line may be the first")
-            for lead in ("perm: 3", "p = 3,", "order,3", "perm 3", "ï»¿3", "ï»¿3.0e+00")
+            for lead in (
+                "perm: 3",
+                "p = 3,",
+                "order,3",
+                "perm 3",
+                "layer 1 perm: 3",
+                "perm -> 3",
+                "ï»¿ 3",
+                "ï»¿3",
+                "ï»¿3.0e+00",
+            )
         ),
         ("txt", "perm: 4\n2\n1\n3", "line 1: the number that ends this line"),
         ("txt", "perm: 1\n2\n3\n0", "line 1 was taken for a title"),
@@ -237,7 +261,9 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("txt", "[1] 2 0\n[4] 1", "line 2: this line starts at position 4"),
         ("txt", '[1] 1 0\n [ reached getOption("max.print") ]', "line 2: .*cut short"),
         ("txt", "[1, 0, ...\n]", "cut short"),
-        ("txt", "2 0 ...\n1", r"line 1: .*put it in \[ \]"),
+        ("txt", "2 0 ...\n1", r"line 1: .*put it all in \[ \]"),
+        ("txt", "{'perm': [2, 0, 1]}", "line 1: this is a dictionary"),
+        ("csv", ",a,b,c\n0,2,1,", "line 2: the row has an empty cell"),
         ("txt", "0,0", "1 is missing$"),
         ("json", "[1,\n0", "line 2: it is not valid JSON"),
         ("json", "[true,\nfalse]", "line 1: 'true' is not a number"),

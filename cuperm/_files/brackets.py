@@ -20,7 +20,9 @@ _KEYWORDS = re.compile(
 )
 _SCALAR = re.compile(r"(?:np\.u?int\d{1,2}|np\.float\d\d|tensor)\(")
 _SCALAR_END = re.compile(r"(?:, \w++=[\w.:']++){0,2}+\)")
-_CONTINUATION = re.compile(r"\.\.\.(?=[ \t]*+\n\s*+[-+\d])")  # MATLAB's
+_CONTINUATION = re.compile(
+    r"(?<!, )\.\.\.(?=[ \t]*+\n\s*+\])|\.\.\.(?=[ \t]*+\n\s*+[-+\d])"
+)  # MATLAB's
 _POSITION = re.compile(r"^ *+\[([1-9][0-9]{0,9})\](?= ++\d)", re.MULTILINE)  # R's
 
 
@@ -39,7 +41,7 @@ def _refuse_ellipsis(body: str) -> None:
         if ellipsis in body:
             cause = (
                 f"this print-out is cut short with {ellipsis}; write the indices with numpy.save, "
-                "or if the list only goes on in the next line, put it in [ ]"
+                "or if the list goes on, end the line there and put it all in [ ]"
             )
             raise UnreadableError(cause, cells.line_at(body, body.index(ellipsis)))
 
@@ -61,6 +63,9 @@ def _without_positions(body: str) -> str:
 
 def _inside(body: str, opening: re.Match[str]) -> str:
     start = opening.end()
+    if opening["bracket"] == "{" and ":" in body[start:]:
+        cause = "this is a dictionary; keep only its list, or save it as JSON"
+        raise UnreadableError(cause, cells.line_at(body, start))
     end = body.rfind(_CLOSING[opening["bracket"]])
     keywords = _KEYWORDS.match(body, end + 1)
     if end < start or (opening["call"] and ")" not in body[end:]):

@@ -21,7 +21,7 @@ def read(source: str) -> Found:
     if key := _KEY.match(source):
         source = "\n" * key[0].count("\n") + source[key.end() :].rstrip()
         if other := re.search(r'"\s*+:', source):
-            cause = "it has several keys; keep the one that holds the list"
+            cause = "it has several keys; keep one list, as pandas does with orient='values'"
             raise UnreadableError(cause, line_at(source, other.start()))
         if not source.endswith("}"):
             raise UnreadableError("it does not end with the object's closing brace")

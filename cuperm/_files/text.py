@@ -49,7 +49,7 @@ def read(source: str) -> Found:
         if has_lines and (pair := cells.TWO_CELLS.search(body)):
             cause = f"{TABLE}, or if it is one wrapped list, put it in [ ]"
             raise UnreadableError(cause, cells.line_at(body, pair.start()))
-    remark = titles.check(above, values)
+    remark = titles.check(above, values, is_bare)
     if is_bare and has_lines and not above and values[0] == 0 and (values == 0).sum() == 2:
         remark = " (if the first 0 is pandas' header, write the file with header=False)"
     return Found(values, partial(cells.line_of, body), remark)
@@ -68,6 +68,8 @@ def _without_labels(source: str, header: re.Match[str]) -> Found | None:
     values, rows = cells.whole_numbers(body), sum(1 for _ in cells.LINE.finditer(body))
     if len(values) == rows > 1 and (np.diff(values) == 1).all() and not headings[1].isdigit():
         raise UnreadableError("it holds the rows' labels, but no indices", line)
+    if rows == 1 and len(values) < width > 2 and source.rstrip(" \n").endswith(header[1]):
+        raise UnreadableError("the row has an empty cell", cells.line_of(body, 0))
     is_pair = len(values) == 2 and values[0] != values[1]  # two indices below an indented title
     if is_pair or len(values) != rows * width or (rows > 1 and width > 2):
         return None

@@ -17,12 +17,13 @@ _NO_TITLE = re.compile(
     re.VERBOSE,
 )
 _LAST_NUMBER = re.compile(rf"(?P<label>.*?)(?P<number>{cells.NUMBER.pattern})[\s,;\"']*+")
-# `perm: 3` may begin the list, as may a garbled byte-order mark. `Layer 3` and `size: 3` do not.
-_LEAD_IN = re.compile(r"(?i).*[:=,;\t][ \"']*|[^a-z\s]+|(perm|permutation|order|indices) +")
-_NO_INDEX = re.compile(
-    r"""(?ix) (?<![a-z]) (n | num | number | len | length | size | count | total | dim | items
-        | entries | elements | rows | axis | seed | layer | step | version) (?![a-z])"""
+# A name for indices may stand before the first, as may a row's label or a garbled byte-order mark.
+# After any other word, a number that equals the length most likely is that.
+_LEAD_IN = re.compile(
+    r"""(?ix) (?:.*\W)? (?:p|x|perm|permutation|order|idx|index|indices|values|data) \W+
+        | \D*[,;\t]\W* | [^a-z\s:=\uff1a]+ | [^a-z\s:=\uff1a]{3}\ +"""
 )
+_COUNT = re.compile(r"(?i)\b(?:n|num|number|count|length|size)\b")
 
 
 def split(source: str) -> tuple[dict[int, str], str]:
@@ -42,11 +43,11 @@ def split(source: str) -> tuple[dict[int, str], str]:
     return titles, "\n" * source.count("\n", 0, start) + source[start:]
 
 
-def check(titles: dict[int, str], values: NDArray[Any]) -> str:
+def check(titles: dict[int, str], values: NDArray[Any], is_bare: bool) -> str:
     """Refuses a title that holds a permutation, or the indices that would make a longer one.
     Answers a remark for messages."""
     remark, length = "", len(values)
-    if titles and _may_lead(titles[last := max(titles)], values):
+    if is_bare and titles and _may_lead(titles[last := max(titles)], values):
         cause = "the number that ends this line may be the first index; put it on a line of its own"
         raise UnreadableError(f"{cause}, or if the line is a title, start it with #", last)
     for line, title in titles.items():
@@ -75,4 +76,4 @@ def _may_lead(title: str, values: NDArray[Any]) -> bool:
     if not (found and len(values) and _LEAD_IN.fullmatch(found["label"])):
         return False
     highest = len(values) + (values.min() == 1)
-    return bool(float(found["number"]) == highest) and not _NO_INDEX.search(found["label"])
+    return bool(float(found["number"]) == highest) and not _COUNT.search(found["label"])
