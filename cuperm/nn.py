@@ -12,27 +12,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cuperm._index_map import IndexMap
-from cuperm._indices.checked import (
-    FILL_IT,
-    UNFILLED,
-    BadIndexError,
-    OneBasedError,
-    checked_flag,
-    checked_indices,
-    checked_integer,
-    from_floats,
-    has_values,
-)
-from cuperm._libraries.torch import operators, sharding
+from cuperm._indices.checked import checked_flag, checked_integer, has_values
+from cuperm._libraries.torch import buffers
 from cuperm._libraries.torch.checks import check_indices
-from cuperm._libraries.torch.internals import PLAIN_TYPES
+from cuperm._libraries.torch.internals import assert_on_device
 from cuperm._libraries.torch.routing import apply
-from cuperm._ops.given import ByBuffer, ByChecked
+from cuperm._ops.given import ByBuffer
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
 _op = cache(ByBuffer)
+_NEVER_FILLED = (
+    "the buffer of this Permute was never filled with a permutation; load a state_dict that holds "
+    "it, or build the module from indices with values"
+)
 
 torch.serialization.add_safe_globals([Permutation, IndexMap])  # which check what they are given
 
@@ -87,7 +81,7 @@ class Permute(torch.nn.Module):
         """Writes the order given at construction, if that had values."""
         if self._initial is not None:
             buffer = getattr(self, self._name)
-            buffer.copy_(torch.tensor(self._initial.indices, device="cpu"))
+            buffer.copy_(buffers.placed_like(buffer, self._initial.indices))
             self._may_be_unfilled = not has_values(buffer)
 
     def extra_repr(self) -> str:
@@ -110,7 +104,7 @@ class Permute(torch.nn.Module):
         elif not has_values(old):
             self._may_be_unfilled = True
             if new.dtype == torch.int64:
-                new.fill_(UNFILLED)  # the memory may hold some other layer's order
+                new.fill_(buffers.UNFILLED)  # the memory may hold some other layer's order
             Permute.reset_parameters(self)  # a subclass's may do more
         elif new.shape == old.shape and type(new) is type(old):
             new.copy_(old, non_blocking=True)
@@ -121,7 +115,7 @@ class Permute(torch.nn.Module):
         loaded = None if self._name in self._non_persistent_buffers_set else state_dict.get(key)
         # torch itself reports a missing key, and a value of the wrong type or shape.
         if isinstance(loaded, Tensor) and loaded.ndim == 1 and has_values(loaded):
-            state_dict[key] = _checked_checkpoint(loaded, key)
+            state_dict[key] = buffers.checked_checkpoint(loaded, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if (
             isinstance(loaded, Tensor)
@@ -130,51 +124,28 @@ class Permute(torch.nn.Module):
             self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
 
 
-def _checked_checkpoint(loaded: Any, key: str) -> Any:
-    """As int64. Averaging checkpoints turns their indices into floats."""
-    whole = values = loaded.full_tensor() if sharding.is_dtensor(loaded) else loaded
-    if whole.is_floating_point():
-        eps = torch.finfo(whole.dtype).eps
-        values = from_floats(whole.cpu().double().numpy(force=True), key, whole.dtype, eps)
-    indices = checked_indices(values, key)
-    return torch.tensor(indices, device=loaded.device) if whole is loaded else loaded.long()
-
-
 def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
     """Calling a module costs the host a tenth of `index_select`, so this takes the shortest way."""
     # An attribute would be looked for among the buffers only after Python's own search has failed.
     if (indices := layer._buffers.get(layer._name)) is None:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
-        return _checking_once(layer, x, indices, inverse)  # type: ignore[no-any-return]
+        indices = _filled(layer, indices)
     op = (ByBuffer if is_dynamo_compiling() else _op)(layer.axis, inverse)
     y: Tensor = apply(op, x, indices, None)
     return y
 
 
-def _checking_once(layer: Permute, x: Tensor, indices: Any, inverse: bool) -> Any:
+def _filled(layer: Permute, indices: Tensor) -> Tensor:
     """A loader may have written to the buffer directly, or nothing may have."""
-    op = ByChecked(layer.axis, inverse)
-    if is_dynamo_compiling():
-        y = apply(op, x, indices, None)
-        if not (indices.is_meta or operators.is_exporting()):
-            layer._may_be_unfilled = False  # which takes effect once the graph has run
-        return y
-    is_real = type(indices) in PLAIN_TYPES and has_values(indices)
-    if is_real and indices.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a Permute that was built without values checks its buffer at its first call, which "
-            "cannot be captured in a CUDA graph; call it once before the capture"
-        )
-    try:
-        y = apply(op, x, indices, None)
-    except (BadIndexError, OneBasedError) as error:
-        if layer._initial is None or not is_real:
-            raise ValueError(
-                f"the buffer {layer._name!r} of this Permute was never filled with a permutation; "
-                f"{FILL_IT}"
-            ) from error
-        Permute.reset_parameters(layer)
-        return _reordered(layer, x, inverse)
-    layer._may_be_unfilled = isinstance(y, torch.fx.Proxy) or not has_values(y)
-    return y
+    is_order, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
+    if is_order is False:
+        if layer._initial is None or is_traced:
+            raise ValueError(_NEVER_FILLED)
+        indices = layer._buffers[layer._name] = buffers.placed_like(indices, layer._initial.indices)
+    if is_order is not None and not is_traced:
+        layer._may_be_unfilled = False
+    elif (is_traced or not has_values(indices)) and not indices.is_meta:
+        # The graph may go on to serve a buffer that was not seen here.
+        assert_on_device((indices[:1] != buffers.UNFILLED).all(), _NEVER_FILLED)
+    return indices

@@ -8,11 +8,16 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from cuperm import IndexMap, Permutation
-from cuperm._ops.given import ByChecked
+from cuperm._libraries.torch import buffers
 from cuperm.nn import Permute
-from tests.helpers import numbered, on_each_device, on_each_path
+from tests.helpers import jit_trace, numbered, on_each_device, on_each_path
 from tests.ways import ORDER, UNDO
 
 
@@ -26,7 +31,7 @@ def order_of(model, device):
 
 
 def refuse_checks(monkeypatch):
-    monkeypatch.setattr(ByChecked, "__init__", lambda *_: pytest.fail("it checked again"))
+    monkeypatch.setattr(buffers, "checked_indices", lambda *_: pytest.fail("it checked again"))
 
 
 @on_each_device
@@ -56,12 +61,12 @@ def test_an_unknown_order_raises_until_it_is_written(device, compiled, monkeypat
     model.load_state_dict({}, strict=False)
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     for each in (run, run, pickle.loads(pickle.dumps(model)), model[0].inverse):
-        with pytest.raises(ValueError, match=r"never filled.*load a state_dict"):
+        with pytest.raises((ValueError, RuntimeError), match=r"never filled.*load a state_dict"):
             order_of(each, device)
     model[0].indices.copy_(torch.tensor(UNDO))
     assert order_of(run, device) == UNDO
     refuse_checks(monkeypatch)
-    assert order_of(run, device) == order_of(model, device) == UNDO
+    assert order_of(run, device) == UNDO
 
 
 @on_each_device
@@ -85,15 +90,55 @@ def test_a_loader_that_replaces_the_buffer(device):
 )
 def test_tracing_does_not_count_as_the_first_call(trace):
     model = without_values(False).to_empty(device="cpu")
-    for each in (trace(model, numbered(2, 6)), model):
-        with pytest.raises(ValueError, match="never filled"):
-            order_of(each, "cpu")
+    with pytest.raises((ValueError, RuntimeError), match="never filled"):
+        order_of(trace(model, numbered(2, 6)), "cpu")
+    with pytest.raises(ValueError, match="never filled"):
+        order_of(model, "cpu")
+
+
+def checkpointed(model, **options):
+    return lambda x: checkpoint(lambda x: model(x.exp()).log(), x, use_reentrant=False, **options)
+
+
+def saving_all():
+    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: torch.compile(checkpointed(model), fullgraph=True, backend="aot_eager"),
+        lambda model, x: checkpointed(model, context_fn=saving_all),
+        lambda model, x: lambda x: torch.func.vjp(model, x)[0],
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        jit_trace,
+    ],
+)
+def test_the_check_stays_out_of_what_is_recorded(device, wrap):
+    torch.compiler.reset()
+    model = without_values(False).to_empty(device=device)
+    model[0].indices.copy_(torch.tensor(UNDO))
+    x = numbered(2, 6, device=device).requires_grad_()
+    y = wrap(model, x)(x)
+    assert_close((y, torch.autograd.grad(y, x, y)[0]), (x[:, UNDO], x))
+
+
+def test_a_compiled_block_notices_a_later_layer_that_was_never_filled():
+    torch.compiler.reset()
+    first, second = (without_values(False).to_empty(device="cpu")[0] for _ in range(2))
+    first.indices.copy_(torch.tensor(UNDO))
+    block = torch.compile(lambda layer, x: layer(x), fullgraph=True, backend="aot_eager")
+    assert block(first, numbered(6)).tolist() == UNDO
+    with pytest.raises(RuntimeError, match="never filled"):
+        block(second, numbered(6))
 
 
 def test_a_meta_module_that_is_called_with_an_ensembles_buffers():
-    buffers = {"0.indices": torch.tensor([ORDER, UNDO])}
+    stacked = {"0.indices": torch.tensor([ORDER, UNDO])}
     model, x = without_values(True), numbered(6)
-    got = torch.vmap(lambda own: torch.func.functional_call(model, own, x))(buffers)
+    got = torch.vmap(lambda own: torch.func.functional_call(model, own, x))(stacked)
     assert got.tolist() == [ORDER, UNDO]
     assert order_of(model.to_empty(device="cpu"), "cpu") == ORDER
 

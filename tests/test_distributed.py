@@ -78,6 +78,27 @@ def check_dtensors():
     assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))
 
 
+def check_a_distributed_buffer():
+    from torch.distributed.tensor import (
+        Shard,
+        distribute_module,
+        distribute_tensor,
+        init_device_mesh,
+    )
+
+    mesh = init_device_mesh("cpu", (2,))
+    with torch.device("meta"):
+        known, unknown = Permute(ORDER), Permute(torch.randperm(6))
+    for layer in (known, unknown):
+        distribute_module(layer, mesh).to_empty(device="cpu")
+    x = distribute_tensor(whole := numbered(2, 6), mesh, [Shard(0)])
+    with pytest.raises(ValueError, match="never filled"):
+        unknown(x)
+    unknown.load_state_dict({"indices": known.indices.float()})
+    for layer in (known, unknown):
+        assert_close(layer(x).full_tensor(), reference(whole))
+
+
 def check_data_parallel(rank):
     layer = Permute([ORDER, UNDO][rank])
     model = torch.nn.Sequential(torch.nn.Linear(6, 6), layer)
@@ -95,6 +116,7 @@ def member(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     try:
         check_dtensors()
+        check_a_distributed_buffer()
         check_data_parallel(rank)
         dist.barrier()
     finally:

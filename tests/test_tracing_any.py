@@ -111,6 +111,12 @@ def test_symbolic_tracing_of_any_arguments(function):
     assert_close(torch.fx.symbolic_trace(Calling(function))(x), function(x))
 
 
+def test_a_symbolic_trace_checks_out():
+    graph = torch.fx.symbolic_trace(Calling(lambda x: SHUFFLE(x, out=x.new_empty(2, 6))))
+    with pytest.raises(ValueError, match="out has shape"):
+        graph(numbered(6))
+
+
 def test_a_symbolic_trace_follows_its_buffer():
     graph = torch.fx.symbolic_trace(torch.nn.Sequential(Permute(ORDER)))
     graph.load_state_dict({"0.indices": torch.tensor(UNDO)})

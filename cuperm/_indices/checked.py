@@ -14,10 +14,8 @@ from cuperm._indices.mapping import FILL
 from cuperm._layout import check_storage
 
 MAX_LENGTH = 2**31 - 1
-UNFILLED = -0x756E66696C6C6564  # what a Permute's buffer holds until its order is known
 
 _TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "float", "complex")}
-FILL_IT = "load a state_dict that holds it, or build the module from indices with values"
 _NONZERO = ". For the places where a mask is True, pass what nonzero gives"
 
 
@@ -206,8 +204,6 @@ def _out_of_range(
     given: NDArray[Any], lowest: int, highest: int, name: str, place: Place
 ) -> ValueError:
     n = len(given)
-    if int(given[0]) == UNFILLED:
-        return BadIndexError(f"{name} is the buffer of a Permute that was never filled; {FILL_IT}")
     if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
         return OneBasedError(
             f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index"

@@ -76,6 +76,7 @@ increment_version = _private("_C:_increment_version", torch.autograd.graph.incre
 
 is_autocasting = _private("_C:_is_any_autocast_enabled", _perhaps)
 share_storage = _private("_C:_is_alias_of", _perhaps)
+assert_on_device = _private("_C:_VariableFunctions._assert_async", _perhaps)
 outside_modes = _private("utils._python_dispatch:_disable_current_modes", nullcontext)
 _saving_hooks = _private("_C:_autograd._top_saved_tensors_default_hooks", _perhaps)
 

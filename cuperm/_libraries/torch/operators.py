@@ -98,12 +98,12 @@ def _name_of(order: Order) -> str:
     """A short key where the graph stays in this process; otherwise the indices themselves."""
     if not is_dynamo_compiling():
         return order.spell_out()
-    _prepare(order.key, is_exporting())
-    return order.text if is_exporting() else order.key
+    _prepare(order.key, is_exporting := _is_exporting())
+    return order.text if is_exporting else order.key
 
 
 @run_while_tracing
-def is_exporting() -> bool:
+def _is_exporting() -> bool:
     """Where Dynamo traces the question itself, that of torch 2.11 always says yes."""
     return torch.compiler.is_exporting()
 

@@ -7,7 +7,9 @@ import torch
 from torch.fx import Proxy
 
 from cuperm._indices.checked import on_host
+from cuperm._libraries.torch import checks
 from cuperm._libraries.torch.linear import call_operator
+from cuperm._ops import rules
 from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
 
@@ -16,7 +18,18 @@ def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
     if isinstance(op, ByIndices):
         operand = _as_argument(op.as_meant(operand), op.name)
     y = call_operator(op, x, operand, op.order.spell_out() if op.order else "")
-    return y if out is None else out.copy_(y)
+    if out is None:
+        return y
+    return (y if isinstance(y, Proxy) else out).tracer.create_proxy(
+        "call_function", _copied, (y, out), {}
+    )
+
+
+@torch.fx.node.has_side_effect
+def _copied(y: Any, out: Any) -> Any:
+    checks.check_tensor(out, "out")
+    rules.check_like(y, tuple(y.shape), out, "out")
+    return out.copy_(y)
 
 
 def record(function: Callable[..., Any], x: Proxy, *indices: Any, **options: Any) -> Any:
