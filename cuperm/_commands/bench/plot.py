@@ -1,6 +1,6 @@
 """`cuperm bench --plot`."""
 
-from math import exp, log, nan
+from math import exp, isnan, log, nan
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,7 @@ LIMIT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "l
 SHARE = "share of a plain copy's speed"
 MARKERS = "osD^vx"
 DIRECTIONS = ("forward", "backward")
-RIVALS = {"cuperm": GREEN, "torch.compile": "#ff7f0e", "eager torch": "#1f77b4"}
+RIVALS = {"cuperm": "#8cc63f", "torch.compile": "#ff7f0e", "eager torch": "#1f77b4"}
 
 
 def plot(cases: list[Case], gpu: str, path: Path, kinds: dict[str, str] | None = None) -> None:
@@ -54,15 +54,17 @@ def _curves(cases: list[Case]) -> Figure:
 
 
 def _means(cases: list[Case], kinds: dict[str, str]) -> Figure:
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    figure = Figure(figsize=(10, 4), layout="constrained")
     names = list(dict.fromkeys(kinds.values()))
     for axes, direction in zip(figure.subplots(1, 2, sharey=True), DIRECTIONS, strict=True):
         own = [case for case in cases if _direction(case) == direction]
-        for at, (rival, color) in enumerate(RIVALS.items()):
+        rivals = [rival for rival in RIVALS if not isnan(_mean(own, rival))]
+        height = 0.8 / max(1, len(rivals))
+        for at, rival in enumerate(rivals):
             means = [_mean([c for c in own if kinds[c["group"]] == n], rival) for n in names]
-            places = [row + 0.27 * (at - 1) for row in range(len(names))]
-            bars = axes.barh(places, means, 0.27, color=color, label=rival)
-            axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
+            places = [row - 0.4 + height * (at + 0.5) for row in range(len(names))]
+            bars = axes.barh(places, means, height, color=RIVALS[rival], label=rival)
+            axes.bar_label(bars, fmt="%.2f", fontsize=8, label_type="center")
         axes.axvline(1, **LIMIT)
         axes.set_yticks(range(len(names)), names)
         axes.set(title=direction, xlabel=SHARE, xlim=(0, 1.1), ylim=(len(names) - 0.4, -0.6))
