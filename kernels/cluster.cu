@@ -127,8 +127,9 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     }
     keep_packed(sends);
     keep_packed(takes.packs);
-    if (thread == 0) received.expect(inbox_bytes);
     cluster_wait();  // until every inbox is free
+    // With no bytes to come this ends the phase, so every thread must have left the last one.
+    if (thread == 0) received.expect(inbox_bytes);
 
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {

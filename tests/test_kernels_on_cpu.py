@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm import add
+from cuperm import add, permute
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import chain_cases
@@ -127,6 +127,15 @@ def test_no_order_however_wild_leaves_its_arrays(built, call):
         after = run(case, before)
     case.arena.y.within(after)[...] = case.arena.y.within(before)
     assert np.array_equal(after, before)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_cluster_ends_though_a_block_receives_nothing(programs, backwards, inverse):
+    x, zeros = np.ones((8, 5251), np.int32), np.zeros(5251, np.int64)
+    with simulating(programs, CRAMPED_CLUSTERS, backwards) as device:
+        permute(x, zeros, inverse=inverse, check=False)
+    assert device.launched[-1].family == "cluster"
 
 
 def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):

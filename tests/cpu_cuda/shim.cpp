@@ -208,10 +208,20 @@ void cluster_wait() {
   shim::wait_until([=] { return shim::cluster_arrivals >= everyone; });
 }
 
+// A round ends as early as it can, as soon as its last write has started. The writes still land as
+// late as they can.
 struct Delivery::State {
-  std::vector<shim::Copy> copies;
+  std::vector<shim::Copy> copies, due;
   long long expected = -1;
   unsigned round = 0;
+
+  void end_round_if_complete() {
+    if (16 * (long long)copies.size() != expected) return;
+    due.insert(due.end(), copies.begin(), copies.end());
+    copies.clear();
+    expected = -1;
+    ++round;
+  }
 };
 
 void Delivery::open() { state = new State; }
@@ -219,29 +229,28 @@ void Delivery::open() { state = new State; }
 void Delivery::expect(unsigned bytes) {
   shim::require(state->expected < 0, "a delivery is expected twice in one round");
   state->expected = bytes;
+  state->end_round_if_complete();
 }
 
 // As on the GPU, only the round's parity is compared.
 void Delivery::wait(unsigned round) {
-  const auto is_due = [this] { return 16 * (long long)state->copies.size() == state->expected; };
-  const auto is_over = [=] { return (state->round ^ round) % 2; };
-  shim::wait_until([=] { return is_over() || is_due(); });
-  if (is_over()) return;
-  land(state->copies);
-  state->expected = -1;
-  ++state->round;
+  shim::wait_until([=] { return (state->round ^ round) % 2; });
+  land(state->due);
 }
 
 void Delivery::load(char* to, const char* from, unsigned bytes) {
   shim::require(bytes % 16 == 0, "a bulk copy is not whole slots");
   for (unsigned k = 0; k < bytes; k += 16) start_copy(state->copies, to + k, from + k, 16);
+  state->end_round_if_complete();
 }
 
 void Delivery::send(unsigned block, char* to, uint4 value) {
   shim::Block& peer = shim::together.at(block);
   shim::require(peer.ended == 0, "a block has ended before a write to it");
   const auto there = [&](void* here) { return peer.shared + ((char*)here - shared_memory()); };
-  start_copy(((Delivery*)there(this))->state->copies, there(to), &value, 16);
+  State* theirs = ((Delivery*)there(this))->state;
+  start_copy(theirs->copies, there(to), &value, 16);
+  theirs->end_round_if_complete();
 }
 
 // Standard input: a Request, the spans of the arena that may be touched, the arena, and the
