@@ -28,6 +28,13 @@ struct PassesShape {
 
 constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 registers
 
+// Loads of indices that a thread has in flight while it deals. From sm_100 on, more would spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 1000
+constexpr int MOST_IN_FLIGHT = 4;
+#else
+constexpr int MOST_IN_FLIGHT = 2;
+#endif
+
 // Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
 // STREAMS tells L2 to evict them first. That takes a way through registers.
 template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS>
@@ -120,38 +127,42 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
         shared_memory() + row * STAGE_BYTES);
   }
   const int lane = thread % WARP, first = thread / WARP * WARP * HAND + lane;
-  Pack<u16, HAND> sends[HANDS];
-  i32 shifts[HANDS][HAND];
+  constexpr int BATCH = HANDS < MOST_IN_FLIGHT ? HANDS : MOST_IN_FLIGHT;
+#pragma unroll 1
+  for (int done = 0; done < HANDS; done += BATCH) {
+    Pack<u16, HAND> sends[BATCH];
+    i32 shifts[BATCH][HAND];
 #pragma unroll
-  for (int hand = 0; hand < HANDS; ++hand) {
-    const int at = start / HAND + hand * THREADS + thread;
-    const auto marks = Pack<u32, HAND>::load<STREAMS_TABLES>((const u32*)(tables + shape.marks_at) +
-                                                             at / WARP * HAND);
-    u32 run = __ldg((const u32*)(tables + shape.firsts_at) + at / WARP);
-#pragma unroll
-    for (int k = 0; k < HAND; ++k) {
-      shifts[hand][k] = __ldg((const i32*)(tables + shape.shifts_at) +
-                              (run + __popc(marks.word[k] << (WARP - 1 - lane))));
-      run += __popc(marks.word[k]);
-    }
-  }
-#pragma unroll
-  for (int hand = 0; hand < HANDS; ++hand) {
-    const int at = start / HAND + hand * THREADS + thread;
-    sends[hand] = sends[hand].template load<STREAMS_TABLES>((const u16*)(tables + shape.sends_at) +
-                                                            (i64)at * HAND);
-  }
-  __syncthreads();
-#pragma unroll
-  for (int hand = 0; hand < HANDS; ++hand) {
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      const auto pack = gather_pack<Word>(staged[row], sends[hand]);
+    for (int hand = 0; hand < BATCH; ++hand) {
+      const int at = start / HAND + (done + hand) * THREADS + thread;
+      const auto marks = Pack<u32, HAND>::load<STREAMS_TABLES>(
+          (const u32*)(tables + shape.marks_at) + at / WARP * HAND);
+      u32 run = __ldg((const u32*)(tables + shape.firsts_at) + at / WARP);
 #pragma unroll
       for (int k = 0; k < HAND; ++k) {
-        const int word = hand * THREADS * HAND + k * WARP;
-        store_if(first + word < words, (char*)(out(row) + first + shifts[hand][k] + word),
-                 pack.word[k]);
+        shifts[hand][k] = __ldg((const i32*)(tables + shape.shifts_at) +
+                                (run + __popc(marks.word[k] << (WARP - 1 - lane))));
+        run += __popc(marks.word[k]);
+      }
+    }
+#pragma unroll
+    for (int hand = 0; hand < BATCH; ++hand) {
+      const int at = start / HAND + (done + hand) * THREADS + thread;
+      sends[hand] = sends[hand].template load<STREAMS_TABLES>(
+          (const u16*)(tables + shape.sends_at) + (i64)at * HAND);
+    }
+    if (done == 0) __syncthreads();
+#pragma unroll
+    for (int hand = 0; hand < BATCH; ++hand) {
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        const auto pack = gather_pack<Word>(staged[row], sends[hand]);
+#pragma unroll
+        for (int k = 0; k < HAND; ++k) {
+          const int word = (done + hand) * THREADS * HAND + k * WARP;
+          store_if(first + word < words, (char*)(out(row) + first + shifts[hand][k] + word),
+                   pack.word[k]);
+        }
       }
     }
   }

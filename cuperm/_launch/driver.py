@@ -56,6 +56,7 @@ class CudaDevice:
             l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
             clusters=cache(self._resident_clusters),
             pace=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
+            generation=self._attribute(runtime.cudaDevAttrComputeCapabilityMajor),
         )
         self._shared_bytes = self.gpu.shared_bytes
 

@@ -22,6 +22,7 @@ class Gpu:
     # function because the answer takes a compilation, which only long rows are worth.
     clusters: Callable[[int], int] = lambda blocks: 0
     pace: float = 1.0  # of its memory for each SM, over an H100's; at least 1
+    generation: int = 9  # the major number of its compute capability
 
     @property
     def has_fast_memory(self) -> bool:

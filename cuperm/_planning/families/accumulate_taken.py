@@ -19,7 +19,10 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> Plan | No
     if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
         return None
     row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
-    most = min(MOST_ROWS, TOTALS_BYTES // total_bytes(problem), gpu.shared_bytes // 3 // pitch)
+    held = min(MOST_ROWS, TOTALS_BYTES // total_bytes(problem))
+    if gpu.generation >= 10:  # where as many would spill
+        held //= 2
+    most = min(held, gpu.shared_bytes // 3 // pitch)
     rows = 1 << max(1, staging.at_most(problem, most)).bit_length() - 1
     # Few blocks fit beside long rows, and together they must fill the SM.
     least = 256 if row_words > 512 else 128
