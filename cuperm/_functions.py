@@ -1,7 +1,7 @@
 """The public functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,14 +9,16 @@ from cuperm._dynamo import is_compiling
 from cuperm._indices.checked import checked_flag, checked_integer, has_rows
 from cuperm._libraries import Array, Ops, adapter_for
 from cuperm._ops.finishes import Add
-from cuperm._ops.given import ByBuffer, ByChecked, CheckedTake, Take
+from cuperm._ops.given import PERMUTES, TAKES
 from cuperm._ops.views import Transpose
 from cuperm._permutation import Permutation
 
+Check = bool | Literal["assert"]
+
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _SUMS = Ops(Transpose), Ops(lambda _: Add())
-_PERMUTES = Ops(lambda key: (ByChecked if key[0] else ByBuffer)(*key[1:]))
-_TAKES = Ops(lambda key: (CheckedTake if key[0] else Take)(*key[1:]))
+_PERMUTES = Ops(lambda key: PERMUTES[key[0]](*key[1:]))
+_TAKES = Ops(lambda key: TAKES[key[0]](*key[1:]))
 
 
 def permute(
@@ -26,15 +28,16 @@ def permute(
     *,
     out: Array | None = None,
     inverse: bool = False,
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """Reorders one axis of `x`, by default the last: ``y[..., j] = x[..., perm[j]]``.
 
     `perm` is a `Permutation`, or indices that may be new at each call and compile nothing. With
     the rank of `x` they are one order for each row, as `argsort` gives. `inverse` undoes them.
 
-    Indices on the device of `x` stay there. `check` waits until a kernel has found them right;
-    without it, indices that are no permutation give an unspecified result.
+    Indices on the device of `x` stay there. If they are no permutation, `check=True` waits for
+    the GPU and raises ValueError, `check="assert"` fails a device-side assertion without waiting,
+    and `check=False` gives an unspecified result.
 
     >>> import numpy as np
     >>> permute(np.array([[1, 2], [3, 4]]), [1, 0], axis=0)
@@ -44,8 +47,10 @@ def permute(
     array([[6, 7, 5],
            [5, 7, 6]])
     """
-    if type(inverse) is not bool or type(check) is not bool:
-        inverse, check = checked_flag(inverse, "inverse"), checked_flag(check, "check")
+    if type(inverse) is not bool:
+        inverse = checked_flag(inverse, "inverse")
+    if type(check) is not bool:
+        check = _checked_mode(check)
     if isinstance(perm, Permutation):
         return (perm.inverse if inverse else perm)(x, -1 if axis is None else axis, out=out)
     if axis is None:
@@ -54,6 +59,14 @@ def permute(
     elif type(axis) is not int:
         axis = checked_integer(axis, "axis")
     return _PERMUTES.apply((check, axis, inverse), x, perm, out)
+
+
+def _checked_mode(check: object) -> Check:
+    if isinstance(check, str) and check == "assert":
+        return "assert"
+    if not isinstance(check, bool | np.bool_):
+        raise TypeError(f'check is {check!r:.60}; it must be True, False or "assert"')
+    return bool(check)
 
 
 def _rank(x: object) -> int | None:
@@ -83,13 +96,14 @@ def take(
     *,
     out: Array | None = None,
     pad_index: int | None = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """As `numpy.take`: the indices, of any shape, stand in the place of `axis`.
 
     `axis` may be left out only if `x` has one. An index equal to `pad_index` gives zero. Indices
-    on the device of `x` stay there. `check` waits until a kernel has found them in range; without
-    it, one that is not gives zero too. The backward pass adds in the same order on every run.
+    on the device of `x` stay there. For one that is out of range, `check=True` waits for the GPU
+    and raises ValueError, `check="assert"` fails a device-side assertion without waiting, and
+    `check=False` gives zero. The backward pass adds in the same order on every run.
 
     >>> import numpy as np
     >>> take(np.array([10, 20, 30]), [[2, 2], [0, -1]], pad_index=-1)
@@ -100,7 +114,9 @@ def take(
         if axis is None and _rank(x) is None:
             return _recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
         axis = _only_axis(x) if axis is None else checked_integer(axis, "axis")
-    if type(check) is not bool or pad_index is not None:
+    if type(check) is not bool:
+        check = _checked_mode(check)
+    if pad_index is not None:
         return _take_with_pad(x, indices, axis, False, out, pad_index, check)
     return _TAKES.apply((check, axis, False, None), x, indices, out)
 
@@ -112,7 +128,7 @@ def take_along_axis(
     *,
     out: Array | None = None,
     pad_index: int | None = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """As `numpy.take_along_axis`: each row along `axis` has indices of its own.
 
@@ -125,7 +141,9 @@ def take_along_axis(
     """
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
-    if type(check) is not bool or pad_index is not None:
+    if type(check) is not bool:
+        check = _checked_mode(check)
+    if pad_index is not None:
         return _take_with_pad(x, indices, axis, True, out, pad_index, check)
     return _TAKES.apply((check, axis, True, None), x, indices, out)
 
@@ -137,16 +155,15 @@ def _only_axis(x: Any) -> int:
 
 
 def _take_with_pad(
-    x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Any
+    x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Check
 ) -> Array:
-    check = checked_flag(check, "check")
     if type(pad).__name__ == "SymInt":  # an extent that torch.export leaves open
         y: Array = adapter_for(x).apply(_TAKES.make((check, axis, along, pad)), x, indices, out)
         return y
-    if pad is not None and type(pad) is not int:
+    if type(pad) is not int:
         checked_integer(pad, "pad_index")
         pad = int(pad)  # at which torch.jit.trace warns that it becomes a constant
-    if pad is not None and not is_compiling() and not -(2**63) <= pad < 2**63:
+    if not is_compiling() and not -(2**63) <= pad < 2**63:
         raise ValueError(f"pad_index is {pad}; it must fit in an int64")
     return _TAKES.apply((check, axis, along, pad), x, indices, out)
 

@@ -15,6 +15,7 @@ class Given(NamedTuple):
     permutes: bool  # otherwise they may drop and repeat, and one that names no place gives zero
     pad: int | None = None  # an index that gives zero even so
     checks: bool = False  # nothing is given back unless they are right
+    asserts: bool = False  # a device-side assertion fails unless they are right
     keeps: bool = False  # they are also copied, for a backward pass
 
 

@@ -17,12 +17,12 @@ from cuperm._libraries.torch import buffers
 from cuperm._libraries.torch.checks import check_indices
 from cuperm._libraries.torch.internals import assert_on_device
 from cuperm._libraries.torch.routing import apply
-from cuperm._ops.given import ByBuffer
+from cuperm._ops.given import ByModule
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
-_op = cache(ByBuffer)
+_op = cache(ByModule)
 _NEVER_FILLED = (
     "the buffer of this Permute was never filled with a permutation; load a state_dict that holds "
     "it, or build the module from indices with values"
@@ -35,8 +35,9 @@ class Permute(torch.nn.Module):
     """Reorders `axis` by an int64 buffer called `name`, which is saved and loaded with the model.
 
     `perm` is a `Permutation` or anything that one is made from. The kernels read the buffer on
-    the device at every call, so the module follows whatever writes to it. Unless it is
-    `persistent`, it is left out of the state_dict.
+    the device at every call, so the module follows whatever writes to it, and fails as
+    `check="assert"` does if that is no permutation. Unless the buffer is `persistent`, it is left
+    out of the state_dict.
 
     >>> layer = Permute([2, 0, 1])
     >>> layer(torch.tensor([10, 20, 30]))
@@ -131,7 +132,7 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
         indices = _filled(layer, indices)
-    op = (ByBuffer if is_dynamo_compiling() else _op)(layer.axis, inverse)
+    op = (ByModule if is_dynamo_compiling() else _op)(layer.axis, inverse)
     y: Tensor = apply(op, x, indices, None)
     return y
 

@@ -3,6 +3,7 @@
 // It is right for every layout, and is chosen when no other kernel applies or when there are too
 // few rows to fill the GPU with one block a row. Threads follow the output, so stores coalesce;
 // loads are scattered and rely on the caches. A lookup that scatters has it the other way round.
+#include "assertions.cuh"
 #include "axes.cuh"
 #include "finishes.cuh"
 #include "lookups.cuh"
@@ -21,7 +22,12 @@ template <class Word, class Lookup, class Finish, class Int, int RANK, int AXIS,
           int ITEMS, bool KEEPS = false>
 __global__ void gather(const char* x, char* y, const void* indices,
                        const GatherShape<typename Lookup::Arguments, Int, RANK> shape, char* z) {
-  const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
+  if constexpr (CHECKING_BLOCKS<Lookup>) {
+    if (blockIdx.x == 0) return assert_permutation<Lookup>(indices, shape);
+  }
+  const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
+  const Int first = block * ITEMS * threads + threadIdx.x;
+  bool are_right = true;
   Pack<Word, PACK> packs[ITEMS];
   Int to[ITEMS];
 #pragma unroll
@@ -38,6 +44,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
       const auto* from =
           (const Word*)(x + (place.x + (Lookup::SCATTERS ? 0 : sources[k] * shape.stride)));
       packs[item].word[k] = Lookup::FILLS && sources[k] < 0 ? Word{} : __ldg(from);
+      are_right &= sources[k] != OUT_OF_RANGE;
     }
     if constexpr (Finish::ADDS) {
       packs[item] = Finish::sum(packs[item], Pack<Word, PACK>::load(z + place.z));
@@ -53,4 +60,5 @@ __global__ void gather(const char* x, char* y, const void* indices,
   for (int item = 0; item < ITEMS; ++item) {
     if (first + item * threads < shape.packs) packs[item].store(y + to[item]);
   }
+  assert_indices<Lookup>(are_right);
 }

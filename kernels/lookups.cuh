@@ -18,7 +18,7 @@ alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PA
 struct Defaults {
   struct Arguments {};
   static constexpr bool IS_TABLE = false, IS_GIVEN = false, FILLS = false, SCATTERS = false;
-  static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false;
+  static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false, ASSERTS = false;
 };
 
 // What most lookups share: a table whose entries are all in bounds. Self says where it is.
@@ -127,13 +127,17 @@ struct Bounds {
   i64 pad;   // the index that stands for zero
 };
 
+// What a take's index gives in place of a position, if it is the pad and if it is out of range
+constexpr int PADDED = -1, OUT_OF_RANGE = -2;
+
 // The caller's own indices, which may hold anything. They are neither aligned nor padded as a table
-// is. One that names no place gives -1 where that fills, and otherwise some place.
-template <class Entry_, bool FILLS_, bool SCATTERS_>
+// is. One that is out of range gives -1 where that fills, and otherwise some position. ASSERTS
+// tells the kernel to check them, as assertions.cuh describes.
+template <class Entry_, bool FILLS_, bool SCATTERS_, bool ASSERTS_>
 struct Given : Defaults {
   using Entry = Entry_;
   using Arguments = Bounds;
-  static constexpr bool IS_GIVEN = true, FILLS = FILLS_, SCATTERS = SCATTERS_;
+  static constexpr bool IS_GIVEN = true, FILLS = FILLS_, SCATTERS = SCATTERS_, ASSERTS = ASSERTS_;
 
   static __device__ __forceinline__ bool is_pad(Entry entry, const Bounds& bounds) {
     return (i64)entry == bounds.pad && (is_signed<Entry> || bounds.pad >= 0);
@@ -147,17 +151,20 @@ struct Given : Defaults {
   // The size fits in an Int.
   template <class Int>
   static __device__ __forceinline__ Int place_of(Entry entry, const Bounds& bounds) {
+    constexpr int WRONG = ASSERTS ? OUT_OF_RANGE : PADDED;
     if constexpr (sizeof(Int) == 8) {
       const u64 place = unchecked(entry, bounds);
-      if (place >= (u64)bounds.size) return FILLS ? -1 : 0;
-      return FILLS && is_pad(entry, bounds) ? -1 : place;
+      if (FILLS && is_pad(entry, bounds)) return PADDED;
+      return place < (u64)bounds.size ? place : FILLS ? WRONG : 0;
     } else {
       // A third of the instructions: of the low half and its sum with the size, one is in range.
       const u32 low = entry, size = bounds.size;
       const u32 place = is_signed<Entry> ? min(low, low + size) : low;
       if constexpr (!FILLS) return min(place, size - 1);
       const bool is_low = (is_signed<Entry> ? (Entry)(i32)low : (Entry)low) == entry;
-      return place < size && is_low && !is_pad(entry, bounds) ? place : -1;
+      if constexpr (ASSERTS)
+        return is_pad(entry, bounds) ? PADDED : place < size && is_low ? place : WRONG;
+      return place < size && is_low && !is_pad(entry, bounds) ? place : PADDED;
     }
   }
 
@@ -172,13 +179,13 @@ struct Given : Defaults {
   }
 };
 
-template <class Entry>
-using Taking = Given<Entry, true, false>;
-template <class Entry>
-using Permuting = Given<Entry, false, false>;
+template <class Entry, bool ASSERTS = false>
+using Taking = Given<Entry, true, false, ASSERTS>;
+template <class Entry, bool ASSERTS = false>
+using Permuting = Given<Entry, false, false, ASSERTS>;
 // The indices name places of y rather than of x.
-template <class Entry>
-using Undoing = Given<Entry, false, true>;
+template <class Entry, bool ASSERTS = false>
+using Undoing = Given<Entry, false, true, ASSERTS>;
 
 // No axis is looked up.
 struct Identity : Defaults {};

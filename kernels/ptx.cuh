@@ -7,6 +7,11 @@ __device__ __forceinline__ char* shared_memory() {
   return (char*)dynamic_shared;
 }
 
+// A device-side assertion: prints the cause and stops the launch, whose context is then lost.
+__device__ __forceinline__ void assert_that(bool holds, const char* cause) {
+  if (!holds) __assertfail(cause, "cuperm", 0, "check of indices", sizeof(char));
+}
+
 // Predicates one instruction on operand 0. An `if` would become a branch, into which the compiler
 // moves the address arithmetic, where neighbouring accesses can no longer share it.
 #define IF_WANTED "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted "

@@ -11,6 +11,7 @@
 //
 // A row of x that exceeds shared memory passes through it in pieces, while the block's part of y
 // waits in registers. That takes less from L2 than a sector for each word would.
+#include "assertions.cuh"
 #include "lookups.cuh"
 #include "staging.cuh"
 
@@ -21,6 +22,7 @@ struct RowOrdersShape : Bounds {
   i64 z_row_stride;
   Divisor<i32> row_words, parts;
   i32 part_words, piece_words;
+  i64 bitmap_at;  // in shared memory, if permutations are asserted
 };
 
 // What a block knows of its work. STACKED: a tile may have several rows. SLICES: an index selects
@@ -41,6 +43,9 @@ struct Part {
   const int words = rows * tile.row_words;
   const int begin = shape.parts.remainder(blockIdx.x) * shape.part_words;
   const int end = min(begin + shape.part_words, words);
+  // To find repeats, the block must see every index that names one of its positions.
+  static constexpr bool CHECKS_ORDERS = Lookup::ASSERTS && !Lookup::FILLS;
+  const Bitmap seen{(u32*)(shared_memory() + shape.bitmap_at)};
 
   __device__ __forceinline__ Spot spot(int word) const {
     const int row = STACKED ? shape.row_words.quotient(word) : 0;
@@ -74,6 +79,14 @@ struct Part {
     return SLICES ? index * tile.slice_words.value + spot(word).within : index;
   }
 
+  // For a word below the limit. Without an assertion, nothing uses the answer.
+  __device__ __forceinline__ bool is_right(Entry entry, int word) const {
+    if constexpr (!CHECKS_ORDERS)
+      return Lookup::template place_of<int>(entry, shape) != OUT_OF_RANGE;
+    const Spot at = spot(word);
+    return at.within > 0 || seen.add<Lookup>(entry, at.row * tile.length.value, shape);
+  }
+
   __device__ __forceinline__ Word* in_y(char* y, int word) const {
     return in<Word>(y, place.y, shape.rows.y_row_stride, spot(word).row, spot(word).column);
   }
@@ -82,8 +95,9 @@ struct Part {
     return shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
   }
 
+  // Each of these three says whether the thread's indices were right.
   template <int ITEMS>
-  __device__ __forceinline__ void gather(const char* x, char* y, const void* indices) const {
+  __device__ __forceinline__ bool gather(const char* x, char* y, const void* indices) const {
     const int round = ITEMS * blockDim.x;
     Entry entries[ITEMS];
     const auto fetch = [&](int first) {
@@ -93,8 +107,10 @@ struct Part {
     char* staged = staging(x);
     load_tile<Word>(x, place.x, rows, staged, threadIdx.x, tile, shape.rows);
     fetch(begin + first_word<ITEMS>());
+    if constexpr (CHECKS_ORDERS) seen.clear(rows * tile.length.value);
     wait_for_copies();
     __syncthreads();
+    bool are_right = true;
 #pragma unroll 1
     for (int first = begin + first_word<ITEMS>(); first < end; first += round) {
       Word values[ITEMS];
@@ -103,17 +119,19 @@ struct Part {
         const int source = named(entries[k], word);
         const Word* row = (const Word*)(staged + spot(word).row * tile.pitch);
         values[k] = word >= end || (Lookup::FILLS && source < 0) ? Word{} : row[source];
+        if (word < end) are_right &= is_right(entries[k], word);
       }
       if (first + round < end) fetch(first + round);
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), values[k]);
     }
+    return are_right;
   }
 
   // A register holds a source until its piece has come, and then the word.
   template <int ITEMS>
-  __device__ __forceinline__ void gather_in_pieces(const char* x, char* y,
+  __device__ __forceinline__ bool gather_in_pieces(const char* x, char* y,
                                                    const void* indices) const {
     const int first = begin + first_word<ITEMS>();
     char* staged = staging(x);
@@ -124,9 +142,11 @@ struct Part {
     };
     load_piece(0);
     u32 held[ITEMS], waiting = 0;
+    bool are_right = true;
 #pragma unroll
     for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
       const int source = named(entry(indices, word, end), word);
+      are_right &= source != OUT_OF_RANGE;
       held[k] = Lookup::FILLS ? max(source, 0) : source;
       waiting |= (u32)(!Lookup::FILLS || source >= 0) << k;
     }
@@ -149,12 +169,18 @@ struct Part {
 #pragma unroll
     for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
       store_if(word < end, (char*)in_y(y, word), (Word)held[k]);
+    return are_right;
   }
 
   template <int ITEMS>
-  __device__ __forceinline__ void scatter(const char* x, char* y, const void* indices) const {
+  __device__ __forceinline__ bool scatter(const char* x, char* y, const void* indices) const {
     const int threads = blockDim.x;
     Word* staged = (Word*)shared_memory();
+    if constexpr (CHECKS_ORDERS) {
+      seen.clear(rows * tile.length.value);
+      __syncthreads();
+    }
+    bool are_right = true;
 #pragma unroll 1
     for (int first = first_word<ITEMS>(); first < words; first += ITEMS * threads) {
       Entry entries[ITEMS];
@@ -169,7 +195,10 @@ struct Part {
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
         const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
-        if (word < words && target < end - begin) staged[target] = values[k];
+        if (word < words && target < end - begin) {
+          staged[target] = values[k];
+          are_right &= is_right(entries[k], word);
+        }
       }
     }
     __syncthreads();
@@ -179,6 +208,7 @@ struct Part {
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});
     }
+    return are_right;
   }
 };
 
@@ -187,7 +217,9 @@ __global__ void __launch_bounds__(1024, 1)
     row_orders(const char* x, char* y, const void* indices,
                const __grid_constant__ RowOrdersShape<RANK> shape) {
   const Part<Word, Lookup, RANK, STACKED, SLICES> part{shape};
-  if constexpr (Lookup::SCATTERS) part.template scatter<ITEMS>(x, y, indices);
-  else if constexpr (IN_PIECES) part.template gather_in_pieces<ITEMS>(x, y, indices);
-  else part.template gather<ITEMS>(x, y, indices);
+  bool are_right;
+  if constexpr (Lookup::SCATTERS) are_right = part.template scatter<ITEMS>(x, y, indices);
+  else if constexpr (IN_PIECES) are_right = part.template gather_in_pieces<ITEMS>(x, y, indices);
+  else are_right = part.template gather<ITEMS>(x, y, indices);
+  assert_indices<Lookup>(are_right);
 }

@@ -9,6 +9,7 @@
 //
 // Where indices repeat and x exceeds L2, the slices are cut into slabs, and all indices take one
 // slab before any takes the next. Each byte of x then leaves DRAM once.
+#include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 
@@ -42,7 +43,12 @@ template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, in
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesShape<typename Lookup::Arguments, Int, RANK> shape) {
   constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
-  const Int threads = blockDim.x, first = (Int)blockIdx.x * ITEMS * threads + threadIdx.x;
+  if constexpr (CHECKING_BLOCKS<Lookup>) {
+    if (blockIdx.x == 0) return assert_permutation<Lookup>(indices, shape);
+  }
+  const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
+  const Int first = block * ITEMS * threads + threadIdx.x;
+  bool are_right = true;
   Int from[ITEMS], to[ITEMS], within[ITEMS];
   bool is_filled[ITEMS];
 #pragma unroll
@@ -54,6 +60,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
       look_up<Lookup>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, index,
                       place.z, shape);
     }
+    are_right &= index[0] != OUT_OF_RANGE;
     if constexpr (SLABS) slot += place.coordinate[AXIS + 1] * shape.axes[0].extent.value;
     (Lookup::SCATTERS ? place.y : place.x) += index[0] * shape.stride;
     const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
@@ -72,7 +79,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
   const Span<Int> slice{0, shape.slice_bytes};
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    if (first + item * threads >= shape.slots) return;
+    if (first + item * threads >= shape.slots) break;
     if constexpr (MIRRORED > 0) slots[item] = mirrored<MIRRORED>(slots[item]);
     if ((PACK == 1 && !SLABS) || slice.holds(within[item], 16)) {
       if constexpr (SLABS) __stcs((uint4*)(y + to[item]), slots[item].access[0]);
@@ -85,4 +92,5 @@ __global__ void slices(const char* x, char* y, const void* indices,
       }
     }
   }
+  assert_indices<Lookup>(are_right);
 }

@@ -1,6 +1,8 @@
 // Checks given indices: each must be in range, and in a permutation none may come twice.
 //
-// It only says whether they are right. The host then finds the words for what is wrong.
+// It only says whether they are right, and the host then finds the words for what is wrong. If the
+// lookup asserts, nothing goes to the host.
+#include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 #include "ptx.cuh"
@@ -21,16 +23,16 @@ struct ValidateShape : Bounds {
 // `verdict` is in the host's memory. It and `marks` are zero at the launch.
 // PADS: there is an index that stands for zero.
 template <class Word, class Lookup, class Int, int RANK, Marks MARKS, bool PADS>
-__global__ void validate(const char* given, char* verdict, const void*,
-                         const ValidateShape<Int, RANK> shape, u32* marks) {
+__global__ void __launch_bounds__(1024) validate(const char* given, char* verdict, const void*,
+                                                 const ValidateShape<Int, RANK> shape, u32* marks) {
   const Int threads = blockDim.x, begin = (Int)blockIdx.x * shape.share;
   const Int count = min(shape.share, shape.count - begin);
+  const Bitmap seen{MARKS == IN_BLOCK ? (u32*)shared_memory() : marks};
   if constexpr (MARKS == IN_BLOCK) {
-    marks = (u32*)shared_memory();
-    for (Int word = threadIdx.x; 32 * word < count; word += threads) marks[word] = 0;
+    seen.clear(count);
     __syncthreads();
   }
-  bool is_wrong = false;
+  bool are_right = true;
 #pragma unroll 1
   for (Int first = threadIdx.x; first < count; first += ITEMS * threads) {
     typename Lookup::Entry entries[ITEMS];
@@ -43,14 +45,14 @@ __global__ void validate(const char* given, char* verdict, const void*,
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-      const u64 place = Lookup::unchecked(entries[item], shape);
-      if (place >= (u64)shape.size) {
-        is_wrong |= !(PADS && Lookup::is_pad(entries[item], shape));
-      } else if (MARKS != NONE && first + item * threads < count) {
-        const Int mark = rows[item] + (Int)place;
-        is_wrong |= atomicOr(marks + (mark >> 5), 1u << (mark & 31)) >> (mark & 31) & 1;
+      if constexpr (MARKS == NONE) {
+        are_right &= Lookup::unchecked(entries[item], shape) < (u64)shape.size ||
+                     (PADS && Lookup::is_pad(entries[item], shape));
+      } else if (first + item * threads < count) {
+        are_right &= seen.add<Lookup>(entries[item], rows[item], shape);
       }
     }
   }
-  if (is_wrong) *(Word*)verdict = 1;
+  assert_indices<Lookup>(are_right);
+  if (!Lookup::ASSERTS && !are_right) *(Word*)verdict = 1;
 }

@@ -16,7 +16,7 @@ from cuperm._commands.check.given_cases import given_cases
 from cuperm._planning import arguments
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
-from tests.cpu_cuda.libraries import POISON
+from tests.cpu_cuda.device import KernelError
 from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, H200, T4, TINY
 from tests.helpers import boxed_cases, random_cases, tiled_cases
 from tests.test_given import WILD
@@ -90,23 +90,12 @@ def test_kernel_matches_numpy(built, case, gpu):
 @pytest.mark.parametrize(
     "call", [call for call in CASES if call[0].module], ids=lambda c: str(c[0])
 )
-def test_a_corrupt_buffer_stays_in_bounds(built, call):
+def test_a_corrupt_buffer_fails_the_assertion_and_nothing_else(built, call):
     case, gpu = call
     layer, n = Permute(case.buffer(), case.axis), case.shape[case.axis]
-    corrupt = np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], n)
-    layer.indices.copy_(torch.tensor(corrupt))
-    (x,), y = case.arena.inputs, case.arena.y
-    arena = np.zeros(case.arena.size, np.uint8)
-    x.within(arena)[...] = mark = np.void(b"\x01" * case.itemsize)
-    with simulating(built, gpu):
-        after = y.within(run(case, arena, layer.inverse if case.module == "inverse" else layer))
-    # A kernel that scatters by such a buffer leaves parts of the result as they were allocated.
-    is_unwritten = after == np.void(bytes([POISON]) * case.itemsize)
-    last = case.program(gpu).launches[-1]
-    scatters = last.plan.scatters or last.lookup.startswith("Undoing")
-    # Planned tables drop what they have no room for, and those places get stale shared memory.
-    assert ((after == mark) | (is_unwritten & scatters)).all() or last.plan.tables
-    assert not is_unwritten.all()
+    layer.indices.copy_(torch.tensor(np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], n)))
+    with simulating(built, gpu), pytest.raises(KernelError, match="no permutation"):
+        run(case, case.contents()[0], layer.inverse if case.module == "inverse" else layer)
 
 
 @pytest.mark.parametrize(

@@ -70,13 +70,12 @@ def test_it_follows_writes_that_torch_does_not_count(device):
 
 @on_each_device
 @pytest.mark.parametrize("shape", [(2, 600), (3000, 600), (2, 600, 64)])
-def test_a_corrupt_buffer_stays_in_bounds(device, shape):
-    layer = Permute(range(600), axis=1).to(device)
-    layer.indices.copy_(torch.tensor([-(2**63), 2**63 - 1, 600, -601, 7, 7] * 100))
+def test_an_unchecked_order_stays_in_bounds(device, shape):
+    wild = torch.tensor([-(2**63), 2**63 - 1, 600, -601, 7, 7] * 100, device=device)
     x = torch.full((3, *shape), -1.0, device=device)[1].fill_(1)
-    assert (layer(x) == 1).all()
+    assert (permute(x, wild, 1, check=False) == 1).all()
     # The inverse may scatter, and leave places as they were allocated.
-    out = permute(x, layer.indices, 1, inverse=True, check=False, out=torch.ones_like(x))
+    out = permute(x, wild, 1, inverse=True, check=False, out=torch.ones_like(x))
     assert (out == 1).all()
 
 

@@ -47,6 +47,14 @@ TAKEN = (
     TINY,
 )
 CHECKED = GivenCase((3, 100), 4, given=(3, 100), check=True), TINY
+ASSERTED, ASSERTED_ROWS, ASSERTED_SCATTER = (
+    (GivenCase((3, n), 4, function=function, given=given, check="assert"), TINY)
+    for n, function, given in [
+        (300, "permute", (300,)),
+        (1001, "permute", (3, 1001)),
+        (1001, "inverse", (3, 1001)),
+    ]
+)
 SORTED_WHOLE, SORTED_IN_PASSES = (
     (
         GivenCase(
@@ -104,12 +112,14 @@ OFF_BY_ONE = [
     ("find_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
     ("accumulate", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
     ("validate", CHECKED, "count - 1), shape.axes)", "count), shape.axes)"),
+    ("gather", ASSERTED, "first + k * threads < length)", "first + k * threads <= length)"),
+    ("row_orders", ASSERTED_ROWS, "at.row * tile.length.value, shape", "at.row * (tile.length.value - 1), shape"),
     ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
     ("passes", PASSES, "first + word < words", "first + word <= words"),
     ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
 ]
 
-# The barrier is the last line of each text. The direct kernels have none.
+# The barrier is the last line of each text.
 BARRIERS = [
     ("accumulate_rows", STAGED_SUMS, "if (phase != 1) __syncthreads();"),
     ("accumulate_rows", STAGED_SUMS, "if (phase == 0) wait_for_copies();"),
@@ -124,6 +134,8 @@ BARRIERS = [
     ("row_orders", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
     ("row_orders", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
     ("row_orders", SCATTERED, "values[k];\n      }\n    }\n    __syncthreads();"),
+    ("row_orders", ASSERTED_SCATTER, "tile.length.value);\n      __syncthreads();"),
+    ("gather", ASSERTED, "seen.clear(length);\n  __syncthreads();"),
     ("build_exchange", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
     ("build_exchange", BUILT_EXCHANGE, "[bank], 1);\n  }\n  __syncthreads();"),
     ("build_exchange", BUILT_EXCHANGE, "= landed;\n  }\n  __syncthreads();"),

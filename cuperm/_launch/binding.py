@@ -33,7 +33,7 @@ def bind(
         if device.is_capturing(stream):
             raise RuntimeError(
                 "checking the indices waits for the GPU, which a CUDA graph cannot capture; pass "
-                "check=False"
+                'check="assert" or check=False'
             )
         verdict = device.verdict()
         check(sizes[0], stream, indices, verdict.address, 0, 0)

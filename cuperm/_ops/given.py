@@ -42,7 +42,8 @@ class ByIndices(Op):
     operand = "indices"
     name: ClassVar[str] = "indices"  # of that argument
     permutes: ClassVar[bool] = False
-    checks: ClassVar[bool] = False
+    checks: ClassVar[bool] = False  # the host waits until the device has checked the indices
+    asserts: ClassVar[bool] = False  # the device checks them, and the host does not wait
     inverse = False
     pad: int | None = None
 
@@ -55,11 +56,15 @@ class ByIndices(Op):
         """The same for stacks of arrays in a frame's shapes."""
 
     def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        """Raises for the first index that is wrong, if it is one that checks."""
+        """Raises for the first index that is wrong."""
+
+    @property
+    def validates(self) -> bool:
+        return self.checks or self.asserts
 
     @cached_property
     def unchecked(self) -> "ByIndices":
-        return type(self).__base__(*self.settings) if self.checks else self  # type: ignore[misc]
+        return (ByBuffer if self.permutes else Take)(*self.settings) if self.validates else self
 
     def as_meant(self, indices: Any) -> Any:
         """Indices in any form, nested as deep as they count."""
@@ -69,7 +74,8 @@ class ByIndices(Op):
         """Indices from anywhere as a NumPy array, which is checked. `unchecked` takes them."""
         values = on_host(self.as_meant(indices), self.name)
         self.frame(tuple(x.shape), values.shape)
-        self.check(x.shape, values)
+        if self.validates:
+            self.check(x.shape, values)
         if values.dtype.hasobject:  # Python's integers, of which some exceed 64 bits
             return np.asarray(values.clip(-(2**63), 2**63 - 1), np.int64)
         return values.astype(name := f"{values.dtype.kind}{values.itemsize}", copy=False).view(name)
@@ -80,7 +86,7 @@ class ByIndices(Op):
     def lower(self, x: Layout, indices: Layout, y: Layout, dtypes: Dtypes, /) -> Piece:
         check_aligned("reading the indices", indices)
         frame, is_signed = self.frame(x.shape, indices.shape), "uint" not in str(dtypes.operand)
-        facts = (is_signed, self.permutes, self.pad, self.checks, self.keeps)
+        facts = (is_signed, self.permutes, self.pad, self.checks, self.asserts, self.keeps)
         given = Given(indices.reshaped(frame.indices), *facts)
         lookup = Lookup(frame.axis, given=given, inverse=self.inverse)
         return Piece(x.reshaped(frame.x), y.reshaped(frame.y), lookup)
@@ -120,7 +126,7 @@ class ByBuffer(AlongAxis, ByIndices):
 
     def through_host(self, x: Array, indices: Any) -> NDArray[Any]:
         values = super().through_host(x, indices)
-        if self.checks and values.size and values.min() < 0:  # which ONNX's tracer would refuse
+        if self.validates and values.size and values.min() < 0:  # which ONNX's tracer would refuse
             values = values.astype(np.int64) % values.shape[self.axis if values.ndim > 1 else 0]
         return values
 
@@ -137,20 +143,37 @@ class ByBuffer(AlongAxis, ByIndices):
     def adjoint(self, shape: Sequence[int]) -> Op:
         return ByBuffer(self.axis, not self.inverse)
 
+    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
+        check_orders(indices, self.axis)
+
     @cached_property
     def keeping(self) -> "ByBuffer":
-        return _ByKept(*self.settings)
-
-
-class _ByKept(ByBuffer):
-    keeps = True
+        """The same, but it also copies its indices."""
+        op = type(self)(*self.settings)
+        op.keeps, op.caches = True, self.caches_for((*self.settings, "keeps"))
+        return op
 
 
 class ByChecked(ByBuffer):
     checks = True
 
+
+class ByAsserted(ByBuffer):
+    asserts = True
+
+
+class ByModule(ByAsserted):
+    """The indices are the buffer of a `Permute`."""
+
     def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        check_orders(indices, self.axis)
+        try:
+            check_orders(indices, self.axis)
+        except ValueError as error:
+            raise ValueError(
+                f"the buffer of this Permute holds no permutation: {error}. Something, such as a "
+                "moving average, has overwritten it. Load a state_dict or call reset_parameters, "
+                "and then keep the buffer out of the average, or use a Permutation"
+            ) from None
 
 
 class Take(ByIndices):
@@ -202,12 +225,16 @@ class Take(ByIndices):
     def adjoint(self, shape: Sequence[int]) -> Op:
         return TakeAdjoint(self.axis, self.along, self.pad, shape)
 
+    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
+        check_places(indices, x[self.axis], self.pad)
+
 
 class CheckedTake(Take):
     checks = True
 
-    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        check_places(indices, x[self.axis], self.pad)
+
+class AssertedTake(Take):
+    asserts = True
 
 
 class TakeAdjoint(ByIndices):
@@ -259,3 +286,12 @@ class TakeAdjoint(ByIndices):
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return self.take
+
+
+# By the argument `check`
+PERMUTES: dict[bool | str, type[ByBuffer]] = {
+    False: ByBuffer,
+    True: ByChecked,
+    "assert": ByAsserted,
+}
+TAKES: dict[bool | str, type[Take]] = {False: Take, True: CheckedTake, "assert": AssertedTake}

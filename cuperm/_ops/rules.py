@@ -75,8 +75,8 @@ def refuse_upload(is_capturing: bool) -> None:
     if is_capturing:
         raise RuntimeError(
             "indices that are not on x's device cannot be captured in a CUDA graph; put them there "
-            "and pass check=False, or make a cuperm.Permutation of them and call it once before "
-            "the capture"
+            'and pass check="assert" or check=False, or make a cuperm.Permutation of them and call '
+            "it once before the capture"
         )
 
 

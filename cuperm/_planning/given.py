@@ -21,7 +21,7 @@ from cuperm._planning.families import (
     validate,
 )
 from cuperm._planning.families.reading import Reading
-from cuperm._planning.hardware import Gpu
+from cuperm._planning.hardware import MAX_THREADS, Gpu
 from cuperm._planning.problem import Problem, simplify
 from cuperm._planning.program import (
     KEPT,
@@ -51,12 +51,18 @@ class GivenWriter(Writer):
         assert piece.lookup and piece.lookup.given
         self.axis, self.inverse = piece.lookup.axis, piece.lookup.inverse
         self.given, self.size = piece.lookup.given, piece.x.shape[self.axis]
+        self._owes_assertion = self.given.asserts
 
     def program(self) -> Program:
         given = self.given
         if given.keeps and given.layout.nbytes and not any(a.plan.keeps for a in self.launches):
             self.copy(given.layout, OPERAND, given.layout.fresh(), KEPT)
-        check = validate.program(given, self.axis, self.size, self.gpu) if given.checks else None
+        is_due = given.checks or self._owes_assertion
+        check = validate.program(given, self.axis, self.size, self.gpu) if is_due else None
+        if check and given.asserts:
+            marks = self.new_scratch(*check.scratch[0]) if check.scratch else None
+            self.launches.insert(0, check.launches[0]._replace(extra=marks))
+            check = None
         return super().program()._replace(check=check)
 
     def write_in_place(self) -> bool:
@@ -67,7 +73,7 @@ class GivenWriter(Writer):
                 self._write_by_table(plan, problem, reading, X, Y)
             return bool(plan) or not problem.permutes
         if plan := self._staged(replace(problem, scatters=self.inverse), reading, in_place=True):
-            self._write_directly(plan, reading, X, Y)
+            self._write_directly(plan, problem, reading, Y)
         return bool(plan)
 
     def write(self, y: Layout, at: Ref, may_turn: bool = True) -> None:
@@ -79,7 +85,7 @@ class GivenWriter(Writer):
             plan = None if is_small(problem, gpu) else self._staged(direct, reading)
             if slices.suits(direct, can_stage=plan is not None):
                 plan = None
-            return self._write_directly(plan or self._direct(direct), reading, X, at)
+            return self._write_directly(plan or self._direct(direct), problem, reading, at)
         if (
             may_turn
             and problem.mapping
@@ -90,7 +96,7 @@ class GivenWriter(Writer):
             return self.copy(temporary, between, y, at)
         if plan := self._with_table(problem):
             return self._write_by_table(plan, problem, reading, X, at)
-        return self._write_directly(self._direct(direct), reading, X, at)
+        return self._write_directly(self._direct(direct), problem, reading, at)
 
     def _problem(self, x: Layout, y: Layout) -> tuple[Problem, Reading]:
         axis, indices = self.axis, self.given.layout.broadcast(y.shape)
@@ -154,9 +160,38 @@ class GivenWriter(Writer):
                 pays = True
         return plan if pays else None
 
-    def _write_directly(self, plan: Plan, reading: Reading, x: Ref, y: Ref) -> None:
+    def _asserting(
+        self, plan: Plan, reading: Reading, nbytes: int = 0, has_row_orders: bool = False
+    ) -> tuple[Plan, Reading]:
+        """Gives any assertion to this launch, which reads all indices and writes `nbytes`, if it
+        can take it; see kernels/assertions.cuh."""
+        if not self._owes_assertion:
+            return plan, reading
+        checking: Plan | None = plan
+        if self.given.permutes and has_row_orders:
+            shared_bytes = plan.shared_bytes + plan.bitmap_bytes
+            fits = plan.bitmap_bytes and shared_bytes <= self.gpu.shared_bytes
+            checking = replace(plan, shared_bytes=shared_bytes) if fits else None
+        elif self.given.permutes:
+            checking = validate.with_checking_block(plan, self.size, nbytes)
+        self._owes_assertion = checking is None
+        return checking or plan, reading._replace(asserts=checking is not None)
+
+    def _write_directly(self, plan: Plan, problem: Problem, reading: Reading, y: Ref) -> None:
         reading = reading._replace(use="Undoing") if self.inverse else reading
-        self.launches.append(reading.launch(plan, x, y, OPERAND, KEPT if plan.keeps else None))
+        plan, reading = self._asserting(plan, reading, self.y.nbytes, problem.has_row_orders)
+        self.launches.append(reading.launch(plan, X, y, OPERAND, KEPT if plan.keeps else None))
+
+    def _tabulate(
+        self, reading: Reading, length: int, index_bytes: int, inverse: bool, is_zeroed: bool
+    ) -> Ref:
+        is_checking = self._owes_assertion and self.given.permutes  # then one block reads them all
+        threads = MAX_THREADS if is_checking else tabulate.THREADS
+        plan, nbytes = tabulate.plan(length, index_bytes, inverse, threads)
+        plan, reading = self._asserting(plan, reading)
+        table = self.new_scratch(nbytes, is_zeroed)
+        self.launches.append(reading.launch(plan, OPERAND, table))
+        return table
 
     def _write_by_table(
         self, plan: Plan, problem: Problem, reading: Reading, x: Ref, y: Ref
@@ -166,9 +201,8 @@ class GivenWriter(Writer):
             table, lookup = self._planned(plan, reading), "RunTime<u16>"
         else:
             inverse = self.inverse != plan.scatters
-            making, nbytes = tabulate.plan(length, entry.itemsize, inverse)
-            table = self.new_scratch(nbytes, is_zeroed=inverse)  # its reader trusts every entry
-            self.launches.append(reading.launch(making, OPERAND, table))
+            # Its reader trusts every entry, and an inverse may leave some unwritten.
+            table = self._tabulate(reading, length, entry.itemsize, inverse, is_zeroed=inverse)
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
         self.launches.append(Launch(plan, x, y, table, self.counters(plan), lookup))
 
@@ -177,9 +211,7 @@ class GivenWriter(Writer):
         assert plan.tables
         targets = OPERAND
         if not self.inverse:
-            inverting, nbytes = tabulate.plan(self.size, 4, inverse=True)
-            targets = self.new_scratch(nbytes)
-            self.launches.append(reading.launch(inverting, OPERAND, targets))
+            targets = self._tabulate(reading, self.size, 4, inverse=True, is_zeroed=False)
             reading = Reading("Permuting", "u32", 4, self.size)
         building, nbytes = builders.plan(plan.tables)
         self.launches.append(

@@ -32,6 +32,7 @@ class Plan:
     counters: int = 0  # zeroed u32 that the kernel needs
     scatters: bool = False  # it wants the inverse of the indices
     keeps: bool = False  # it copies given indices to its last pointer
+    bitmap_bytes: int = 0  # with so much more shared memory, it can assert each row's order
     tables: Format | None = None  # it wants them in this format
 
 

@@ -16,6 +16,7 @@ void store_if(bool wanted, char* to, Access value) {
   if (wanted) *(Access*)to = value;
 }
 
+inline void assert_that(bool holds, const char* cause) { shim::require(holds, cause); }
 inline void prefetch(const char* from) { (void)*(volatile const char*)from; }
 inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}

@@ -21,7 +21,7 @@ from cuperm._indices.fixed import Order
 from cuperm._launch import source
 from cuperm._layout import SLOT, Layout
 from cuperm._ops.finishes import Add
-from cuperm._ops.given import ByBuffer
+from cuperm._ops.given import ByBuffer, ByModule
 from cuperm._ops.lookups import ByOrder
 from cuperm._ops.op import Dtypes, Op
 from cuperm._ops.views import Transpose
@@ -121,7 +121,7 @@ class Case:
         if self.axes:
             return Transpose(self.axes)
         if self.module or self.one_off:
-            return ByBuffer(self.axis, self.module == "inverse")
+            return (ByModule if self.module else ByBuffer)(self.axis, self.module == "inverse")
         return ByOrder(Order(self.indices(), self.specialize), self.axis, False)
 
     def buffer(self) -> NDArray[np.int64]:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 import cuperm
 from cuperm._commands.check.case import Arena, Case
 from cuperm._commands.indices import taken_of
+from cuperm._functions import Check
 from cuperm._libraries import adapter_for
-from cuperm._ops.given import ByBuffer, ByChecked, ByIndices, CheckedTake, Frame, Take, TakeAdjoint
+from cuperm._ops.given import PERMUTES, TAKES, ByIndices, Frame, TakeAdjoint
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,12 @@ class GivenCase(Case):
     given: tuple[int, ...] = ()  # the indices' shape
     entry: str = "int64"  # and dtype
     pad: int | None = None
-    check: bool = False  # without it, some of a take's indices are out of range
+    check: Check = False  # without it, some of a take's indices are out of range
 
     def __str__(self) -> str:
         kind = self.perm if self._permutes else f"{self.take or 'random'}, pad {self.pad}"
-        indices = f"{self.given} of {self.entry}, {self.z}, {kind}{', checked' * self.check}"
+        checked = {False: "", True: ", checked", "assert": ", asserted"}[self.check]
+        indices = f"{self.given} of {self.entry}, {self.z}, {kind}{checked}"
         operation = f"{self.function}{' adjoint' * self.adjoint} on axis {self.axis}"
         return f"{self._arrays()}, {operation} by {indices}"
 
@@ -47,11 +49,11 @@ class GivenCase(Case):
 
     def op(self) -> ByIndices:
         if self._permutes:
-            return (ByChecked if self.check else ByBuffer)(self.axis, self.function == "inverse")
+            return PERMUTES[self.check](self.axis, self.function == "inverse")
         settings = self.axis, self.function == "take_along_axis", self.pad
         if self.adjoint:
             return TakeAdjoint(*settings, self.shape)
-        return (CheckedTake if self.check else Take)(*settings)
+        return TAKES[self.check](*settings)
 
     def call(self, device: str) -> Callable[..., Any]:
         if self.adjoint:  # which autograd would allow for floats alone

@@ -1,6 +1,7 @@
 """The cases of `cuperm check` whose indices are on the device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -12,8 +13,10 @@ ENTRIES = ["int64", "int32", "uint16", "int16", "uint64", "uint32", "int8", "uin
 
 
 def given_cases(fill_bytes: int) -> Iterator[GivenCase]:
-    yield from _shared(fill_bytes)
-    yield from _for_each_row(fill_bytes // 2)
+    for case in (*_shared(fill_bytes), *_for_each_row(fill_bytes // 2)):
+        yield case
+        if (case.check or case.itemsize in (2, 4)) and case.shape[case.axis]:
+            yield replace(case, check="assert")
     yield from _sums(fill_bytes // 2)
 
 

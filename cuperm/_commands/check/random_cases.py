@@ -117,7 +117,9 @@ def _with_given_indices(draw: Random, case: GivenCase) -> GivenCase:
     given = [n if a < own_axes and draw.random() < 0.9 else 1 for a, n in enumerate(shape)]
     given[axis], views = size, [*_WRITABLE_VIEWS, *["dense"] * 20]
     entry = draw.choice([e for e in [*ENTRIES[:2] * 5, *ENTRIES] if size <= np.iinfo(e).max])
-    case = replace(case, function=function, entry=entry, check=draw.random() < 0.3)  # type: ignore[arg-type]
+    chance = draw.random()
+    check = chance < 0.25 or (chance < 0.6 and "assert")
+    case = replace(case, function=function, entry=entry, check=check)  # type: ignore[arg-type]
     if function in ("permute", "inverse"):
         return replace(case, given=tuple(given) if own_axes else (size,), z=draw.choice(views))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cuperm import _layout
-from cuperm._libraries.torch import internals
+from cuperm._libraries.torch import internals, primitives
 from cuperm._ops import rules
 from cuperm._ops.given import ByIndices
 from cuperm._ops.op import Op
@@ -46,6 +46,21 @@ def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices
         raise ValueError(
             "the indices are on the meta device; for a module, load a state_dict first"
         )
+
+
+def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
+    """What `op.check` finds, as a 0-d tensor from torch's own functions, which do not wait."""
+    size = x.shape[op.axis]
+    positions = primitives.places(indices, size, None)
+    if not op.permutes:
+        is_pad = False if op.pad is None else indices.long() == op.pad
+        return ((positions >= 0) | is_pad).all()
+    axis = op.axis if indices.ndim > 1 else 0
+    # Each position is named by a right index only if no index is wrong, or repeats.
+    named = positions.new_zeros(positions.shape).scatter(
+        axis, positions.clamp(min=0), (positions >= 0).long()
+    )
+    return (named > 0).all()
 
 
 def check_storage(x: Tensor, name: str) -> None:

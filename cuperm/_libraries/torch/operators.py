@@ -19,21 +19,33 @@ from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.chains import ByChain, chains
 from cuperm._ops.finishes import Add
-from cuperm._ops.given import ByBuffer, ByChecked, ByIndices, CheckedTake, Take, TakeAdjoint
+from cuperm._ops.given import (
+    AssertedTake,
+    ByAsserted,
+    ByBuffer,
+    ByChecked,
+    ByIndices,
+    ByModule,
+    CheckedTake,
+    Take,
+    TakeAdjoint,
+)
 from cuperm._ops.lookups import AlongAxis, ByMap, ByOrder
 from cuperm._ops.op import Op
 from cuperm._ops.views import Transpose
 
 _WAITS = torch.Tag.cudagraph_unsafe
+_PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
 _TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
 linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
-linear_operator(ByBuffer, "permute_by_buffer(Tensor x, Tensor indices, int axis, bool inverse)")
-linear_operator(
-    ByChecked, "permute_checked(Tensor x, Tensor indices, int axis, bool inverse)", _WAITS
-)
+linear_operator(ByBuffer, f"permute_by_buffer({_PERMUTING})")
+linear_operator(ByChecked, f"permute_checked({_PERMUTING})", _WAITS)
+linear_operator(ByAsserted, f"permute_asserted({_PERMUTING})")
+linear_operator(ByModule, f"permute_by_module({_PERMUTING})")
 linear_operator(Take, f"take(Tensor x, {_TAKING})")
 linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
+linear_operator(AssertedTake, f"take_asserted(Tensor x, {_TAKING})")
 linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
 linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
 linear_operator(ByChain, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)

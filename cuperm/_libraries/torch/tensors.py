@@ -61,7 +61,7 @@ class TorchLibrary(Library):
 
     def irregular(self, op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         if op.keeps:
-            return execute(self, ByBuffer(*op.settings), x, operand, None), operand.clone()
+            return execute(self, type(op)(*op.settings), x, operand, None), operand.clone()
         if isinstance(op, ByIndices):
             op, operand = self._with_indices_in_place(op, x, operand)
         x, operand = _regular(op, x, operand, out)
@@ -77,8 +77,12 @@ class TorchLibrary(Library):
         checks.check_tensor(indices, op.name)
         if indices.is_meta:  # there is nothing to check
             return op.unchecked, indices
-        if rules.are_indices_for(x, indices) and (self.has_kernels(x) or not op.checks):
+        if rules.are_indices_for(x, indices) and (self.has_kernels(x) or not op.validates):
             return op, indices
+        if rules.are_indices_for(x, indices) and op.asserts and x.is_cuda:  # which is ROCm's
+            checks.checked_result(op, x, indices, None)
+            internals.assert_on_device(checks.are_right(op, x, indices), "an index is wrong")
+            return op.unchecked, indices
         return op.unchecked, uploaded(op, x, indices)
 
     def stride_unit(self, dtype: torch.dtype) -> int:

@@ -16,6 +16,7 @@ class Reading(NamedTuple):
     step: int
     size: int
     pad: int = NO_PAD
+    asserts: bool = False  # this launch also checks the indices
 
     @classmethod
     def of(cls, given: Given, step: int, size: int) -> "Reading":
@@ -27,4 +28,5 @@ class Reading(NamedTuple):
         self, plan: Plan, x: Ref, y: Ref, indices: Ref | None = None, extra: Ref | None = None
     ) -> Launch:
         shape = arguments.joined(arguments.packed(64, [self.step, self.size, self.pad]), plan.shape)
-        return Launch(replace(plan, shape=shape), x, y, indices, extra, f"{self.use}<{self.entry}>")
+        lookup = f"{self.use}<{self.entry}{', true' * self.asserts}>"
+        return Launch(replace(plan, shape=shape), x, y, indices, extra, lookup)

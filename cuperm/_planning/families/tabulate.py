@@ -7,15 +7,15 @@ from cuperm._planning.program import TABLE_PADDING, Plan
 THREADS = 256
 
 
-def plan(length: int, index_bytes: int, inverse: bool) -> tuple[Plan, int]:
+def plan(length: int, index_bytes: int, inverse: bool, threads: int = THREADS) -> tuple[Plan, int]:
     """The launch, and the table's bytes."""
     making = Plan(
         family="tabulate",
         reason="the indices are on the device",
         word=index_bytes,
         constants=(inverse,),
-        grid=(ceil_div(length, THREADS), 1),
-        block=(THREADS, 1),
+        grid=(ceil_div(length, threads), 1),
+        block=(threads, 1),
         shared_bytes=0,
         shape=arguments.packed(64, [length]),
     )

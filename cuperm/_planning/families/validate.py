@@ -1,4 +1,4 @@
-"""Plans for kernels/validate.cu."""
+"""Plans that check given indices: by kernels/validate.cu, or by one more block of a launch."""
 
 from dataclasses import replace
 
@@ -7,14 +7,30 @@ from cuperm._planning import arguments
 from cuperm._planning.families.reading import Reading
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
 from cuperm._planning.problem import UNIT_AXIS, Axis, merged
-from cuperm._planning.program import Plan, Program, Ref, Scratch, X, Y
+from cuperm._planning.program import OPERAND, Plan, Program, Ref, Scratch, X, Y
 
 THREADS, ITEMS = 256, 4  # the second as in the kernel
 ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, that beats zeroing marks in memory
 
+# A checking block reads so many indices a thread in each round, as in kernels/assertions.cuh. A few
+# rounds cost less than a launch, and one more is hidden by each so many bytes that the others move.
+CHECKED_ITEMS, FREE_ROUNDS, ROUND_BYTES = 8, 4, 2**22
+MOST_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
+
+
+def with_checking_block(plan: Plan, length: int, nbytes: int) -> Plan | None:
+    """For a launch that writes `nbytes` by one order. None if that block would hold it up."""
+    rounds = FREE_ROUNDS + nbytes // ROUND_BYTES
+    if length > MOST_CHECKED or length > rounds * CHECKED_ITEMS * plan.block[0]:
+        return None
+    return replace(plan, grid=(plan.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
+
 
 def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
-    """Each index is read once, however often it is broadcast. None if there are none."""
+    """Each index is read once, however often it is broadcast. None if there are none.
+
+    An assertion joins the call's own program. Any other check is a program that runs before it.
+    """
     layout = given.layout
     if not layout.nbytes:
         return None
@@ -43,9 +59,9 @@ def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
         shape=arguments.packed(bits, [count, share, *arguments.axes(axes, bits)]),
     )
     scratch = (Scratch(4 * ceil_div(count, 32), True),) if marks == "IN_MEMORY" else ()
-    launch = Reading.of(given, 0, size).launch(
-        plan, X, Y, extra=Ref("scratch") if scratch else None
-    )
+    reading = Reading.of(given, 0, size)._replace(asserts=given.asserts)
+    x, y = (OPERAND, OPERAND) if given.asserts else (X, Y)
+    launch = reading.launch(plan, x, y, extra=Ref("scratch") if scratch else None)
     return Program((launch,), scratch)
 
 
