@@ -254,6 +254,16 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
         ("csv", ",perm\n0,2\n1,0\n2,0", r"line 4: indices\[2\] is 0, already used"),
         ("csv", ",perm\n0,2\n1,\n2,1", "table"),
         ("csv", ",perm\n0,\n1,\n2,", "line 1: it holds the rows' labels, but no indices"),
+        *(
+            ("csv", content, "line 1: it holds the rows' labels, but no indices")
+            for content in (
+                '""\n0\n1\n2\n',
+                '""\r\n"1"\r\n"2"\r\n',
+                '"",""\n0,""\n1,""',
+                ",3\n0,\n1,\n2,",
+                ",perm\n0,",
+            )
+        ),
         ("csv", ",perm\n0,NaN\n1,0", "line 2: 'NaN' is not a number$"),
         ("csv", "5\n,0\n0,1\n1,0", "table"),
         ("csv", ",perm\n1,2\n0,0\n2,1", "table"),
@@ -296,6 +306,10 @@ def test_a_refusal_names_the_file_and_the_cause(load, suffix, content, message):
 @pytest.mark.parametrize("above", [",,", ",title,", "\t\t"])
 def test_a_spreadsheets_empty_cells_make_no_labels(load, above):
     assert load(f"{above}\n0,2,1") == [0, 2, 1]
+
+
+def test_a_column_without_a_name_is_no_column_of_labels(load):
+    assert load('""\n2\n0\n1\n') == [2, 0, 1]
 
 
 def test_one_labelled_row_or_two_indices(load):

@@ -9,6 +9,7 @@ import re
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuperm._files import brackets, cells, titles
 from cuperm._files.found import TABLE, Found, UnreadableError
@@ -17,6 +18,8 @@ from cuperm._files.found import TABLE, Found, UnreadableError
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
 # A header whose first cell is empty, above a row whose first is 0 or 1
 _LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n++"?+[01]"?+\1)')
+# A header with no name in it, as pandas and R write for a table without columns
+_NAMELESS = re.compile(r'(?m)^[ \t]*+""[,;\t "]*+$')
 _JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")  # by something other than a semicolon
 _EMPTY_CELL = re.compile(r"[,;][ \t]*+[,;]")
 _EMPTY_INNER_CELL = re.compile(r"[\d.][ \t]*+[,;][ \t]*+[,;][,; \t]*+\S")
@@ -24,6 +27,8 @@ _EMPTY_FIRST_CELL = re.compile(
     r"(?:[,; \t]*+\n)*+ [ \t]*+[,;][,; \t]*+ [^\s,;]++[ \t]*+[,;][ \t]*+[^\s,;]", re.VERBOSE
 )
 _TWO_LINES = re.compile(r"\s*+[^\n]++\s++\S")
+
+_ONLY_LABELS = "it holds the rows' labels, but no indices"
 
 
 def read(source: str) -> Found:
@@ -49,10 +54,16 @@ def read(source: str) -> Found:
         if has_lines and (pair := cells.TWO_CELLS.search(body)):
             cause = f"{TABLE}, or if it is one wrapped list, put it in [ ]"
             raise UnreadableError(cause, cells.line_at(body, pair.start()))
+        if (nameless := _NAMELESS.search(source)) and _are_labels(values):
+            raise UnreadableError(_ONLY_LABELS, cells.line_at(source, nameless.start()))
     remark = titles.check(above, values, is_bare)
     if is_bare and has_lines and not above and values[0] == 0 and (values == 0).sum() == 2:
         remark = " (if the first 0 is pandas' header, write the file with header=False)"
     return Found(values, partial(cells.line_of, body), remark)
+
+
+def _are_labels(values: NDArray[np.int64]) -> bool:
+    return bool((np.diff(values) == 1).all())
 
 
 def _without_labels(source: str, header: re.Match[str]) -> Found | None:
@@ -66,15 +77,15 @@ def _without_labels(source: str, header: re.Match[str]) -> Found | None:
     line, width = cells.line_at(source, header.start()), len(headings)
     body = _without_separators("\n" * (line - 1) + source[header.end() :])
     values, rows = cells.whole_numbers(body), sum(1 for _ in cells.LINE.finditer(body))
-    if len(values) == rows > 1 and (np.diff(values) == 1).all() and not headings[1].isdigit():
-        raise UnreadableError("it holds the rows' labels, but no indices", line)
+    if len(values) == rows and _are_labels(values):
+        raise UnreadableError(_ONLY_LABELS, line)
     if rows == 1 and len(values) < width > 2 and source.rstrip(" \n").endswith(header[1]):
         raise UnreadableError("the row has an empty cell", cells.line_of(body, 0))
     is_pair = len(values) == 2 and values[0] != values[1]  # two indices below an indented title
     if is_pair or len(values) != rows * width or (rows > 1 and width > 2):
         return None
     table = values.reshape(rows, width)
-    if (np.diff(table[:, 0]) != 1).any():
+    if not _are_labels(table[:, 0]):
         return None
     return Found(table[:, 1:].ravel(), lambda at: cells.line_of(body, at + at // (width - 1) + 1))
 
