@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
-from cuperm import Permutation, permute
+from cuperm import IndexMap, Permutation, permute, take, take_along_axis
 
 P = Permutation([2, 0, 1])
 
@@ -75,3 +76,29 @@ def test_an_order_of_axes_is_not_mistaken_for_indices():
     with pytest.raises(ValueError, match=r"transpose.*axis=-1"):
         permute(image, (2, 0, 1))
     assert np.array_equal(permute(image, (2, 0, 1), axis=-1), image[..., [2, 0, 1]])
+
+
+@pytest.mark.parametrize("check", [True, False, "assert"])
+def test_what_a_mask_hides_is_never_taken_for_an_index(check):
+    x, hidden = np.ma.array([10, 20, 30]), np.ma.masked_equal([2, -1, 0], -1)
+    for call in (
+        lambda: take(x, hidden, check=check),
+        lambda: take(torch.ones(3), [hidden], pad_index=0, check=check),
+        lambda: take(x, [np.ma.array(1, mask=True)], check=check),
+        lambda: take_along_axis(x.data, hidden, check=check),
+        lambda: permute(x, np.ma.masked_equal([2, 1, 0], 1), check=check),
+        lambda: Permutation(np.ma.masked_equal([2, 1, 0], 1)),
+        lambda: IndexMap(hidden, 3),
+        lambda: IndexMap([0, 1], 3, mask=np.ma.array([True, True], mask=[True, False])),
+    ):
+        with pytest.raises(ValueError, match="its mask hides"):
+            call()
+    assert take(x, np.ma.array([2, 0]), check=check).tolist() == [30, 10]
+    assert take(x, hidden, pad_index=-1, check=check).tolist() == [30, 0, 10]
+    assert IndexMap(hidden, 3, mask=~hidden.mask)(x).tolist() == [30, 0, 10]
+
+
+def test_nor_is_it_under_torch_compile():
+    hidden = np.ma.masked_equal([2, -1, 0], -1)
+    with pytest.raises(ValueError, match="its mask hides"):
+        torch.compile(lambda x: take(x, hidden), backend="eager")(torch.ones(3))

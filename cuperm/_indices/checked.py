@@ -57,10 +57,12 @@ def checked_indices(
 
 def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
     """A new array of places from 0 to size - 1, with FILL where the mask is False."""
-    given = _on_host(indices, "indices")
+    given = _on_host(unmasked(indices), "indices")
     is_kept = np.ones(len(given), bool) if mask is None else _on_host(mask, "mask", "b")
     if len(is_kept) != len(given):
         raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(given)}, one an index")
+    if isinstance(indices, np.ma.MaskedArray):
+        refuse_masked(indices[is_kept], "indices")
     if (is_wrong := is_kept & ((given < -size) | (given >= size))).any():
         at, allowed = int(is_wrong.argmax()), f"each is from {-size} to {size - 1}"
         allowed = allowed if size else "each must be masked"
@@ -109,6 +111,7 @@ def checked_flag(value: object, name: str) -> bool:
 
 def checked_integer(value: Any, name: str) -> int:
     # torch lets a bool tensor pass for an index, as Python does a bool.
+    refuse_masked(value, name)
     if not _is_boolean(value):
         try:
             return operator.index(value)
@@ -157,10 +160,24 @@ def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) ->
         wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
         raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
     if not is_torch:
+        refuse_masked(values, name)
         return np.asarray(values.get() if is_cupy else values)
     with suppress(NotImplementedError):  # torch.func's wrappers show no storage
         check_storage(values, values.untyped_storage().nbytes(), name)
     return np.asarray(values.numpy(force=True))
+
+
+def unmasked(values: Any) -> Any:
+    return values.data if isinstance(values, np.ma.MaskedArray) else values
+
+
+def refuse_masked(values: Any, name: str) -> None:
+    """What lies under a NumPy mask is no index, and a conversion would pass it off as one."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):  # type: ignore[no-untyped-call]
+        raise ValueError(
+            f"{name} is a masked array, and its mask hides some entries; pass {name}.filled(n) "
+            "with pad_index=n to take, or give an IndexMap the mask"
+        )
 
 
 def _from_flags(flags: Sequence[Any], name: str) -> NDArray[np.bool_]:

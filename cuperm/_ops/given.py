@@ -213,6 +213,15 @@ class Take(ByIndices):
     def stacked(self, frame: Frame, count: int) -> ByIndices:
         return type(self)(frame.axis + 1, True, self.pad)
 
+    def as_meant(self, indices: Any) -> Any:
+        """A mask that hides only the pad says nothing new."""
+        if (
+            isinstance(indices, np.ma.MaskedArray)
+            and (indices.data[indices.mask] == self.pad).all()
+        ):
+            return indices.data
+        return indices
+
     def eager(self, library: Primitives, x: Any, indices: Any) -> Any:
         axis, shape = self.axis % x.ndim, self.result(x, indices)
         places = library.places(

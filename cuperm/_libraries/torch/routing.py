@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from cuperm._indices.checked import checked_integer
+from cuperm._indices.checked import checked_integer, refuse_masked
 from cuperm._launch.call import execute
 from cuperm._libraries.torch import checks, operators, proxies, tensors
 from cuperm._libraries.torch.examples import TorchExamples, itself, situation
@@ -78,6 +78,7 @@ def _apply_converted(op: ByIndices, x: Tensor, indices: Any, out: Tensor | None)
 def _as_tensor(indices: Any, name: str, x: Tensor) -> Tensor:
     """What `on_host` reads, in steps that Dynamo can trace."""
     if not isinstance(indices, _SEQUENCES):
+        refuse_masked(indices, name)
         checks.check_indices(tensor := torch.as_tensor(indices), x, name)
         return tensor
     if _has_arrays(indices):
