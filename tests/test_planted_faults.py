@@ -113,7 +113,12 @@ OFF_BY_ONE = [
     ("accumulate", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
     ("validate", CHECKED, "count - 1), shape.axes)", "count), shape.axes)"),
     ("gather", ASSERTED, "first + k * threads < length)", "first + k * threads <= length)"),
-    ("row_orders", ASSERTED_ROWS, "at.row * tile.length.value, shape", "at.row * (tile.length.value - 1), shape"),
+    (
+        "row_orders",
+        ASSERTED_ROWS,
+        "at.row * tile.length.value, shape",
+        "at.row * (tile.length.value - 1), shape",
+    ),
     ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
     ("passes", PASSES, "first + word < words", "first + word <= words"),
     ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
@@ -133,7 +138,7 @@ BARRIERS = [
     ("row_orders", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
     ("row_orders", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
     ("row_orders", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
-    ("row_orders", SCATTERED, "values[k];\n      }\n    }\n    __syncthreads();"),
+    ("row_orders", SCATTERED, "word);\n        }\n      }\n    }\n    __syncthreads();"),
     ("row_orders", ASSERTED_SCATTER, "tile.length.value);\n      __syncthreads();"),
     ("gather", ASSERTED, "seen.clear(length);\n  __syncthreads();"),
     ("build_exchange", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
@@ -152,8 +157,8 @@ BARRIERS = [
     ("passes", PASSES, "take_ticket(counters);\n  __syncthreads();"),
     ("passes", PASSES, "shape.chunks.value);\n    __syncthreads();"),
     ("passes", PASSES, "wait_for_copies();\n    __syncthreads();"),
-    ("passes", PASSES, "(i64)at * HAND);\n  }\n  __syncthreads();"),
-    ("passes", PASSES, "pack.word[k]);\n      }\n    }\n  }\n  __syncthreads();"),
+    ("passes", PASSES, "if (done == 0) __syncthreads();"),
+    ("passes", PASSES, "pack.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]

@@ -1,10 +1,15 @@
 """What tracers ask of every function: extents that depend on data, proxies, and ONNX."""
 
+import io
 import pickle
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim
 from torch.testing import assert_close
 
 from cuperm import Permutation, add, copy, fuse, permute, take, take_along_axis
@@ -22,8 +27,8 @@ class Calling(torch.nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, x):
-        return self.function(x)
+    def forward(self, x, *rest):
+        return self.function(x, *rest)
 
 
 class Cut(Calling):
@@ -136,3 +141,125 @@ def test_onnx_from_an_exported_program(function):
     assert reference.ReferenceEvaluator(model).run(None, {"x": x.numpy()})[0].tolist() == (
         theirs(x).tolist()
     )
+
+
+def exported_to_onnx(model, *inputs, **options):
+    reference = pytest.importorskip("onnx.reference")
+    program = torch.onnx.export(model, inputs, verbose=False, **options)
+    evaluator = reference.ReferenceEvaluator(program.model_proto)
+
+    def run(*inputs):
+        fed = zip(evaluator.input_names, inputs, strict=True)
+        return evaluator.run(None, {name: each.numpy() for name, each in fed})[0]
+
+    return program, run
+
+
+@pytest.mark.parametrize("function", ["compiled in", "map", "map adjoint", "map sums", "module"])
+@pytest.mark.parametrize("opset", [18, 21])
+def test_the_program_that_onnx_was_made_from_has_the_real_indices(function, opset):
+    ours, theirs = made(function, (3, 6), "cpu")
+    x = numbered(3, 6)
+    program, run = exported_to_onnx(
+        torch.export.export(Calling(ours).eval(), (x,)), verify=True, opset_version=opset
+    )
+    assert program.exported_program.module()(x).tolist() == run(x).tolist() == theirs(x).tolist()
+
+
+def test_another_threads_export_to_onnx_changes_no_call():
+    p, x, seen = Permutation([2, 0, 1]), torch.tensor([10.0, 20, 30]), []
+    program = torch.export.export(Calling(p), (x,)).module()
+    checked = torch.export.export(Calling(take), (x, torch.tensor([0]))).module()
+
+    def meanwhile():
+        seen.append(torch.onnx.is_in_onnx_export())
+        seen.extend(call(x).tolist() for call in (program, lambda x: torch.vmap(p)(x[None])[0]))
+        with pytest.raises(ValueError, match="is 3"):
+            checked(x, torch.tensor([3]))
+        seen.append("raised")
+
+    def waiting(x):
+        (thread := threading.Thread(target=meanwhile)).start()
+        thread.join()
+        return x + 1
+
+    pytest.importorskip("onnx")
+    torch.onnx.export(Calling(waiting).eval(), (x,), io.BytesIO(), dynamo=False)
+    assert seen == [True, [30, 10, 20], [30, 10, 20], "raised"]
+
+
+@pytest.mark.parametrize("is_program", [False, True])
+@pytest.mark.parametrize(
+    ("function", "wrong"),
+    [
+        (partial(take, axis=1, pad_index=7), [0, 3, 7]),
+        (partial(take, axis=1, check="assert"), [0, -4, 1]),
+        (partial(permute, axis=1, inverse=True), [0, 1, 1]),
+    ],
+)
+def test_onnx_fails_on_an_index_that_a_check_refuses(function, wrong, is_program):
+    model, inputs = Calling(function).eval(), (numbered(2, 3), torch.tensor([2, 0, 1]))
+    _, run = exported_to_onnx(torch.export.export(model, inputs) if is_program else model, *inputs)
+    assert run(*inputs).tolist() == model(*inputs).tolist()
+    with pytest.raises(IndexError):
+        run(inputs[0], torch.tensor(wrong))
+
+
+def test_onnx_fails_on_a_buffer_that_was_overwritten():
+    layer, x = Permute([2, 0, 1]).eval(), numbered(2, 3)
+    layer.indices[0] = 0
+    with pytest.raises(IndexError):
+        exported_to_onnx(layer, x)[1](x)
+
+
+@on_each_device
+@every_function
+def test_it_compiles_inside_a_users_backward_pass(device, function):
+    ours, theirs = made(function, (3, 6), device)
+
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return ours(x).reshape(3, 6)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ours(gradient).reshape(3, 6)
+
+    torch.compiler.reset()
+    x = numbered(3, 6, device=device).requires_grad_()
+    y = torch.compile(lambda x: Both.apply(x), fullgraph=True, backend="aot_eager")(x)
+    assert torch.autograd.grad(y, x, x.detach())[0].tolist() == theirs(x).reshape(3, 6).tolist()
+
+
+@on_each_device
+@pytest.mark.parametrize("way", ["compile", "export", "strict"])
+@pytest.mark.parametrize("view", [lambda b: b[:, :3], lambda b: b[:, ::2], lambda b: b[:, 1::2]])
+def test_a_strided_out_of_changing_shape(device, way, view):
+    p, counter = Permutation([2, 0, 1]), CompileCounterWithBackend("aot_eager")
+    model = Calling(lambda x, b: p(x, out=view(b)))
+    torch.compiler.reset()
+    if way == "compile":
+        traced = torch.compile(model, fullgraph=True, backend=counter)
+    else:
+        inputs, rows = (numbered(4, 3, device=device), numbered(4, 6, device=device)), Dim("rows")
+        sizes = torch.export.ShapesCollection()
+        sizes[inputs[0]] = sizes[inputs[1]] = {0: rows}
+        traced = torch.export.export(model, inputs, dynamic_shapes=sizes, strict=way == "strict")
+        traced = traced.module()
+    for n in (4, 5, 9, 2):
+        x, b = numbered(n, 3, device=device), torch.zeros(n, 6, device=device)
+        traced(x, b)
+        assert (view(b).tolist(), b.sum()) == (x[:, [2, 0, 1]].tolist(), x.sum())
+    assert counter.frame_count <= 2
+
+
+def test_a_graph_for_a_strided_out_refuses_one_that_overlaps_itself():
+    p = Permutation([2, 0, 1])
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, out: p(x, out=out), dynamic=True, backend="aot_eager")
+    for rows, strides in ((4, (5, 1)), (6, (1, 7)), (2, (3, 2))):
+        out = torch.zeros(99).as_strided((rows, 3), strides)
+        assert compiled(x := numbered(rows, 3), out).tolist() == x[:, [2, 0, 1]].tolist()
+    with pytest.raises(Exception, match="overlaps itself"):
+        compiled(numbered(4, 3), torch.zeros(99).as_strided((4, 3), (2, 1)))

@@ -48,7 +48,9 @@ class Chain:
         self.shapes, self.size = shapes, prod(shapes[0])  # the input's and the result's
         self.factors, self.forward = factors, forward
         self.backward: Route | None = None  # until a gradient is required
-        self.key = f"chain:{next(_numbers)}"  # by which a compiled backward pass names it
+        # By which a compiled backward pass names it. Such a graph may be cached on disk, and all
+        # that it knows of a chain are the shapes.
+        self.key = f"chain:{next(_numbers)}:{shapes}"
         chains[self.key] = self
 
     @cached_property

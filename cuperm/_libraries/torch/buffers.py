@@ -1,6 +1,5 @@
 """A module's buffer of indices, as checkpoints and loaders leave it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from cuperm._dynamo import run_while_tracing
 from cuperm._indices.checked import checked_indices, from_floats, has_values
 from cuperm._libraries.torch.internals import PLAIN_TYPES, has_storage
 from cuperm._libraries.torch.sharding import is_dtensor
+from cuperm._libraries.torch.threads import in_new_thread
 
 UNFILLED = 2**62  # what it holds until its order is known
 
@@ -49,8 +49,8 @@ def holds_an_order(buffer: Any) -> bool | None:
         )
     if not buffer.is_cpu:
         torch.accelerator.synchronize(buffer.device)
-    with ThreadPoolExecutor(1) as unwatched:  # tracers, modes and transforms keep to their thread
-        error = unwatched.submit(checked_indices, buffer).exception()
-    if error and not isinstance(error, ValueError):
-        raise error
-    return not error
+    try:
+        in_new_thread(lambda: checked_indices(buffer))  # which no tracer records
+    except ValueError:
+        return False
+    return True

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cuperm import _layout
 from cuperm._libraries.torch import internals, primitives
@@ -35,7 +36,9 @@ def check_tensor(x: object, name: str) -> None:
 
 
 def is_dense(x: Tensor) -> bool:
-    return x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+    # Dynamo may not ask for the layout in a backward pass. An operator's fake kernel asks again.
+    is_strided = is_dynamo_compiling() or x.layout == torch.strided
+    return is_strided and not (x.is_nested or x.is_quantized)
 
 
 def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices") -> None:
@@ -53,13 +56,12 @@ def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
     size = x.shape[op.axis]
     positions = primitives.places(indices, size, None)
     if not op.permutes:
-        is_pad = False if op.pad is None else indices.long() == op.pad
-        return ((positions >= 0) | is_pad).all()
+        if op.pad is None or (op.pad < 0 and not indices.is_signed()):
+            return (positions >= 0).all()
+        return ((positions >= 0) | (indices.long() == op.pad)).all()
     axis = op.axis if indices.ndim > 1 else 0
     # Each position is named by a right index only if no index is wrong, or repeats.
-    named = positions.new_zeros(positions.shape).scatter(
-        axis, positions.clamp(min=0), (positions >= 0).long()
-    )
+    named = (positions * 0).scatter(axis, positions.clamp(min=0), (positions >= 0).long())
     return (named > 0).all()
 
 

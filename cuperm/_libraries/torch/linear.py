@@ -106,7 +106,7 @@ def linear_operator(
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
         if onnx.is_exporting():
             op, operand, _ = parsed(rest)
-            return in_torch(op, x, operand, onnx.LatePrimitives())
+            return in_torch(op, x, onnx.guarded(op, x, operand), onnx.LatePrimitives())
         modes = internals.grad_modes()
         terms = (x, rest[0]) if kind.operand == "addend" else (x,)
         if not any(map(internals.may_need_derivative, terms)):

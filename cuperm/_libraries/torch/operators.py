@@ -4,6 +4,8 @@ They go through the operators of torch.ops.cuperm, since a direct launch would b
 Exported programs store those operators' schemas. Dynamo traces this file.
 """
 
+from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from cuperm._libraries.torch.linear import call_operator, in_torch, linear_opera
 from cuperm._libraries.torch.sharding import is_dtensor, on_shards
 from cuperm._ops import rules
 from cuperm._ops.chains import ByChain, chains
+from cuperm._ops.extents import is_known
 from cuperm._ops.finishes import Add
 from cuperm._ops.given import (
     AssertedTake,
@@ -66,8 +69,9 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
     refuse_gradient(x, operand, out)
     if not is_dynamo_compiling():
         checks.check_storage(out, "out")
-    if not out.is_contiguous():
-        _check_layout(tuple([int(n) for n in out.shape]), tuple([int(s) for s in out.stride()]))
+    if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
+        # From here on, a graph serves one shape.
+        _check_layout(tuple([index(n) for n in out.shape]), tuple([index(s) for s in out.stride()]))
     return out.copy_(_fresh(op, x, operand))
 
 
@@ -88,9 +92,10 @@ def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
     if isinstance(op, ByChain) and is_dynamo_compiling():
         _keep_chain(op.chain.key)
         return call_operator(op, x, None, op.chain.key)
-    is_onnx = not is_dynamo_compiling() and onnx.is_exporting()
-    if is_onnx or isinstance(op, ByChain):  # whose backward pass alone can be watched
+    if isinstance(op, ByChain):  # whose backward pass alone can be watched
         return in_torch(op, x, operand)
+    if not is_dynamo_compiling() and onnx.is_exporting():
+        return in_torch(op, x, onnx.guarded(op, x, operand))
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
 
 
@@ -132,6 +137,19 @@ def _prepare(key: str, spelled_out: bool) -> bool:
 @run_while_tracing
 def _keep_chain(key: str) -> bool:
     _compiled.add(chains[key])
+    return True
+
+
+def _is_nested(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each axis steps over all the faster ones, in terms that leave sizes symbolic."""
+    axes = [(n, stride) for n, stride in zip(shape, strides, strict=True) if not is_known(n <= 1)]
+    for at, (_, stride) in enumerate(axes):
+        reach = 0
+        for n, other in axes[:at] + axes[at + 1 :]:
+            if not is_known(other > stride):
+                reach += (n - 1) * other
+        if not is_known(stride > reach):
+            return False
     return True
 
 

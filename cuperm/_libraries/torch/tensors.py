@@ -3,7 +3,6 @@
 Nothing here knows of gradients or tracers.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from cuperm._launch.protocols import IRREGULAR, Device, Library
 from cuperm._layout import Layout
 from cuperm._libraries.torch import checks, internals, primitives
 from cuperm._libraries.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
+from cuperm._libraries.torch.threads import in_new_thread
 from cuperm._ops import rules
 from cuperm._ops.given import ByBuffer, ByIndices
 from cuperm._ops.op import Op
@@ -98,9 +98,12 @@ class TorchLibrary(Library):
         if lasting and internals.may_be_warming_up_graph():
             # That warm-up gives this thread the graph's own pool, where nothing may outlive it.
             stream = torch.cuda.current_stream(index)
-            with ThreadPoolExecutor(1) as other_thread:
-                other_thread.submit(torch.cuda.set_stream, stream).result()
-                return other_thread.submit(self.allocate, nbytes, index).result()
+
+            def elsewhere() -> tuple[Tensor, int]:
+                torch.cuda.set_stream(stream)
+                return self.allocate(nbytes, index)
+
+            return in_new_thread(elsewhere)
         memory = self.allocator(index)((nbytes,), (1,), torch.uint8)
         return memory, memory.data_ptr()
 
