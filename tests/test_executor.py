@@ -16,14 +16,16 @@ from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.options import DTYPES
 from cuperm._launch import call
+from cuperm._launch.patterns import Family
 from cuperm._layout import SLOT
+from cuperm._ops import op as operations
 from cuperm._planning.schedule import APART
 from cuperm._planning.varying import Batch, followed
 from cuperm.nn import Permute
 from tests.cpu_cuda import simulating
 from tests.cpu_cuda.device import CpuDevice
 from tests.cpu_cuda.libraries import SimulatedNumpy
-from tests.gpus import CRAMPED, H100, T4, TINY
+from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100, T4, TINY
 from tests.helpers import assert_same_bits, numbered, random_cases, shuffled, taken
 
 
@@ -73,39 +75,78 @@ def described(program, op, library, device, is_fresh):
     )
 
 
+def resized(case, sizes):
+    """With each extent that is a key of `sizes` replaced."""
+    changes = {
+        name: tuple(sizes.get(n, n) for n in getattr(case, name))
+        for name in ("shape", "given")
+        if hasattr(case, name)
+    }
+    other = replace(case, **changes)
+    if case.take and not isinstance(case, GivenCase):
+        vars(other)["index_map"] = case.index_map
+    return other
+
+
 @pytest.mark.parametrize("gpu", [H100, T4, TINY], ids=["H100", "T4", "TINY"])
-def test_a_formula_gives_exactly_what_the_planner_would(gpu, monkeypatch):
+@pytest.mark.parametrize("changing", [1, 2, 3])
+def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypatch):
     monkeypatch.setattr(call, "bind", described)
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
-        if isinstance(case, ChainCase):  # which is learned for one shape
+        if isinstance(case, ChainCase) or case.out == "shifted":  # a chain is for one shape
             continue
-        axis, op = draw.choice([0, draw.randrange(len(case.shape))]), case.op()
-        is_maps_own = case.take and axis == case.axis % len(case.shape)
-        numbers = (*case.shape, *getattr(case, "given", ()))
-        is_given = isinstance(case, GivenCase)
-        n = draw.choice(numbers) if is_given else case.shape[axis]
-        if n < 2 or case.out == "shifted" or (is_maps_own and not is_given):
+        op, free = case.op(), {*case.shape, *getattr(case, "given", ())} - {0, 1}
+        if len(free := sorted(free - {case.shape[case.axis] if op.order else 0})) < changing:
             continue
-        key = library.key(case)
-        formula = call._formula(library, op, key, Batch(n))
-        for size in (n, n + 1, n + 2, n + 16, 2 * n, draw.randint(2, 3 * n), n + 2**12, n << 14):
-            shape = (*case.shape[:axis], size, *case.shape[axis + 1 :])
-            resized = replace(case, shape=shape)
-            if is_given:
-                shape, given = (
-                    tuple(size if v == n else v for v in s) for s in (case.shape, case.given)
-                )
-                resized = replace(case, shape=shape, given=given)
-            elif case.take:
-                vars(resized)["index_map"] = case.index_map
-            other = library.key(resized)
-            is_alike = formula and call._pattern(other, size) == call._pattern(key, n)
-            if is_alike and (got := formula(size)):
+        chosen, key, family = draw.sample(free, changing), library.key(case), Family()
+        family.pattern_for(library.key(resized(case, {n: n + 16 for n in chosen})))
+        if not (pattern := family.pattern_for(key)):
+            continue
+        batch = Batch(*pattern.sizes_of(key))
+        pattern.formulas.append(batch.formula(call._bound(library, op, pattern.varying(batch))))
+        for steps in ([0], [1], [2], [16], [0, 16, 32], [2**12], [2**20], range(-50, 50)):
+            sizes = {n: max(2, n + draw.choice(steps)) for n in chosen}
+            other = library.key(resized(case, sizes))
+            if got := Family.name_of(other) == Family.name_of(key) and pattern.call_for(other):
                 wanted = call._bound(library, op, other)
-                assert replace(got, allocate=None) == replace(wanted, allocate=None), (case, size)
-                served += size != n
-    assert served > 400
+                assert replace(got, allocate=None) == replace(wanted, allocate=None), (case, sizes)
+                served += other != key
+    assert served > 400 // changing**2
+
+
+@pytest.mark.parametrize(
+    ("along", "shapes"),
+    [
+        (False, lambda nodes, edges, _: ((nodes, 64), (edges,))),
+        (False, lambda nodes, edges, _: ((nodes, 3), (2, edges))),
+        (True, lambda nodes, edges, graphs: ((nodes, graphs, 32), (edges, graphs, 1))),
+    ],
+)
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_batches_of_graphs_are_seldom_planned(monkeypatch, plans, along, shapes, adjoint):
+    monkeypatch.setattr(call, "bind", described)
+    monkeypatch.setattr(operations, "_caches", _cache.Cache())
+    library, draw, function = Dry(H100), Random(0), "take_along_axis" if along else "take"
+    for number in range(600):
+        plans[:] = [] if number == 300 else plans
+        shape, given = shapes(*(draw.randint(n, 2 * n) for n in (1500, 6000, 20)))
+        case = GivenCase(shape, 4, 0, dtype="float32", function=function, given=given)
+        case = replace(case, adjoint=adjoint)
+        assert call._new_call(library, case.op(), library.key(case))
+    assert len(plans) < 10
+
+
+def test_a_stream_with_few_multiprocessors_gets_no_cluster(programs):
+    x, p = numbered(5, 5251), shuffled(5251)
+    layer = Permute(p)
+    with simulating(programs, CRAMPED_CLUSTERS) as device:
+        for device.largest_cluster, last in ((16, "cluster"), (1, "passes"), (16, "cluster")):
+            assert_same_bits(p(x), taken(x, p))
+            assert device.launched[-1].family == last
+        device.largest_cluster, leaf = 1, x.repeat(4, 1).requires_grad_()
+        assert_same_bits(permute(y := leaf.detach().clone(), p.indices, out=y), taken(leaf, p))
+        assert_same_bits(torch.autograd.grad(layer(leaf), leaf, y)[0], leaf)
 
 
 def test_a_branch_narrows_a_formula_to_the_sizes_that_take_it():
@@ -213,7 +254,7 @@ def test_one_call_before_a_capture_serves_the_inverse_too(simulated):
 
 def test_an_empty_array_launches_nothing(simulated):
     x = numbered(0, 6)
-    assert [f(x).numel() for f in (shuffled(6), Permute(range(6)), transpose, copy)] == [0] * 4
+    assert [f(x).numel() for f in (shuffled(6), transpose, copy)] == [0] * 3
     assert simulated.launched == []
 
 

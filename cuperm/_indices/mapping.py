@@ -19,12 +19,6 @@ class Mapping(NamedTuple):
     levels: tuple[int, ...] = ()  # of the adjoint's partial sums: how many each has
     is_in_runs: bool = False  # few repeat, and most are one past the one before
 
-    @classmethod
-    def unknown(cls, size: int, length: int) -> "Mapping":
-        """What must be assumed of indices that are given on the device."""
-        read = tuple(min(length, (size + (2**k - 1)) // 2**k) for k in range(7))
-        return cls(fills=True, repeats=True, used=read[0], read=read, is_local=False)
-
     def inverted(self, size: int) -> "Mapping":
         """Of the adjoint, which is a map too if nothing repeats. It reads all of its input."""
         return self._replace(fills=self.used < size, read=())

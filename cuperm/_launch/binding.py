@@ -20,11 +20,17 @@ class RefusedError(Exception):
     """The device found a fault in the indices. An `out` has not been written."""
 
 
+class NoClusterError(Exception):
+    """The stream has too few SMs for the program's clusters. Nothing has been written."""
+
+
 def bind(
     program: Program, op: Op, library: Library, device: Device, is_fresh: bool
 ) -> tuple[Run, Any]:
     """What runs the program, and apart from that its sizes, which may follow the batch size."""
     run, sizes = _launching(program, op, library, device)
+    if (blocks := max((each.plan.cluster for each in program.launches), default=1)) > 1:
+        run = _if_clusters_fit(run, device, blocks)
     if not program.check:
         return run, sizes
     check, check_sizes = _launching(program.check, op, library, device)
@@ -41,11 +47,22 @@ def bind(
         # Wrong indices can spoil only the result, so a fresh one is started before the wait.
         if not is_fresh and verdict.is_set():
             raise RefusedError
-        run(sizes[1], stream, x, y, indices, kept)
-        if is_fresh and verdict.is_set():
-            raise RefusedError
+        try:
+            run(sizes[1], stream, x, y, indices, kept)
+        finally:  # so that the word is used again
+            if is_fresh and verdict.is_set():
+                raise RefusedError
 
     return run_checked, (check_sizes, sizes)
+
+
+def _if_clusters_fit(run: Run, device: Device, blocks: int) -> Run:
+    def run_if_they_fit(sizes: Any, stream: int, x: int, y: int, operand: int, kept: int) -> None:
+        if not device.runs_clusters(blocks, stream):
+            raise NoClusterError
+        run(sizes, stream, x, y, operand, kept)
+
+    return run_if_they_fit
 
 
 def _launching(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:

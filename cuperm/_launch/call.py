@@ -1,15 +1,16 @@
 """The one way from an operation and its arrays to launches.
 
-A call that has been seen is looked up. One that differs from earlier ones only in its batch size
-gets its sizes from a formula. Any other is planned.
+A call that has been seen is looked up. One that differs from earlier ones only in a few sizes,
+such as its batch's, gets its launches from a formula. Any other is planned.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from cuperm._launch import source
-from cuperm._launch.binding import RefusedError, Run, bind
+from cuperm._launch.binding import NoClusterError, RefusedError, Run, bind
+from cuperm._launch.patterns import MAX_FORMULAS, Family, Key
 from cuperm._launch.protocols import Library, Signature
 from cuperm._layout import SLOT, Layout, dense_strides
 from cuperm._ops import rules
@@ -17,11 +18,6 @@ from cuperm._ops.op import Dtypes, Op
 from cuperm._piece import Piece
 from cuperm._planning.schedule import APART, schedule
 from cuperm._planning.varying import Batch
-
-MAX_FORMULAS = 64  # for one pattern, since they are tried in turn
-
-# The Signature of x and then of any operand; with out, its own and how near to those it lies
-Key = tuple[Any, ...]
 
 _IN_PLACE = 0, None
 
@@ -61,13 +57,13 @@ def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
     call = op.caches[0].get(key) or _new_call(library, op, key)
     if not call or call.x_reach > x_room or call.operand_reach > z_room or call.out_reach > y_room:
         return library.irregular(op, x, operand, out)
+    kept_at = z_at
     if (y := out) is None:
         y = call.allocate(*call.result)
         y_at = library.address(y)
         if call.kept:
             kept_at = library.address(kept := call.allocate(*call.kept))
-            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
-            return y, kept
+            y = y, kept
     else:
         # Arrays that lie apart share one call; arrays that lie near have one for each distance.
         x_low, x_high, z_low, z_high = call.bounds
@@ -77,11 +73,16 @@ def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
             key = *key[:-1], (past_x, past_z)
             call = op.caches[0].get(key) or _new_call(library, op, key)
     try:
-        call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, z_at)
+        try:
+            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
+        except NoClusterError:
+            calls, name = op.caches[0], ("without clusters", key)
+            call = calls.get(name) or calls.add(name, _bound(library, op, key, may_cluster=False))
+            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
         return y
     except RefusedError:
         pass
-    op.through_host(x, operand)  # which raises, unless the verdict was an interrupted call's
+    op.through_host(x, operand)  # which raises, unless the indices have changed meanwhile
     return execute(library, op.unchecked, x, operand, y)
 
 
@@ -91,88 +92,35 @@ def explain(library: Library, op: Op, x: Any) -> str:
     return source.explain(schedule(piece, library.device(device).gpu), op.applied)
 
 
-class _Alike(NamedTuple):
-    """The calls with one pattern."""
-
-    field: int  # of a key, and
-    axis: int  # of that shape, where the batch size stands
-    key_for: Callable[[int], Key]
-    formulas: list[Any]
-
-    def call_for(self, n: int) -> Any:
-        for formula in self.formulas:
-            if call := formula(n):
-                return call
-        return None
-
-
 def _new_call(library: Library, op: Op, key: Key) -> Any:
     """None if an array is not regular."""
-    calls, patterns = op.caches
-    # Guessing the pattern is quicker than working it out.
-    if (alike := patterns.latest) and alike.axis < len(shape := key[alike.field]):
-        n = shape[alike.axis]
-        if alike.key_for(n) == key and (call := alike.call_for(n)):
-            return calls.add(key, call)
-    fields = (0, 5, 10) if op.shape is not None else (0, 5) if op.operand == "indices" else (0,)
-    sizes = {n: (at, axis) for at in fields for axis, n in enumerate(key[at]) if n > 1}
-    for n in sizes:
-        if (alike := patterns.get(_pattern(key, n))) and (call := alike.call_for(n)):
-            patterns.latest = alike
+    calls, families = op.caches
+    if families.latest and (call := families.latest.call_for(key)):
+        return calls.add(key, call)
+    family = families.get(name := Family.name_of(key))
+    for pattern in family.patterns if family else ():
+        if call := pattern.call_for(key):
+            families.latest = pattern
             return calls.add(key, call)
     x, operand, out = _signatures(op, key)
     if any(each.dtype is None for each in (x, operand, out) if each):
         return None
     if operand and op.operand == "indices" and not rules.are_indices_for(x, operand):
         return None
-    unseen = []
-    for n, place in sizes.items():
-        if (pattern := _pattern(key, n)) not in patterns:  # a second size shows which is the batch
-            unseen.append(pattern)
-            continue
-        alike = patterns.get(pattern)
-        is_wanted = len(alike.formulas if alike else ()) < MAX_FORMULAS
-        if is_wanted and (formula := _formula(library, op, key, Batch(n))):
-            if not alike:
-                batch = Batch(n)
-                alike = patterns[pattern] = _Alike(*place, batch.formula(_varying(key, batch)), [])
-            alike.formulas.append(formula)
-            return calls.add(key, formula(n))
-    call = _bound(library, op, key)
-    for pattern in unseen:
-        patterns.add(pattern, None)
-    return calls.add(key, call)
+    pattern = (family or families.add(name, Family())).pattern_for(key)
+    sizes = pattern and pattern.sizes_of(key)
+    if not sizes or min(sizes) < 2 or len(pattern.formulas) >= MAX_FORMULAS:
+        return calls.add(key, _bound(library, op, key))
+    batch = Batch(*sizes)
+    pattern.formulas.append(formula := batch.formula(_bound(library, op, pattern.varying(batch))))
+    return calls.add(key, formula(*sizes))
 
 
-def _pattern(key: Key, n: int) -> Key:
-    """The key, with each extent or stride that is k times n written as (k,).
-
-    Keys with one pattern differ only in n, so a formula for one is a formula for all.
-    """
-    numbers = [v if v % n else (v // n,) for v in (*key[0], *key[1])]
-    return *numbers, *key[2:5], _pattern(key[5:], n) if len(key) > 6 else key[5:]
-
-
-def _varying(key: Key, batch: Batch) -> Key:
-    n, varying = batch.size, list(key)
-    for at in range(0, len(key) - 1, 5):
-        for field in (at, at + 1):
-            varying[field] = tuple(v if v % n else batch.times(v // n) for v in key[field])
-    return tuple(varying)
-
-
-def _formula(library: Library, op: Op, key: Key, batch: Batch) -> Any:
-    """From a batch size to the call with this key's pattern, where the same plan holds."""
-    _lowered(library, op, varying := _varying(key, batch))
-    if batch.least == batch.most:  # it is the length of fixed indices, too
-        return None
-    return batch.formula(_bound(library, op, varying))
-
-
-def _bound(library: Library, op: Op, key: Key) -> Call:
+def _bound(library: Library, op: Op, key: Key, may_cluster: bool = True) -> Call:
     (x, operand, out), (piece, shape) = _signatures(op, key), _lowered(library, op, key)
     device = library.device(x.device)
-    program = schedule(piece, device.gpu, key[-1] if out else APART)
+    gpu = device.gpu if may_cluster else replace(device.gpu, clusters=lambda blocks: 0)
+    program = schedule(piece, gpu, key[-1] if out else APART)
     run, sizes = bind(program, op, library, device, is_fresh=not out)
     spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
     (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans

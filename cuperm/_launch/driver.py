@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -45,7 +46,10 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.launcher = cache(self._launcher)
-        self._threads = threading.local()
+        self._probe = cache(
+            lambda blocks: self._load(source.Kernel("probe", "probe", cluster=blocks))
+        )
+        self.spare_verdicts: deque[_Verdict] = deque()  # kept, since freeing one waits for the GPU
         self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
         multiprocessors = self._attribute(runtime.cudaDevAttrMultiProcessorCount)
         transfers = 2000 * self._attribute(runtime.cudaDevAttrMemoryClockRate)  # from kHz
@@ -67,8 +71,10 @@ class CudaDevice:
         if not self._attribute(_CLUSTER_LAUNCH):
             return 0
         with self.current():
-            probe = self._load(source.Kernel("probe", "probe", cluster=blocks))
-            return libcuda.resident_clusters(probe.ptr, blocks, self._shared_bytes)
+            return libcuda.resident_clusters(self._probe(blocks).ptr, blocks, self._shared_bytes)
+
+    def runs_clusters(self, blocks: int, stream: int) -> bool:
+        return not libcuda.is_green(stream)
 
     def _load(self, kernel: source.Kernel) -> Any:
         with installation.explained():
@@ -143,9 +149,10 @@ class CudaDevice:
         return _Marker(self)
 
     def verdict(self) -> "_Verdict":
-        verdict = vars(self._threads).get("verdict") or _Verdict(self)
-        self._threads.verdict, verdict.word.value = verdict, 0
-        return verdict
+        try:
+            return self.spare_verdicts.pop()
+        except IndexError:
+            return _Verdict(self)
 
 
 device = cache(CudaDevice)
@@ -171,13 +178,16 @@ class _Verdict(_Marker):
         with device.current():
             self._memory = cupy.cuda.PinnedMemory(4, runtime.hostAllocPortable)
         self.address: int = self._memory.ptr
-        self.word = ctypes.c_uint32.from_address(self.address)
+        self._word = ctypes.c_uint32.from_address(self.address)
+        self._word.value = 0
 
     mark = _Marker.place
 
     def is_set(self) -> bool:
         runtime.eventSynchronize(self._event.ptr)
-        return bool(self.word.value)
+        is_set, self._word.value = bool(self._word.value), 0
+        self._device.spare_verdicts.append(self)
+        return is_set
 
 
 def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:

@@ -27,13 +27,23 @@ def version() -> tuple[int, int] | None:
     return (number.value // 1000, number.value % 1000 // 10) if number.value else None
 
 
-def resident_clusters(kernel: int, blocks: int, shared_bytes: int) -> int:
+def is_green(stream: int) -> bool:
+    """Whether it belongs to a green context. The default stream is the current context's."""
+    if (ask := getattr(load(), "cuStreamGetGreenCtx", None)) is None:  # before CUDA 12.4
+        return False
+    context = ctypes.c_void_p()
+    return not ask(ctypes.c_void_p(stream), ctypes.byref(context)) and bool(context)
+
+
+def resident_clusters(kernel: int, blocks: int, shared_bytes: int, stream: int = 0) -> int:
     """How many clusters of this kernel run at once on the current device; 0 if it refuses them."""
     attribute = ctypes.create_string_buffer(
         struct.pack("I4x3I52x", _CLUSTER_DIMENSION, blocks, 1, 1)
     )
     geometry = (blocks, 1, 1, 32, 1, 1, shared_bytes)
-    config = struct.pack("7IPPI4x", *geometry, 0, ctypes.addressof(attribute), 1)  # CUlaunchConfig
+    config = struct.pack(
+        "7IPPI4x", *geometry, stream, ctypes.addressof(attribute), 1
+    )  # CUlaunchConfig
     count = ctypes.c_int()
     ask = load().cuOccupancyMaxActiveClusters
     return 0 if ask(ctypes.byref(count), ctypes.c_void_p(kernel), config) else count.value

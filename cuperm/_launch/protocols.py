@@ -39,7 +39,7 @@ class Verdict(Protocol):
         """The kernel is on this stream."""
 
     def is_set(self) -> bool:
-        """Waits for the kernel, and for nothing after it."""
+        """Waits for the kernel, and for nothing after it. The word then serves another call."""
 
 
 class Device(Protocol):
@@ -58,13 +58,16 @@ class Device(Protocol):
     def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
         """Copies to new memory, outside the graph: its owner and address."""
 
+    def runs_clusters(self, blocks: int, stream: int) -> bool:
+        """The stream of a green context has only some of the SMs that `gpu` describes."""
+
     def is_capturing(self, stream: int) -> bool: ...
 
     def marker(self) -> Any:
         """A point in a stream's work, with `place(stream)` and `is_passed()`."""
 
     def verdict(self) -> Verdict:
-        """This thread's own, cleared."""
+        """One that no other call is using, cleared."""
 
 
 class Library(Protocol):

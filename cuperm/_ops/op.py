@@ -40,7 +40,7 @@ class Primitives(Protocol):
 
 
 class Formulas(Cache):
-    """By pattern. `latest` is the executor's note of the one that served last."""
+    """By family of calls. `latest` is the executor's note of the pattern that served last."""
 
     latest: Any = None
 

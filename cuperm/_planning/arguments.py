@@ -17,7 +17,7 @@ NARROW_LIMIT = 2**31 - 2**16
 
 def integer_bits(count: int, *spans: tuple[int, int]) -> int:
     """The width of a kernel's Int."""
-    return 32 if max(count, *(end - begin for begin, end in spans)) < NARROW_LIMIT else 64
+    return 32 if all(n < NARROW_LIMIT for n in (count, *(b - a for a, b in spans))) else 64
 
 
 def packed(bits: int, fields: Iterable[int]) -> bytes:

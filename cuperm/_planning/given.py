@@ -6,7 +6,6 @@ through a table that an earlier launch makes.
 
 from dataclasses import replace
 
-from cuperm._indices.mapping import Mapping
 from cuperm._layout import SECTOR, Layout
 from cuperm._piece import Piece
 from cuperm._planning import maps
@@ -22,7 +21,7 @@ from cuperm._planning.families import (
 )
 from cuperm._planning.families.reading import Reading
 from cuperm._planning.hardware import MAX_THREADS, Gpu
-from cuperm._planning.problem import Problem, simplify
+from cuperm._planning.problem import Problem, simplify, unknown_mapping
 from cuperm._planning.program import (
     KEPT,
     OPERAND,
@@ -34,6 +33,7 @@ from cuperm._planning.program import (
     Y,
     index_type,
 )
+from cuperm._planning.varying import greatest
 from cuperm._planning.writer import Writer
 
 # In rows of up to so many words, and with under so many for each SM, the direct gather has finished
@@ -113,7 +113,7 @@ class GivenWriter(Writer):
                     )
                     for a in (y, indices)
                 )
-        mapping = None if self.given.permutes else Mapping.unknown(self.size, y.shape[axis])
+        mapping = None if self.given.permutes else unknown_mapping(self.size, y.shape[axis])
         rows = indices.with_axis(axis, 1, 0)
         problem = simplify(x, y, axis, None, mapping, rows if any(rows.strides) else None)
         return problem, Reading.of(self.given, indices.strides[axis], self.size)
@@ -135,7 +135,7 @@ class GivenWriter(Writer):
     def _with_table(self, problem: Problem) -> Plan | None:
         """The plan that fixed indices would get, if it is worth a table at each call."""
         gpu, rows, length = self.gpu, problem.rows, problem.permuted.extent
-        if max(length, self.size) >= 2**31 or is_small(problem, gpu):
+        if greatest(length, self.size) >= 2**31 or is_small(problem, gpu):
             return None
         words = problem.row_bytes // problem.word
         least = next((n for most, n in DIRECT_WORDS.items() if words <= most), 0)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from cuperm._indices.mapping import LONGEST_LIST, Mapping
+from cuperm._indices.mapping import LONGEST_LIST
 from cuperm._layout import SLOT, Layout
 from cuperm._piece import Piece
 from cuperm._planning import arguments
@@ -12,7 +12,7 @@ from cuperm._planning.families import accumulate, accumulate_taken
 from cuperm._planning.families.reading import Reading
 from cuperm._planning.families.sort import Sorting
 from cuperm._planning.hardware import Gpu, round_up
-from cuperm._planning.problem import Axis, Problem, merged, simplify
+from cuperm._planning.problem import Axis, Problem, merged, simplify, unknown_mapping
 from cuperm._planning.program import OPERAND, Launch, Program, Ref, X
 from cuperm._planning.writer import Writer
 
@@ -46,7 +46,7 @@ class SumWriter(Writer):
             numbers[a] = prod(x.shape[inner] for inner in grouped[:position])
         groups = Layout(y.shape, tuple(numbers), 1, 0) if grouped else None
         problem = simplify(
-            terms, y, axis, self.finish, Mapping.unknown(sorting.places, size), groups
+            terms, y, axis, self.finish, unknown_mapping(sorting.places, size), groups
         )
         self._add(problem, sorting, source, at)
 

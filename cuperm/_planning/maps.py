@@ -15,6 +15,7 @@ from cuperm._planning.families import (
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan
+from cuperm._planning.varying import greatest
 
 LOCAL_BYTES = 49152  # in longer rows, L1 serves neighbouring indices better than staging does
 
@@ -24,7 +25,7 @@ def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
         return gather.plan(problem, gpu, "there are too few rows for staging to pay")
     if has_plain_table and (tiled := _tiled(problem, gpu)):
         return tiled
-    is_long = max(problem.row_bytes, problem.x_row_bytes) > LOCAL_BYTES
+    is_long = greatest(problem.row_bytes, problem.x_row_bytes) > LOCAL_BYTES
     stages = has_plain_table and _reads_most(problem) and not (is_long and _is_local(problem))
     staged = rows.plan(problem, gpu) if stages else None
     if slices.suits(problem, can_stage=staged is not None):

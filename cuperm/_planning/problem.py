@@ -8,7 +8,8 @@ from math import prod
 from cuperm._indices.mapping import Mapping
 from cuperm._layout import SLOT, Layout
 from cuperm._piece import Finish
-from cuperm._planning.hardware import gcd
+from cuperm._planning.hardware import ceil_div, gcd
+from cuperm._planning.varying import least
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,12 @@ def simplify(
         x_extent=x_extent,
         mapping=mapping,
     )
+
+
+def unknown_mapping(size: int, length: int) -> Mapping:
+    """What must be assumed of indices that are given on the device."""
+    read = tuple(least(length, ceil_div(size, 2**k)) for k in range(7))
+    return Mapping(fills=True, repeats=True, used=read[0], read=read, is_local=False)
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:

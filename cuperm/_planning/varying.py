@@ -1,39 +1,65 @@
-"""An integer that follows the batch size, so that one run of the planner serves many sizes.
+"""Integers that follow a call's changing sizes, so that one run of the planner serves many calls.
 
-The planner computes with it as with any int. Arithmetic is noted as a formula, and each branch
-taken narrows the sizes that the result holds for. It is no subclass of int: whatever needs the
-bare number narrows them to those that give this number, so nothing is assumed unnoticed.
+The planner computes with them as with any int. Arithmetic is noted as a formula, and each branch
+taken narrows the sizes that the result holds for. They are no subclass of int: whatever needs the
+bare number narrows the sizes to those that give this number, so nothing is assumed unnoticed.
 """
 
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import total_ordering
+from math import inf
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_TEMPORARY = re.compile(r"\bt\d+")
+
 
 class Batch:
-    """A batch size, and the others that would have taken the same branches so far."""
+    """The sizes that change, and the others that would have taken the same branches so far."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.least, self.most = size, 2, 2**63
+    def __init__(self, *sizes: int) -> None:
+        self.sizes, self.least, self.most = sizes, [2] * len(sizes), [2**63] * len(sizes)
         self.conditions: dict[str, None] = {}  # besides those bounds, as an ordered set
         self._names: dict[str, object] = {}
+        self._temporaries: dict[str, str] = {}  # the name of each expression that is not linear
 
-    def times(self, slope: int, base: int = 0) -> Any:
-        text = "n" if slope == 1 else f"{slope} * n"
+    def times(self, slope: int, base: int = 0, which: int = 0) -> Any:
+        """A linear function of one of the sizes."""
+        text = f"n{which}" if slope == 1 else f"{slope} * n{which}"
         text = f"({text} + {base})" if base else f"({text})"
-        return Varying(self, slope * self.size + base, text, slope) if slope else base
+        value = slope * self.sizes[which] + base
+        floor = 2 * slope + base if slope > 0 else -inf
+        return Varying(self, value, text, floor, slope, which) if slope else base
+
+    def derived(self, value: Any, text: str, floor: float = -inf) -> "Varying":
+        """Any other function of the sizes. A formula computes it once, however often it is used."""
+        name = self._temporaries.setdefault(text, f"t{len(self._temporaries)}")
+        return Varying(self, value, name, floor)
 
     def formula(self, value: object) -> Any:
-        """A function from a size to what `value` would have been, or None if a branch would differ.
+        """A function from sizes to what `value` would have been, or None if a branch would differ.
 
         It is compiled, since walking a tree of operations would cost more than the launch.
         """
-        holds = " and ".join([f"{self.least} <= n <= {self.most}", *self.conditions])
-        return eval(f"lambda n: {self.text(value)} if {holds} else None", self._names)
+        names = [f"n{which}" for which in range(len(self.sizes))]
+        bounds = map("{} <= {} <= {}".format, self.least, names, self.most)
+        holds = " and ".join([*bounds, *self.conditions])
+        return self.compiled(", ".join(names), holds, self.text(value))
+
+    def compiled(self, parameters: str, condition: str, result: str) -> Any:
+        """A function that gives the result, or None unless the condition holds."""
+        unused = {name: text for text, name in self._temporaries.items()}
+
+        def defined(found: re.Match[str]) -> str:
+            text = unused.pop(found[0], None)
+            return f"({found[0]} := {_TEMPORARY.sub(defined, text)})" if text else found[0]
+
+        condition, result = (_TEMPORARY.sub(defined, text) for text in (condition, result))
+        return eval(f"lambda {parameters}: {result} if {condition} else None", self._names)
 
     def text(self, value: Any) -> str:
         if isinstance(value, Varying):
@@ -53,29 +79,45 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Any, 
     """An operator's method, and its reflection."""
 
     def method(a: Any, b: Any) -> Any:
-        if symbol in "*//" and type(b) is int and b == 1:
+        if type(b) is int and b == {"+": 0, "-": 0, "*": 1, "//": 1}.get(symbol):
             return a
-        batch, value = (a if type(a) is Varying else b).batch, function(_plain(a), _plain(b))
+        if type(a) is int and a == {"+": 0, "*": 1}.get(symbol):
+            return b
+        first, value = a if type(a) is Varying else b, function(_plain(a), _plain(b))
+        batch, which = first.batch, first.which
         slopes = [0 if type(each) is int else getattr(each, "slope", None) for each in (a, b)]
-        stays_linear = None not in slopes and (
+        is_of_one_size = None not in slopes and getattr(b, "which", which) == which
+        stays_linear = is_of_one_size and (
             symbol in "+-"
             or (symbol == "*" and 0 in slopes)
             or (symbol == "//" and slopes[1] == 0 and slopes[0] % b == 0)
         )
         if not stays_linear:
-            return Varying(batch, value, f"({batch.text(a)} {symbol} {batch.text(b)})")
+            floors = _floor(a), _floor(b)
+            floor = function(*floors) if symbol in "+*" and min(floors) >= 0 else -inf
+            return batch.derived(value, f"{batch.text(a)} {symbol} {batch.text(b)}", floor)
         slope = function(_plain(a) + slopes[0], _plain(b) + slopes[1]) - value
-        return batch.times(slope, value - slope * batch.size)
+        return batch.times(slope, value - slope * batch.sizes[which], which)
 
     return method, lambda b, a: method(a, b)
 
 
 @total_ordering
 class Varying:
-    """`slope` is None unless the value is linear in the batch size."""
+    """`floor` is a lower bound for all sizes, which settles many comparisons without a condition.
+    `slope` is None unless the value is linear in one size, the one numbered `which`."""
 
-    def __init__(self, batch: Batch, value: Any, text: str, slope: int | None = None) -> None:
-        self.batch, self.value, self.text, self.slope = batch, value, text, slope
+    def __init__(
+        self,
+        batch: Batch,
+        value: Any,
+        text: str,
+        floor: float,
+        slope: int | None = None,
+        which: int = 0,
+    ) -> None:
+        self.batch, self.value, self.text = batch, value, text
+        self.floor, self.slope, self.which = floor, slope, which
 
     __add__, __radd__ = _arithmetic("+", operator.add)
     __sub__, __rsub__ = _arithmetic("-", operator.sub)
@@ -85,15 +127,18 @@ class Varying:
     __lshift__, __rlshift__ = _arithmetic("<<", operator.lshift)
 
     def __lt__(self, other: Any) -> bool:
+        if type(other) is not Varying and other <= self.floor:
+            return False
         batch, answer, excess = self.batch, bool(self.value < _plain(other)), self - other
         if type(excess) is Varying and excess.slope is None:
             batch.conditions[f"{self.text} {'<' if answer else '>='} {batch.text(other)}"] = None
         elif type(excess) is Varying and excess.slope:
             steps = (-1 - excess.value if answer else excess.value) // abs(excess.slope)
+            size = batch.sizes[which := excess.which]
             if answer == (excess.slope > 0):
-                batch.most = min(batch.most, batch.size + steps)
+                batch.most[which] = min(batch.most[which], size + steps)
             else:
-                batch.least = max(batch.least, batch.size - steps)
+                batch.least[which] = max(batch.least[which], size - steps)
         return answer
 
     def __gt__(self, other: Any) -> bool:
@@ -103,8 +148,12 @@ class Varying:
         return self < other + 1  # type: ignore[no-any-return]
 
     def __eq__(self, other: Any) -> bool:
-        if self.slope is not None and getattr(other, "slope", 0) is not None:
-            return isinstance(other, int | Varying) and not (self < other or self > other)
+        if type(other) is not Varying and not (isinstance(other, int) and other >= self.floor):
+            return False
+        if self.text == getattr(other, "text", None):
+            return True
+        if getattr(self - other, "slope", 0) is not None:
+            return not (self < other or self > other)
         symbol = "==" if self.value == _plain(other) else "!="
         self.batch.conditions[f"{self.text} {symbol} {self.batch.text(other)}"] = None
         return symbol == "=="
@@ -144,6 +193,10 @@ def _plain(value: Any) -> Any:
     return value.value if type(value) is Varying else value
 
 
+def _floor(value: Any) -> Any:
+    return value if type(value) is int else getattr(value, "floor", -inf)
+
+
 def followed(function: Function) -> Function:
     """A pure function whose result follows the batch size if an argument does."""
 
@@ -152,6 +205,10 @@ def followed(function: Function) -> Function:
             return function(*arguments)
         batch = next(each.batch for each in arguments if type(each) is Varying)
         value = function(*map(_plain, arguments))
-        return Varying(batch, value, batch.text(function) + batch.text(arguments))
+        return batch.derived(value, batch.text(function) + batch.text(arguments))
 
     return cast(Function, call)
+
+
+# Unlike `min` and `max` they take no branch, so one formula serves whichever size is greater.
+least, greatest = followed(min), followed(max)

@@ -28,7 +28,7 @@ class CpuDevice:
     def __init__(self, programs, gpu, backwards):
         self.gpu, self._programs, self._backwards = gpu, programs, backwards
         self.launched, self.uploads, self.waits, self.capturing = [], 0, 0, False
-        self._spans = []
+        self.largest_cluster, self._spans = 16, []
 
     def allow(self, owner, begin, end):
         """Kernels may touch these bytes for as long as their owner lives."""
@@ -108,6 +108,9 @@ class CpuDevice:
         memory = values.copy()
         self.allow(memory, memory.ctypes.data, memory.ctypes.data + memory.nbytes)
         return memory, memory.ctypes.data
+
+    def runs_clusters(self, blocks, stream):
+        return blocks <= self.largest_cluster
 
     def is_capturing(self, stream):
         return self.capturing

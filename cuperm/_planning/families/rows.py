@@ -8,6 +8,7 @@ from cuperm._planning.families import staging
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import Plan, index_type
+from cuperm._planning.varying import followed
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     load = problem.rows * row_bytes
     is_ragged, is_bytes = _y_alignment(problem) < SLOT, problem.word == 1
     # Ragged rows repeat their pattern only after this many bytes.
-    band_bytes = lcm(problem.row_bytes, min(SLOT, 8 * problem.word)) if is_ragged else 0
+    band_bytes = followed(lcm)(problem.row_bytes, min(SLOT, 8 * problem.word)) if is_ragged else 0
     has_long_bands = problem.word < 4 and band_bytes > (2560 if is_bytes else 2048)
     # A thread's set-up must be spread over more bytes where a pack takes more instructions.
     has_slices = problem.slice_bytes > problem.word
