@@ -11,7 +11,7 @@ from cuperm import Permutation, permute
 from cuperm._commands.indices import indices_of
 from cuperm._libraries.torch import internals
 from tests.gpus import T4
-from tests.helpers import assert_same_bits, churn, keep_busy, shuffled, taken
+from tests.helpers import assert_same_bits, churn, keep_busy, run_python, shuffled, taken
 
 pytestmark = pytest.mark.gpu
 both_families = pytest.mark.parametrize("shape", [(70, 151_937), (9, 1_000_003)], ids=str)
@@ -167,3 +167,26 @@ def test_streams_run_one_permutation_at_once(shape):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 64])
+@pytest.mark.parametrize("is_current", [False, True])
+def test_green_contexts(multiprocessors, is_current):
+    """In a process of its own, since a context outlives a test that fails."""
+    code = f"""
+        import torch, cuperm
+        from torch.cuda.green_contexts import GreenContext
+
+        torch.zeros(1, device="cuda")
+        green = GreenContext.create(num_sms={multiprocessors}, device_id=0)
+        green.set_context() if {is_current} else torch.cuda.set_stream(green.Stream())
+        for length in (500, 100_000, 200_000, 500_000):
+            order = torch.randperm(length, device="cuda")
+            p, x = cuperm.Permutation(order), torch.zeros(32, length, device="cuda")
+            for call in (p, lambda x: cuperm.permute(x, order), lambda x: p(x, out=x.clone())) * 2:
+                torch.cuda._sleep(10_000_000)
+                y = call(x.normal_())
+                assert torch.equal(y, x[:, order]), length
+        print("right")
+    """
+    assert run_python(code) == "right"

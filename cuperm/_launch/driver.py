@@ -5,7 +5,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -63,6 +63,8 @@ class CudaDevice:
             generation=self._attribute(runtime.cudaDevAttrComputeCapabilityMajor),
         )
         self._shared_bytes = self.gpu.shared_bytes
+        with self._primary():
+            self._context = _current_context()
 
     def _attribute(self, which: int) -> int:
         return int(runtime.deviceGetAttribute(which, self.index))
@@ -70,7 +72,7 @@ class CudaDevice:
     def _resident_clusters(self, blocks: int) -> int:
         if not self._attribute(_CLUSTER_LAUNCH):
             return 0
-        with self.current():
+        with self._primary():
             return libcuda.resident_clusters(self._probe(blocks).ptr, blocks, self._shared_bytes)
 
     def runs_clusters(self, blocks: int, stream: int) -> bool:
@@ -92,8 +94,8 @@ class CudaDevice:
     def _launcher(self, kernel: source.Kernel) -> Launcher:
         """Calling a RawKernel converts each argument through NumPy, which alone would make a call
         slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
-        with self.current():
-            function, context = self._load(kernel), _current_context()
+        with self._primary():
+            function, context = self._load(kernel), self._context
         self._functions.append(function)
         handle, write = function.ptr, struct.Struct(f"PPPP{kernel.shape_bytes}s").pack_into
 
@@ -103,20 +105,30 @@ class CudaDevice:
             write(values, 0, x, y, indices, extra, shape)
             previous = _current_context()
             # They differ on a thread's first CUDA call, and for an array on another GPU.
-            if previous != context:
+            if must_switch := previous != context and not self._is_in_green_context():
                 driver.ctxSetCurrent(context)
             try:
                 _launch_kernel(
                     handle, across, down, 1, width, height, 1, shared, stream, pointers, 0
                 )
             finally:
-                if previous != context:
+                if must_switch:
                     driver.ctxSetCurrent(previous)
 
         return launch
 
+    def current(self) -> AbstractContextManager[None]:
+        is_current = _current_context() == self._context or self._is_in_green_context()
+        return nullcontext() if is_current else self._primary()
+
+    def _is_in_green_context(self) -> bool:
+        """It shares the primary context's kernels and memory, but has its own default stream."""
+        return (
+            bool(_current_context()) and libcuda.is_green(0) and runtime.getDevice() == self.index
+        )
+
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def _primary(self) -> Iterator[None]:
         """Unlike cupy.cuda.Device, it starts no context on the previous device."""
         previous = _current_context()
         runtime.setDevice(self.index)
