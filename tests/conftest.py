@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cuperm._fuse.learned import Learned
 from tests.cpu_cuda import HAS_COMPILER, simulating
 from tests.cpu_cuda.programs import Programs
 from tests.gpus import TINY
@@ -66,3 +67,11 @@ def cupy():
     import cupy
 
     return cupy
+
+
+@pytest.fixture
+def learnings(monkeypatch):
+    """A list that grows whenever a function is learned."""
+    made, learn = [], Learned._learn
+    monkeypatch.setattr(Learned, "_learn", lambda *how: made.append(None) or learn(*how))
+    return made

@@ -24,6 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 # The same, and the kernels on the CPU
 on_each_path = pytest.mark.parametrize("device", [*DEVICES, "simulated"], indirect=True)
+with_kernels = pytest.mark.parametrize("device", [DEVICES[1], "simulated"], indirect=True)
 
 
 def bits(tensor):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from cuperm import IndexMap, Permutation, permute, take, take_along_axis
+from cuperm import IndexMap, Permutation, fuse, permute, take, take_along_axis
 from cuperm.nn import Permute
 from tests.helpers import numbered
 from tests.ways import ORDER, UNDO, reference
@@ -111,6 +111,18 @@ def check_data_parallel(rank):
     assert_close(model[0].bias.grad, 4 * x[0, UNDO])
 
 
+def exchanged(x):
+    dist.all_to_all_single(y := torch.empty_like(x), x)
+    return y
+
+
+def check_a_fused_collective(rank):
+    fused, x = fuse(exchanged), torch.tensor([0, 1]) + 10 * rank
+    with pytest.warns(UserWarning, match="calls dist.all_to_all_single"):
+        fused.explain(x[: 1 + rank])  # so that one rank learns more than the other
+        assert [fused(x).tolist() for _ in range(2)] == [[rank, 10 + rank]] * 2
+
+
 def member(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
@@ -118,6 +130,7 @@ def member(rank, store):
         check_dtensors()
         check_a_distributed_buffer()
         check_data_parallel(rank)
+        check_a_fused_collective(rank)
         dist.barrier()
     finally:
         dist.destroy_process_group()

@@ -14,28 +14,29 @@ from torch.nn.functional import pad, unfold
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuperm import _fuse, fuse, take
+from cuperm import IndexMap, _fuse, fuse, take
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains
 from cuperm._commands.chains import moved, random_steps
 from cuperm._fuse import factoring, learned, routes
 from cuperm._libraries import examples
-from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path
+from cuperm._libraries.torch.examples import TorchExamples
+from tests.helpers import (
+    assert_same_bits,
+    numbered,
+    on_each_device,
+    on_each_path,
+    run_python,
+    with_kernels,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:.*without being fused")
 
 
 @fuse
 def framed(x, width=1):
     """Reflects the edges."""
     return pad(x.flip(-1), (width, width), mode="reflect")
-
-
-def counted(function):
-    def counting(x, *rest, **options):
-        counting.calls += 1
-        return function(x, *rest, **options)
-
-    counting.calls = 0
-    return counting
 
 
 def assert_both_passes(fused, function, x):
@@ -77,6 +78,8 @@ def test_many_more_random_chains_with_small_limits(seed, monkeypatch):
     for module in (factoring, routes):
         monkeypatch.setattr(module, "MAX_ENTRIES", 200)
     monkeypatch.setattr(learned, "MARGIN", float("inf"))
+    # torch's indexing then stands in for the kernels.
+    monkeypatch.setattr(TorchExamples, "has_kernels", property(lambda _: True, lambda *_: None))
     draw = Random(seed)
     for _ in range(12):
         shape = tuple(draw.choices([1, 2, 3, 6, 7, 12], k=draw.randint(1, 4)))
@@ -122,7 +125,7 @@ def test_empty_arrays_and_single_elements(device, function, shape):
     assert_both_passes(fuse(function), function, numbered(*shape, device=device) + 1)
 
 
-@on_each_device
+@on_each_path
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -141,6 +144,7 @@ def test_positions_are_exact_in_every_dtype(device, dtype):
     assert_same_bits(fuse(lambda x: x[1:].T)(x), x[1:].T)
 
 
+@pytest.mark.usefixtures("simulated")
 def test_numpys_other_dtypes():
     for x in (np.arange(6).astype(dtype) for dtype in ("S2", "U1", "M8[s]", ">f4")):
         assert np.array_equal(fuse(lambda x: x[::-2])(x), x[::-2])
@@ -183,13 +187,14 @@ def test_a_second_table_that_only_fills(device, monkeypatch):
             assert_both_passes(fuse(function), function, view)
 
 
-@on_each_device
+@with_kernels
 def test_a_gradient_that_adds_is_never_left_to_the_function(device, monkeypatch):
     monkeypatch.setattr(learned, "TIMED_ENTRIES", 0)
     monkeypatch.setattr(learned, "MARGIN", 0)
     indices = torch.arange(1009, device=device) % 7 // 6
+    spread = IndexMap(indices, 2)
     x = torch.zeros(2, dtype=torch.bfloat16, device=device, requires_grad=True)
-    fuse(lambda x: x[indices])(x).sum().backward()
+    fuse(lambda x: spread(x))(x).sum().backward()
     assert torch.equal(x.grad, indices.bincount().bfloat16())
 
 
@@ -202,9 +207,9 @@ def test_a_view_is_read_where_it_lies(simulated):
 
 
 @on_each_device
-def test_it_learns_once_for_each_situation(device):
-    function = counted(lambda x, by=0, axes=(0,): x.roll(int(by), axes[0]))
-    fused, x = fuse(function), numbered(4, 6, device=device)
+def test_it_learns_once_for_each_situation(device, learnings):
+    fused = fuse(lambda x, by=0, axes=(0,): x.roll(int(by), axes[0]))
+    x = numbered(4, 6, device=device)
 
     def under_autocast():
         with torch.autocast(device):
@@ -216,15 +221,18 @@ def test_it_learns_once_for_each_situation(device):
         lambda: fused(x.double()),
         lambda: fused(x, 1),
         lambda: fused(x, True),
+        lambda: fused(x, np.int64(1)),
+        lambda: fused(x, 0.0),
+        lambda: fused(x, -0.0),
         lambda: fused(x, 1, axes=(1,)),
         lambda: fused(x, 1, axes=[1]),
         under_autocast,
     ]
     for is_new in (True, False):
         for call in calls:
-            before = function.calls
+            before = len(learnings)
             call()
-            assert (function.calls > before) == is_new
+            assert (len(learnings) > before) == is_new
     assert_same_bits(fused(x=x.T.contiguous().T, by=1, axes=(1,)), x.roll(1, 1))
 
 
@@ -236,7 +244,7 @@ def test_the_result_is_fresh(device):
     assert (torch.autograd.grad(y.sum(), x)[0] == 2).all()
 
 
-@on_each_device
+@on_each_path
 @pytest.mark.parametrize("function", [framed.__wrapped__, lambda x: pad(x[1:].T, (1, 0))])
 def test_gradcheck(device, function):
     x, fused = (
@@ -247,14 +255,14 @@ def test_gradcheck(device, function):
     assert torch.autograd.gradgradcheck(lambda x: fused(x * x), x)
 
 
-@on_each_device
+@with_kernels
 def test_narrow_floats_round_once(device):
     x = torch.zeros(2, dtype=torch.bfloat16, device=device, requires_grad=True)
     fuse(lambda x: torch.cat([x] * 1000))(x).sum().backward()
     assert x.grad.tolist() == [1000, 1000]
 
 
-@on_each_path
+@with_kernels
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_a_paddings_gradient_has_the_bits_of_any_other_sum(device, mode):
     def function(x):
@@ -280,7 +288,7 @@ def test_it_learns_under_checkpointing_and_inference_mode(device, reentrant):
         assert_close(leaf.grad, torch.autograd.grad(function(leaf.sin()).sin().sum(), leaf)[0])
 
 
-@on_each_device
+@on_each_path
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("function", [framed.__wrapped__, lambda x: x[1:].T])
 def test_compiled_autograd_after_an_eager_pass(device, function):
@@ -349,3 +357,21 @@ def test_positions_past_31_bits():
     assert "kernel: " in fused.explain(x)
     del x
     torch.cuda.empty_cache()
+
+
+def test_a_compiled_backward_pass_is_not_taken_from_another_processes_cache(tmp_path):
+    code = """
+        import os
+        os.environ |= {{"TORCHINDUCTOR_CACHE_DIR": "{}", "TORCHINDUCTOR_COMPILE_THREADS": "1"}}
+        import torch, cuperm
+        from cuperm._libraries.torch.examples import TorchExamples
+
+        TorchExamples.has_kernels = property(lambda _: True, lambda *_: None)
+        x = torch.ones({}, 3, requires_grad=True)
+        total = cuperm.fuse(lambda x: x[:2].flip(0))(x).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(fullgraph=True, dynamic=False)):
+            total.backward()
+        print(x.grad[:, 0].tolist())
+    """
+    for rows in (2, 3):
+        assert run_python(code.format(tmp_path, rows)) == str([1.0, 1.0, 0.0][:rows])

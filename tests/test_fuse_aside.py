@@ -1,6 +1,8 @@
 """Where `fuse` runs the function itself."""
 
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from cuperm import _fuse, fuse
 from cuperm._fuse import factoring, learned
 from cuperm._libraries import examples
-from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path, reloaded_trace
-from tests.test_fuse import assert_both_passes, counted, framed
+from tests.helpers import assert_same_bits, numbered, on_each_device, reloaded_trace, with_kernels
+from tests.test_fuse import assert_both_passes, framed
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -39,6 +41,7 @@ class Framing(torch.nn.Module):
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.vmap(model),
+        lambda model, x: partial(torch.compile(framed, fullgraph=True, backend="eager"), width=2),
         reloaded_trace,
     ],
 )
@@ -61,28 +64,26 @@ def test_standing_aside_gives_a_fresh_contiguous_result_and_takes_out():
     assert masked.tolist() == [2, None]
 
 
-def test_shapes_that_keep_changing_are_not_learned():
-    function = counted(lambda x: x.view(-1))
-    fused = fuse(function)
+def test_shapes_that_keep_changing_are_not_learned(learnings):
+    fused = fuse(lambda x: x.view(-1))
     with pytest.warns(UserWarning, match="keep changing") as caught:
         results = [(x := numbered(n), fused(x)) for n in range(1, 60)]
     assert len(caught) == 1
     assert all(torch.equal(x, y) and x.data_ptr() != y.data_ptr() for x, y in results)
-    for calls, wanted in ((1, 1), (2 * _fuse.SIGHTINGS, None), (9, 0)):
-        before = function.calls
+    for calls, wanted in ((1, 0), (2 * _fuse.SIGHTINGS, 1), (9, 0)):
+        before = len(learnings)
         for _ in range(calls):
             fused(numbered(99))
-        assert wanted in (None, function.calls - before)
+        assert len(learnings) - before == wanted
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_more_shapes_than_it_can_hold_are_not_learned_again_and_again(monkeypatch):
+def test_more_shapes_than_it_can_hold_are_not_learned_again_and_again(monkeypatch, learnings):
     monkeypatch.setattr(_fuse, "MAX_LEARNED", 4)
-    function = counted(lambda x: x[::-1])
-    fused = fuse(function)
+    fused = fuse(lambda x: x[::-1])
     for step in range(3000):
         assert fused(np.arange(n := step % 10 + 1))[0] == n - 1
-    assert function.calls < 2200
+    assert len(learnings) < 8
 
 
 def test_shapes_that_are_reused_go_on_being_learned():
@@ -103,7 +104,7 @@ def test_without_memory_to_learn_the_function_runs(monkeypatch):
     assert len(caught) == 1
 
 
-@on_each_path
+@with_kernels
 @pytest.mark.parametrize("margin", [0, float("inf")])
 def test_a_flat_table_runs_unless_the_function_is_faster(device, margin, monkeypatch):
     monkeypatch.setattr(factoring, "MAX_ENTRIES", 100)
@@ -113,3 +114,30 @@ def test_a_flat_table_runs_unless_the_function_is_faster(device, margin, monkeyp
     assert ("function itself is faster" in fused.explain(x)) == (margin == 0)
     assert_both_passes(fused, torch.tril, x)
     assert_same_bits(fused(x.T, out=torch.empty_like(x).T), x.T.tril())
+
+
+def logged(x, verbose=False):
+    if verbose:
+        print(end="")
+    return x[:, torch.tensor([1, 0])]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("mode", [nullcontext, torch.overrides.BaseTorchFunctionMode])
+def test_a_checkpoint_agrees_with_itself_whatever_is_doubted_between_its_runs(first, mode):
+    fused, x = fuse(logged), numbered(3, 2).requires_grad_()
+    fused(x[1:], first)
+    with mode():
+        total = checkpoint(lambda x: fused(x).sin(), x, use_reentrant=False).sum()
+    fused(x, True)
+    assert_close(torch.autograd.grad(total, x)[0], x.cos())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_hooks_see_what_a_function_that_runs_saves():
+    indices, saved = torch.tensor([1, 0]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fuse(lambda x: x[indices])(numbered(2).requires_grad_())
+    assert [each.tolist() for each in saved] == [[1, 0]]

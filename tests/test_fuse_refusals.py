@@ -6,12 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import dropout, pad
+from torch.nn.functional import dropout, interpolate, pad
 
 from cuperm import fuse
 from tests.helpers import assert_same_bits, numbered, on_each_device
-
-CLASS_TOKEN = torch.nn.Parameter(torch.zeros(1))
 
 
 def zeroing_its_input(x):
@@ -43,16 +41,16 @@ REFUSED = {
     "a pad of ones": (lambda x: pad(x, (1, 0), value=1), "pads"),
     "a pad of minus zero": (lambda x: pad(x, (1, 0), value=-0.0), "pads"),
     "a pad that looks like a position": (lambda x: pad(x, (1, 0), value=1e-45), "pads"),
-    "a class token": (lambda x: torch.cat([CLASS_TOKEN.to(x.device), x]), "requires grad"),
+    "its own order": (lambda x: x[x.argsort()], "depends on the values"),
+    "blending": (lambda x: interpolate(x[None, None], scale_factor=2, mode="linear"), "computes"),
     "a write": (zeroing_its_input, "writes to its input"),
     "a write that changes nothing": (lambda x: x.copy_(x.clone()).flip(0), "writes to its input"),
     "several results": (lambda x: (x, x.flip(0)), "2 results"),
-    "no array": (lambda x: None, "NoneType"),
+    "no array": (lambda x: None, "returns None"),
     "a random flip": (lambda x: x.flip(0) if torch.rand(()) < 0.5 else x, "torch's global"),
     "dropout": (lambda x: dropout(x, 0.5), "torch's .*global"),
     "a draw on the device": (lambda x: x[torch.randperm(len(x), device=x.device)], "torch's"),
-    "a global seed": (lambda x: torch.manual_seed(5) and x.flip(0), "torch's .*global"),
-    "a draw and a write": (lambda x: x.fill_(random.random()), "writes to its input"),
+    "a draw in place": (lambda x: x[torch.zeros(len(x)).uniform_().argsort()], "torch's global"),
     "NumPy's generator": (lambda x: x.roll(np.random.randint(2)), "NumPy's global"),
     "Python's generator": (lambda x: x.roll(random.randrange(2)), "Python's global"),
 }
@@ -153,7 +151,7 @@ def test_numpy_and_cupy(library):
 
 
 @pytest.mark.parametrize(
-    "argument", [torch.ones(1), np.ones(1), 1.5, {}, (1, [torch.ones(1)]), len]
+    "argument", [torch.ones(1), np.ones(1), {1}, {}, (1, [torch.ones(1)]), len]
 )
 def test_further_arguments_must_be_plain(argument):
     fused = fuse(lambda x, by=None: x)
@@ -175,6 +173,22 @@ def test_further_arguments_must_be_plain(argument):
 def test_what_cannot_be_decorated(function, message):
     with pytest.raises(TypeError, match=message):
         fuse(function)
+
+
+def test_a_method_is_told_the_true_cause():
+    class Model:
+        @fuse
+        def method(self, x):
+            return x[::-1]
+
+        @staticmethod
+        @fuse
+        def static(x):
+            return x[::-1]
+
+    assert Model().static(np.arange(3)).tolist() == [2, 1, 0]
+    with pytest.raises(TypeError, match=r"bound method.*staticmethod"):
+        Model().method(np.arange(3))
 
 
 @pytest.mark.parametrize("x", [[1, 2], np.array([None]), torch.ones(2).to_sparse()], ids=type)

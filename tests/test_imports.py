@@ -13,6 +13,7 @@ LAYERS = [
     ["nn"],
     ["__init__", "__main__"],
     ["_fuse"],
+    ["_tracing"],
     ["_functions"],
     ["_permutation"],
     ["_index_map"],

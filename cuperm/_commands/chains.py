@@ -1,26 +1,34 @@
 """Chains of moves as data, which run in torch, CuPy and NumPy, for the checks and the tests."""
 
-import sys
 from math import prod
 from random import Random
 from typing import Any
 
 import numpy as np
+import torch
 
 Step = tuple[Any, ...]  # a name and its arguments
 
-_TORCH_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+# NumPy's name for each, and torch's
+_MODES = (("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular"))
 
 
 def moved(x: Any, steps: tuple[Step, ...]) -> Any:
-    xp = sys.modules[type(x).__module__.partition(".")[0]]
     for step in steps:
-        x = _stepped(xp, x, *step)
+        x = _stepped(_library_of(x), x, *step)
     return x
 
 
+def _library_of(x: Any) -> Any:
+    if isinstance(x, (torch.Tensor, np.ndarray)):
+        return torch if isinstance(x, torch.Tensor) else np
+    import cupy
+
+    return cupy
+
+
 def _stepped(xp: Any, x: Any, name: str, *how: Any) -> Any:
-    is_torch = xp.__name__ == "torch"
+    is_torch = xp is torch
     match name, how:
         case "slice", (axis, *bounds):
             return x[(slice(None),) * axis + (slice(*bounds),)]
@@ -28,13 +36,13 @@ def _stepped(xp: Any, x: Any, name: str, *how: Any) -> Any:
             return xp.flip(x, (axis,))
         case "roll", (axis, shift):
             return xp.roll(x, shift, axis)
-        case "shuffle", (axis,):
-            order = np.random.default_rng(0).permutation(x.shape[axis])
-            return x[(slice(None),) * axis + (order.tolist(),)]
+        case "shuffle", (axis,):  # by a hash, since a fused function may use no generator
+            order = sorted(range(x.shape[axis]), key=lambda at: pow(at + 2, 17, 2**31 - 1))
+            return x[(slice(None),) * axis + (order,)]
         case "pad", (axis, before, after, mode) if is_torch:
             last = x.movedim(axis, -1)
             rows = last.reshape(1, -1, last.shape[-1])
-            padded = xp.nn.functional.pad(rows, (before, after), _TORCH_MODES.get(mode, mode))
+            padded = xp.nn.functional.pad(rows, (before, after), dict(_MODES)[mode])
             return padded.view(*last.shape[:-1], -1).movedim(-1, axis)
         case "pad", (axis, before, after, mode):
             return xp.pad(
@@ -56,7 +64,7 @@ def random_steps(draw: Random, shape: tuple[int, ...]) -> tuple[Step, ...]:
     x, steps = np.zeros(shape, np.uint8), list[Step]()
     for _ in range(draw.randint(1, 5)):
         n, may_grow = x.shape[axis := draw.randrange(x.ndim)], x.size < 2 * prod(shape)
-        mode, width = draw.choice(["constant", *_TORCH_MODES]), min(n - 1, 4)
+        mode, width = draw.choice([*dict(_MODES)]), min(n - 1, 4)
         choices: list[Step] = [
             (
                 "slice",

@@ -13,8 +13,9 @@ from cuperm._fuse.rearranging import adjoint_route, fitted_route, inverse_of
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.mapping import FILL
 from cuperm._launch.tables import captured
-from cuperm._libraries.examples import Examples, position_type
+from cuperm._libraries.examples import Examples, RefusedError, UnvouchedError, chunks, position_type
 from cuperm._ops.chains import ByChain, Chain
+from cuperm._tracing.sandbox import Called
 
 Strides = tuple[int, ...] | None  # in items; None if C-contiguous
 
@@ -34,41 +35,62 @@ class Way(NamedTuple):
 
 
 class Learned:
-    """It holds neither the function nor any array of the caller's."""
+    """It holds no array of the caller's. With a `doubt`, the function itself must run."""
 
-    def __init__(self, function: Function, arrays: Examples, adapter: Any) -> None:
-        self._arrays, self._adapter, self.refund = arrays, adapter, 0.0
-        # For each layout and need of a gradient; None where the function itself is quicker
-        self.ways = Cache(MAX_WAYS)
-        teacher = Teacher(function, arrays)
-        sources, self._shape = teacher.sources()
-        factors = factored(sources, arrays)
-        forward = factors and forward_route(factors)
-        self._chain = (
-            Chain((arrays.shape, self._shape), factors, forward) if factors and forward else None
-        )
-        self._flat = None if self._chain else sources.reshape(self._shape)
-        self._has_gradient = False
-        del sources
-        teacher.verify(self._way(None, False).run)
+    def __init__(self, arrays: Examples, adapter: Any) -> None:
+        self._arrays, self._adapter, self.refund, self.doubt = arrays, adapter, 0.0, ""
+        self.ways = Cache(MAX_WAYS)  # for each layout and need of a gradient, or None
+        self._guards: list[tuple[Any, object]] = []
+        self._shape: Any = None
+        self._has_gradient, self._copies = False, 0
 
-    def prepare(self, function: Function, strides: Strides, differentiates: bool) -> Way | None:
-        arrays, chain = self._arrays, self._chain
+    def still_holds(self) -> bool:
+        """Whether all that the function has read is what it was."""
+        try:
+            for read, value in self._guards:
+                if read() is not value:
+                    return False
+        except ValueError:  # a variable in its closure has been deleted
+            return False
+        return True
+
+    def prepare(self, called: Called, strides: Strides, differentiates: bool) -> Way | None:
+        """None if the function itself is to run."""
+        arrays, function = self._arrays, lambda x: called[0](x, *called[1], **called[2])
+        if self._shape is None:
+            self._learn(called)
         if differentiates and not self._has_gradient:
-            if chain:
+            Teacher(called, arrays).verify_gradient(self._shape, self._copies)
+            if (chain := self._chain) and arrays.has_kernels:
                 chain.backward = adjoint_route(chain, arrays)
-            if chain and not chain.backward:
-                sources = expanded(chain.factors, arrays, position_type(chain.size))
-                self._flat = sources.reshape(self._shape)
-            Teacher(function, arrays).verify_gradient(self._way(None, True).run, self._shape)
+                if not chain.backward:
+                    sources = expanded(chain.factors, arrays, position_type(chain.size))
+                    self._flat = sources.reshape(self._shape)
             self._has_gradient = True
-        is_slower = self._is_doubtful(differentiates) and self._is_slower(function, differentiates)
-        way = None if is_slower else self._way(strides, differentiates)
+        if not arrays.has_kernels or self._is_slower(function, differentiates):
+            return None
+        way = self._way(strides, differentiates)
         arrays.wait()  # so that any stream may read a flat table
-        self.ways.add((strides, differentiates), way)
         return way
 
+    def _learn(self, called: Called) -> None:
+        arrays = self._arrays
+        try:
+            sources = (teacher := Teacher(called, arrays)).sources()
+        except RefusedError:
+            with arrays.without_autocast():  # which leaves only the function's own faults
+                Teacher(called, arrays).sources()
+            raise UnvouchedError("is cast by autocast") from None
+        shapes, factors = (arrays.shape, teacher.result_shape), factored(sources, arrays)
+        forward = factors and forward_route(factors)
+        self._chain = Chain(shapes, factors, forward) if factors and forward else None
+        self._flat = sources.reshape(shapes[1]) if arrays.has_kernels and not forward else None
+        self._copies = sum(int((sources[part] != FILL).sum()) for part in chunks(len(sources)))
+        self._guards, self._shape = [*teacher.sandbox.guards.values()], shapes[1]
+
     def explain(self, x: Any, way: Way | None) -> str:
+        if self.doubt and way is None:
+            return f"nothing is learned: the function {self.doubt}, so it runs"
         lines, entries = [], prod(self._shape)
         if self._chain:
             lines.append(f"learned: {self._chain.factors}")
@@ -78,7 +100,9 @@ class Learned:
         if entries >= TIMED_ENTRIES or entries == prod(self._shape) > 1:
             lines.append(f"it does not factor{' further' * bool(lines)}: {size}")
         if way is None:
-            lines.append("no kernel: the function itself is faster, so it runs")
+            on_gpu = self._arrays.has_kernels
+            why = "the function itself is faster" if on_gpu else "x is on no NVIDIA GPU"
+            lines.append(f"no kernel: {why}, so the function runs")
         elif isinstance(way.how, ByChain):
             lines.append(self._adapter.explain(way.how, x))
         else:
@@ -92,14 +116,6 @@ class Learned:
         route = fitted_route(chain, strides, self._arrays) if strides else None
         return Way(self._adapter.apply, ByChain(chain, False, route))
 
-    def _is_doubtful(self, differentiates: bool) -> bool:
-        chain = self._chain
-        # The function's own sums may be neither repeatable nor rounded once.
-        if differentiates and self._sums():
-            return False
-        routes = [chain.forward, *[chain.backward] * differentiates] if chain else [None]
-        return any(not r or (r.order and r.order.length >= TIMED_ENTRIES) for r in routes)
-
     def _sums(self) -> bool:
         if self._chain and self._chain.backward:
             return ByChain(self._chain, True).sums
@@ -108,6 +124,12 @@ class Learned:
 
     def _is_slower(self, function: Function, differentiates: bool) -> bool:
         arrays: Any = self._arrays
+        chain = self._chain
+        routes = [chain.forward, *[chain.backward] * differentiates] if chain else [None]
+        has_long_table = any(not r or (r.order and r.order.length >= TIMED_ENTRIES) for r in routes)
+        # The function's own sums may be neither repeatable nor rounded once.
+        if not has_long_table or (differentiates and self._sums()):
+            return False
         x, y = (arrays.empty(shape, arrays.dtype) for shape in (arrays.shape, self._shape))
         arrays.bits(x)[...] = arrays.bits(y)[...] = 0
 
@@ -120,7 +142,7 @@ class Learned:
 
         rivals = (
             self._way(None, differentiates).run,
-            lambda x: self._adapter.itself(function, x, (), {}),
+            lambda x: self._adapter.itself(function, x, (), {}, True),
         )
         ours, theirs = (min(seconds(each) for _ in range(3)) for each in rivals)
         return ours > MARGIN * theirs

@@ -33,7 +33,7 @@ class Ops:
 def adapter_for(x: object) -> Any:
     """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`.
 
-    For `fuse` it has `situation(x)`, `examples(x)` and `itself(function, x, further, options)`.
+    For `fuse` it has `situation(x)`, `examples(x)` and `itself`, which runs the function.
     torch's also has `record`, for an x whose rank is not known.
     """
     if is_imported("torch"):

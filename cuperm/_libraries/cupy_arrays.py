@@ -76,7 +76,7 @@ def explain(op: Op, x: Any) -> str:
 
 
 class _CupyExamples(Examples):
-    xp = cupy
+    xp, has_kernels = cupy, True
 
     def __init__(self, like: Any) -> None:
         super().__init__(like)

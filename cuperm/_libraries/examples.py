@@ -1,10 +1,8 @@
 """What `fuse` needs of an array library: for NumPy, and for the others as far as they agree."""
 
-import random
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +13,15 @@ CHUNK = 2**25  # elements that are worked on at once, which bounds the temporari
 
 
 class RefusedError(ValueError):
-    """A function does more than move elements. The message goes on from "it"."""
+    """A function does more than move elements. The cause goes on from "it"."""
+
+    def __str__(self) -> str:
+        cause, name = (*self.args, "the function")[:2]
+        return f"{name} cannot be fused: it {cause}"
+
+
+class UnvouchedError(Exception):
+    """A function may do more than move elements, so it must run. The message goes on from "it"."""
 
 
 def situation_of(x: Any, kind: Any, device: object) -> tuple[Any, ...] | None:
@@ -28,11 +34,40 @@ def situation_of(x: Any, kind: Any, device: object) -> tuple[Any, ...] | None:
     return (kind, x.shape, x.dtype, device), strides, False
 
 
-def fresh_result(xp: Any, function: Callable[..., Any], x: Any, further: Any, options: Any) -> Any:
-    """The function's own result, but fresh and C-contiguous."""
-    y = xp.asanyarray(function(x if x.flags.c_contiguous else x.copy(), *further, **options))
+def fresh_result(
+    xp: Any,
+    function: Callable[..., Any],
+    x: Any,
+    further: Any,
+    options: Any,
+    is_pure: bool,
+    *_: object,
+) -> Any:
+    """The function's own result, but fresh and C-contiguous.
+
+    Unless it `is_pure`, it may write to its input, or return an array that it keeps.
+    """
+    given = x if x.flags.c_contiguous else x.copy()
+    may_write = given is not x and not (is_pure or 0 in x.strides or x.dtype.hasobject)
+    before = given.copy() if may_write and getattr(x.flags, "writeable", True) else None
+    y = function(given, *further, **options)
+    if before is not None:  # what it wrote to the copy was meant for x
+        old, new = (xp.asarray(each)[..., None].view("uint8") for each in (before, given))
+        xp.copyto(x, given, where=(old != new).any(-1))
+    y = xp.asanyarray(y if hasattr(y, "dtype") else refuse_result(y))
     is_fresh = y.flags.c_contiguous and not xp.may_share_memory(x, y)
-    return y if is_fresh else y.copy(order="C")
+    return y if is_fresh and is_pure else y.copy(order="C")
+
+
+def refuse_result(y: object) -> NoReturn:
+    what = (
+        f"{len(y)} results"
+        if isinstance(y, tuple | list)
+        else "None"
+        if y is None
+        else f"a {type(y).__name__}"
+    )
+    raise RefusedError(f"returns {what}; it must return one array like its input, on its device")
 
 
 def position_type(count: int) -> str:
@@ -49,6 +84,9 @@ class Examples:
     """Makes arrays like a given one, and runs a user's function on them."""
 
     xp: Any = np
+    has_kernels = False
+    has_hooks: Any = staticmethod(bool)  # whether anybody is told of what autograd saves
+    without_autocast: Any = nullcontext
     unhooked: Any = nullcontext  # within which autograd tells nobody of what it saves
 
     def __init__(self, like: Any) -> None:
@@ -84,6 +122,16 @@ class Examples:
         flat = dense.reshape(-1)
         return flat.view(self._dtype(dtype)) if len(flat) else self.empty((0,), dtype)
 
+    def filled(self, pattern: NDArray[Any]) -> Any:
+        """An example through which these bytes repeat. They are a whole number of any items."""
+        memory = self.bits(x := self.empty(self.shape, self.dtype))
+        block = self.upload((pattern & 1 if self.dtype_name == "bool" else pattern)[: len(memory)])
+        if whole := len(memory) - len(memory) % len(pattern):
+            rows = memory[:whole].view(self.xp.int64).reshape(-1, len(pattern) // 8)
+            rows[...] = block.view(self.xp.int64)
+        memory[whole:] = block[: len(memory) - whole]
+        return x
+
     def apart(self) -> AbstractContextManager[Any]:
         """Within this, learning neither sees nor disturbs the modes that the caller is in."""
         return nullcontext()
@@ -96,18 +144,6 @@ class Examples:
     def is_like(self, y: Any) -> bool:
         """Whether it is an array of the same library, on the same device."""
         return type(y) is self.kind
-
-    def random_states(self) -> dict[str, tuple[Any, Callable[[], object]]]:
-        """For each global generator, what compares equal while it rests, and what restores it."""
-        python, numpy = random.getstate(), np.random.get_state(legacy=False)
-        states: dict[str, tuple[Any, Callable[[], object]]] = {
-            "Python's": (python, lambda: random.setstate(python)),
-            "NumPy's": (_frozen(numpy), lambda: np.random.set_state(numpy)),
-        }
-        if torch := sys.modules.get("torch"):
-            state = torch.get_rng_state()
-            states["torch's"] = state.numpy().tobytes(), lambda: torch.set_rng_state(state)
-        return states
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
@@ -123,9 +159,3 @@ class Examples:
 
     def _dtype(self, dtype: Any) -> Any:
         return getattr(self.xp, dtype) if isinstance(dtype, str) else dtype
-
-
-def _frozen(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _frozen(value) for key, value in state.items()}
-    return state.tobytes() if isinstance(state, np.ndarray) else state

@@ -11,6 +11,7 @@ from cuperm import _libraries
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after
 from cuperm._libraries import numpy_arrays
+from cuperm._libraries.examples import Examples
 from cuperm._libraries.torch import tensors
 from tests.cpu_cuda.device import CpuDevice, KernelError
 from tests.cpu_cuda.libraries import SimulatedNumpy, SimulatedTorch
@@ -26,6 +27,7 @@ def simulating(programs, gpu, backwards=False):
         patch.setattr(tensors, "library", SimulatedTorch(device))
         arrays = SimulatedNumpy(device)
         patch.setitem(_libraries.appliers, np.ndarray, arrays.apply)
+        patch.setattr(Examples, "has_kernels", True)
         for name in ("apply", "explain"):
             patch.setattr(numpy_arrays, name, getattr(arrays, name))
         yield device

@@ -56,7 +56,7 @@ def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
 def run(group: str, name: str, job: Job) -> list[dict[str, Any]]:
     """A job that runs out of memory is skipped, so that the others' figures are kept."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*too little memory")  # or `fuse` would time the function
+        warnings.filterwarnings("error", ".*without being fused")  # which would time the function
         try:
             return job()
         except (MemoryError, RuntimeError, UserWarning) as error:

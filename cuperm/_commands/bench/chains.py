@@ -40,8 +40,14 @@ def scans(x: Tensor) -> Tensor:
 
 
 def _relabelled(n: int) -> Function:
-    order = torch.randperm(n, generator=torch.Generator().manual_seed(0)).cuda()
+    """As torch users write it. `fuse` is given the same by a `Permutation`."""
+    order = torch.tensor(cuperm.Permutation.random(n, seed=0).indices, device="cuda")
     return lambda x: x[..., order[:, None], order]
+
+
+def _relabelled_by_permutation(n: int) -> Function:
+    p = cuperm.Permutation.random(n, seed=0)
+    return lambda x: p(p(x), -2)
 
 
 _CHAINS: dict[str, Function] = {
@@ -63,7 +69,7 @@ def rivals(workload: Workload) -> Rivals:
         return torch.autograd.grad(function(leaf := x.detach().requires_grad_()), leaf, y)[0]
 
     return Rivals(
-        ours=cuperm.fuse(function),
+        ours=cuperm.fuse(_CHAINS.get(workload.call) or _relabelled_by_permutation(x.shape[-1])),
         copy=Tensor.clone,
         eager={"torch": lambda x: function(x).contiguous()},
         other=x,

@@ -1,7 +1,8 @@
 """What `fuse` needs of torch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cuperm._libraries.examples import Examples, RefusedError
+from cuperm._libraries.examples import CHUNK, Examples, RefusedError, refuse_result
 from cuperm._libraries.torch import checks, internals, tensors
 
 
@@ -19,11 +20,12 @@ def situation(x: Tensor) -> tuple[Any, ...] | None:
 
     Then come the strides, unless it is as good as contiguous, and whether it needs a gradient.
     """
-    if not internals.is_plain(x) or x.is_meta:
+    if not internals.is_plain(x) or x.is_meta or internals.has_function_mode():
         return None
     try:
         is_dense = x.is_contiguous() or x.is_conj() or x.is_neg() or internals.is_zero_tensor(x)
-        key = x.shape, x.dtype, x.device, internals.is_autocasting() and _autocast(x.device.type)
+        autocast = internals.is_autocasting() and _autocast(x.device.type)
+        key = x.shape, x.dtype, x.device, autocast, torch.get_default_dtype()
     except RuntimeError:
         checks.check_tensor(x, "x")
         raise
@@ -35,33 +37,69 @@ def _autocast(kind: str) -> torch.dtype | bool:
     return is_on and torch.get_autocast_dtype(kind)
 
 
-def itself(function: Callable[..., Any], x: Tensor, further: Any, options: Any) -> Any:
-    """The function's own result, but fresh and C-contiguous."""
-    is_watched = is_dynamo_compiling() or not internals.is_plain(x)
-    if not is_watched and x.requires_grad and internals.has_saving_hooks():
-        with _unhooked():
-            y = function(x.contiguous(), *further, **options)
-    else:
+def _without_autocast(kind: str) -> Any:
+    return torch.autocast(kind, enabled=False) if _autocast(kind) else nullcontext()
+
+
+def itself(
+    function: Callable[..., Any],
+    x: Tensor,
+    further: Any,
+    options: Any,
+    is_pure: bool,
+    shows_saved: bool = False,
+) -> Any:
+    """The function's own result, but fresh and C-contiguous.
+
+    Unless it `is_pure`, it may return a tensor that it keeps. Hooks are told of the tensors that it
+    saves only if it `shows_saved`.
+    """
+    if is_dynamo_compiling() or not internals.is_plain(x):
         y = function(x.contiguous(), *further, **options)
-    if is_watched or not y.is_contiguous() or internals.share_storage(x, y):
         return y.clone(memory_format=torch.contiguous_format)
-    return y
+    given = x if x.is_contiguous() else _counting_writes(x)
+    version = given is not x and internals.version(given)
+    if x.requires_grad and not shows_saved:
+        with _unhooked():
+            y = function(given, *further, **options)
+    else:
+        y = function(given, *further, **options)
+    if given is not x and internals.version(given) != version:  # that write was meant for x
+        (x.detach() if x.is_leaf else x).copy_(given.reshape(x.shape))
+    if not isinstance(y, Tensor):
+        refuse_result(y)
+    if y.is_contiguous() and not internals.share_storage(x, y) and is_pure:
+        return y
+    return y.clone(memory_format=torch.contiguous_format)
+
+
+def _counting_writes(x: Tensor) -> Tensor:
+    """A contiguous copy. An inference tensor would have no version counter."""
+    if not torch.is_inference_mode_enabled():
+        return x.contiguous()
+    with torch.inference_mode(False), torch.no_grad():
+        return x.contiguous()
 
 
 def _unhooked() -> Any:
     """A checkpoint must count as many saved tensors in its second run as in its first, though only
     one of them may learn, or be fused. So it is shown none."""
+    if not internals.has_saving_hooks():
+        return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 class TorchExamples(Examples):
     xp = torch
+    has_hooks = staticmethod(internals.has_saving_hooks)
     unhooked = staticmethod(_unhooked)
 
     def __init__(self, like: Tensor) -> None:
         checks.check_tensor(like, "x")
         super().__init__(like)
         self._device, self._on = like.device, {"device": like.device}
+        self.has_kernels = tensors.library.has_kernels(like)
+        self.without_autocast = partial(_without_autocast, like.device.type)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)
@@ -79,10 +117,6 @@ class TorchExamples(Examples):
 
     def call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
         version, y = internals.version(x), function(x)
-        if isinstance(y, Tensor) and y.requires_grad:
-            raise RefusedError(
-                "brings in a tensor that requires grad, which would get none; add that outside"
-            )
         if internals.version(x) != version:
             raise RefusedError("writes to its input")
         return y
@@ -96,14 +130,8 @@ class TorchExamples(Examples):
             return torch.zeros_like(x)
         return torch.autograd.grad(y, leaf, of_result, materialize_grads=True)[0]
 
-    def random_states(self) -> dict[str, tuple[Any, Callable[[], object]]]:
-        states, device = super().random_states(), self._device
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            state = module.get_rng_state(device)
-            name = f"torch's {device.type}"
-            states[name] = state.numpy().tobytes(), lambda: module.set_rng_state(state, device)
-        return states
+    def total(self, whole: Tensor) -> int:
+        return sum(int(part.real.long().sum()) for part in whole.reshape(-1).split(CHUNK))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         is_hosts = "DefaultCPUAllocator" in str(error)  # which has no type of its own

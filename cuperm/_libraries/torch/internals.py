@@ -129,6 +129,16 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
+_function_modes = _private("overrides:_get_current_function_mode_stack", lambda: [None])
+
+
+def has_function_mode() -> bool:
+    """Whether a mode may change what torch's functions do, beyond their default device."""
+    return bool(_has_function_mode()) and any(
+        type(mode).__name__ != "DeviceContext" for mode in _function_modes()
+    )
+
+
 @cache
 def allocator(index: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """What makes tensors on a GPU, if it can as compiled code does: without the dispatcher."""
