@@ -27,8 +27,13 @@ class Calling(torch.nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, x, *rest):
-        return self.function(x, *rest)
+    def forward(self, x):
+        return self.function(x)
+
+
+class Pairing(Calling):
+    def forward(self, x, other):
+        return self.function(x, other)
 
 
 class Cut(Calling):
@@ -169,7 +174,7 @@ def test_the_program_that_onnx_was_made_from_has_the_real_indices(function, opse
 def test_another_threads_export_to_onnx_changes_no_call():
     p, x, seen = Permutation([2, 0, 1]), torch.tensor([10.0, 20, 30]), []
     program = torch.export.export(Calling(p), (x,)).module()
-    checked = torch.export.export(Calling(take), (x, torch.tensor([0]))).module()
+    checked = torch.export.export(Pairing(take), (x, torch.tensor([0]))).module()
 
     def meanwhile():
         seen.append(torch.onnx.is_in_onnx_export())
@@ -198,7 +203,7 @@ def test_another_threads_export_to_onnx_changes_no_call():
     ],
 )
 def test_onnx_fails_on_an_index_that_a_check_refuses(function, wrong, is_program):
-    model, inputs = Calling(function).eval(), (numbered(2, 3), torch.tensor([2, 0, 1]))
+    model, inputs = Pairing(function).eval(), (numbered(2, 3), torch.tensor([2, 0, 1]))
     _, run = exported_to_onnx(torch.export.export(model, inputs) if is_program else model, *inputs)
     assert run(*inputs).tolist() == model(*inputs).tolist()
     with pytest.raises(IndexError):
@@ -237,7 +242,7 @@ def test_it_compiles_inside_a_users_backward_pass(device, function):
 @pytest.mark.parametrize("view", [lambda b: b[:, :3], lambda b: b[:, ::2], lambda b: b[:, 1::2]])
 def test_a_strided_out_of_changing_shape(device, way, view):
     p, counter = Permutation([2, 0, 1]), CompileCounterWithBackend("aot_eager")
-    model = Calling(lambda x, b: p(x, out=view(b)))
+    model = Pairing(lambda x, b: p(x, out=view(b)))
     torch.compiler.reset()
     if way == "compile":
         traced = torch.compile(model, fullgraph=True, backend=counter)

@@ -173,7 +173,7 @@ def unmasked(values: Any) -> Any:
 
 def refuse_masked(values: Any, name: str) -> None:
     """What lies under a NumPy mask is no index, and a conversion would pass it off as one."""
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):  # type: ignore[no-untyped-call]
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(
             f"{name} is a masked array, and its mask hides some entries; pass {name}.filled(n) "
             "with pad_index=n to take, or give an IndexMap the mask"

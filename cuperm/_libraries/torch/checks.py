@@ -53,12 +53,12 @@ def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices
 
 def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
     """What `op.check` finds, as a 0-d tensor from torch's own functions, which do not wait."""
-    size = x.shape[op.axis]
-    positions = primitives.places(indices, size, None)
+    positions = primitives.places(indices, x.shape[op.axis], None)
+    pad: int | None = op.pad
     if not op.permutes:
-        if op.pad is None or (op.pad < 0 and not indices.is_signed()):
+        if pad is None or (pad < 0 and not indices.is_signed()):
             return (positions >= 0).all()
-        return ((positions >= 0) | (indices.long() == op.pad)).all()
+        return ((positions >= 0) | (indices.long() == pad)).all()
     axis = op.axis if indices.ndim > 1 else 0
     # Each position is named by a right index only if no index is wrong, or repeats.
     named = (positions * 0).scatter(axis, positions.clamp(min=0), (positions >= 0).long())

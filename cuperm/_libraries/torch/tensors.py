@@ -79,10 +79,12 @@ class TorchLibrary(Library):
             return op.unchecked, indices
         if rules.are_indices_for(x, indices) and (self.has_kernels(x) or not op.validates):
             return op, indices
-        if rules.are_indices_for(x, indices) and op.asserts and x.is_cuda:  # which is ROCm's
-            checks.checked_result(op, x, indices, None)
-            internals.assert_on_device(checks.are_right(op, x, indices), "an index is wrong")
-            return op.unchecked, indices
+        if rules.are_indices_for(x, indices) and op.asserts:
+            are_right = checks.are_right(op, *_regular(op, x, indices, None))
+            if x.is_cuda:  # which is ROCm's
+                internals.assert_on_device(are_right, "an index is out of range or repeated")
+            if x.is_cuda or are_right:
+                return op.unchecked, indices
         return op.unchecked, uploaded(op, x, indices)
 
     def stride_unit(self, dtype: torch.dtype) -> int:
