@@ -17,7 +17,7 @@ from torch.utils.checkpoint import (
 from cuperm import IndexMap, Permutation
 from cuperm._libraries.torch import buffers
 from cuperm.nn import Permute
-from tests.helpers import jit_trace, numbered, on_each_device, on_each_path
+from tests.helpers import jit_trace, numbered, on_each_device, on_each_path, run_python
 from tests.ways import ORDER, UNDO
 
 
@@ -208,3 +208,26 @@ def test_torch_load_checks_the_indices(monkeypatch):
     torch.save(Permutation([1, 0]), stored := io.BytesIO())
     with pytest.raises(ValueError, match="already used"):
         torch.load(io.BytesIO(stored.getvalue()))
+
+
+@on_each_device
+def test_a_first_call_after_the_main_thread_has_returned(device):
+    code = f"""
+        import sys, threading, types, torch, cuperm
+        from cuperm.nn import Permute
+
+        with torch.device("meta"):
+            layer = Permute(torch.randperm(3))
+        layer.to_empty(device="{device}").indices.copy_(torch.tensor([2, 0, 1]))
+        # As after a compilation with reduce-overhead
+        sys.modules["torch._inductor.cudagraph_trees"] = types.ModuleType("trees")
+
+        def late():
+            threading.main_thread().join()
+            x = torch.arange(3, device="{device}")
+            p = cuperm.Permutation([2, 0, 1], specialize=False)
+            print([call(x).tolist() for call in (layer, p, cuperm.fuse(lambda x: x.roll(1)))])
+
+        threading.Thread(target=late).start()
+    """
+    assert run_python(code) == str([[2, 0, 1]] * 3)

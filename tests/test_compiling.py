@@ -1,13 +1,18 @@
 """NVRTC takes every family for every architecture. No GPU is needed."""
 
 import re
+from dataclasses import replace
+from math import prod
 
 import pytest
 
 from cuperm._commands.check import compile_kernels
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.given_case import GivenCase
 from cuperm._launch import installation, source
+from cuperm._planning import arguments
+from cuperm._planning.hardware import round_up
 from cuperm._planning.program import TABLE_PADDING
 from tests.gpus import H100, T4
 
@@ -17,7 +22,7 @@ def test_kernels_compile(architecture):
     if missing := installation.fault():
         pytest.skip(missing)
     cases = [case for case in quick_cases() if case.itemsize == 2]
-    gpu = H100 if architecture >= 90 else T4
+    gpu = replace(H100 if architecture >= 90 else T4, generation=architecture // 10)
     families = {kernel.family for case in cases for kernel in case.kernels(gpu)}
     assert len(families) == (19 if gpu is H100 else 17)
     assert compile_kernels(cases, gpu, architecture) >= 10
@@ -44,6 +49,45 @@ def test_narrow_words_stay_out_of_local_memory(monkeypatch):
         *(Case((200, n), size, module="forward") for n in (70_000, 70_001) for size in (1, 2)),
     ]
     assert compile_kernels(cases, H100, 90) >= 10
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
+def test_each_block_has_its_registers(architecture, monkeypatch):
+    """Or it would not launch. Nor may more than a few values spill."""
+    if missing := installation.fault():
+        pytest.skip(missing)
+    from cupy.cuda import nvrtc
+
+    from cuperm._launch import driver
+
+    logs, destroy = [], nvrtc.destroyProgram
+    monkeypatch.setattr(source, "OPTIONS", (*source.OPTIONS, "-Xptxas=-v"))
+    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(
+        nvrtc,
+        "destroyProgram",
+        lambda made: logs.append(nvrtc.getProgramLog(made)) or destroy(made),
+    )
+    gpu = replace(H100 if architecture >= 90 else T4, generation=architecture // 10)
+    many_axes = (*[2] * 8, 5000)
+    cases = [
+        *(case for case in quick_cases() if case.itemsize == 4),
+        GivenCase(many_axes, 4, given=many_axes, z="swap01", x="transposed", check=True),
+    ]
+    launches = {}
+    for case in cases:
+        op = case.op()
+        program = case.program(gpu, op)
+        for each in filter(None, (program, program.check)):
+            for kernel, launch in zip(source.kernels(each, op.applied), each.launches, strict=True):
+                launches[kernel.family, launch.plan.block, kernel.expression[-24:]] = kernel
+    for (family, block, _), kernel in launches.items():
+        code = source.family_source(family) + kernel.declaration
+        assert driver.compile_errors(code, [kernel.expression], architecture) is None
+        spilled, used = map(int, re.search(r"(?s)(\d+) bytes stack.*Used (\d+)", logs[-1]).groups())
+        assert round_up(used, 8) * round_up(prod(block), 32) <= 2**16, kernel.expression
+        is_trimmed = architecture >= 100 and family in ("passes", "accumulate_taken")
+        assert spilled <= (0 if is_trimmed else 32), kernel.expression
 
 
 def test_headers_are_pasted_in_once():

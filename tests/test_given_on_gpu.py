@@ -1,6 +1,7 @@
 """Indices on the device: streams, graphs, wild values, and sizes that only a GPU has time for."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -126,8 +127,8 @@ def test_unchecked_calls_never_wait():
     for is_timed in (False, True):
         keep_busy()
         (started := torch.cuda.Event()).record()
-        for function in (permute, take_along_axis):
-            function(x, indices, check=False).backward(x.detach())
+        for function, check in product((permute, take_along_axis), (False, "assert")):
+            function(x, indices, check=check).backward(x.detach())
         assert not (is_timed and started.query())
 
 
@@ -145,6 +146,24 @@ def test_checks_from_many_threads_and_streams():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [0, 50, 0, 50]
+
+
+def test_a_threads_end_does_not_wait_for_another_stream():
+    x, indices = numbered(5, device="cuda"), torch.tensor([4], device="cuda")
+    busy, own = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def work():
+        with torch.cuda.stream(own):
+            take(x, indices)
+        with torch.cuda.stream(busy):
+            for _ in range(10):
+                keep_busy()
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    assert not busy.query()
+    busy.synchronize()
 
 
 def test_cupy_follows_its_stream_and_captures(cupy):
