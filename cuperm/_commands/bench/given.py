@@ -94,8 +94,9 @@ def _indices(workload: Workload, axis: int) -> Tensor:
 def _ours(workload: Workload, indices: Tensor, axis: int) -> Function:
     if workload.call == "Permute":
         return Permute(indices, axis)
+    check: Any = "assert" if workload.group == "asserted" else workload.call == "checked"
     if workload.take:
         function = cuperm.take_along_axis if workload.per_row else cuperm.take
-        return partial(function, indices=indices, axis=axis, check=False)
-    inverse, check = workload.call == "inverse", workload.call == "checked"
+        return partial(function, indices=indices, axis=axis, check=check)
+    inverse = workload.call == "inverse"
     return partial(cuperm.permute, perm=indices, axis=axis, inverse=inverse, check=check)

@@ -45,6 +45,7 @@ def host_times() -> list[dict[str, Any]]:
         ),
         *_serving_host_times(),
         *_given_host_times(),
+        *_graph_host_times(),
         *_training_host_times(),
     ]
 
@@ -83,10 +84,15 @@ def _given_host_times() -> Iterator[dict[str, Any]]:
     def taking(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return cuperm.take(x, indices, 1, check=False)
 
+    def asserting(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return cuperm.take(x, indices, 1, check="assert")
+
     calls: dict[str, tuple[Callable[..., Any], list[tuple[torch.Tensor, torch.Tensor]]]] = {
         "take": (taking, [(x, order)]),
+        "take, asserted": (asserting, [(x, order)]),
         "take, new size": (taking, [(rows[:n], order) for n in sizes]),
         "take, new count": (taking, [(x, drawn[:n]) for n in sizes]),
+        "permute, asserted": (lambda x, i: cuperm.permute(x, i, check="assert"), [(x, order)]),
         "permute, checked": (lambda x, order: cuperm.permute(x, order), [(x, order)]),
         "Permute": (lambda x, _: layer(x), [(x, order)]),
         "Permute, requires_grad": (lambda x, _: layer(x), [(x.clone().requires_grad_(), order)]),
@@ -98,6 +104,22 @@ def _given_host_times() -> Iterator[dict[str, Any]]:
             for each in (call, lambda x, indices: x.index_select(1, indices))
         )
         case = host_case(name, work, {"index_select": rivals_work})
+        yield case | {"ok": case["ok"] and is_right}
+
+
+def _graph_host_times() -> Iterator[dict[str, Any]]:
+    """Each batch of graphs has a new number of nodes and of edges."""
+    draw, x = np.random.default_rng(0), random_tensor((4000, 64), torch.float32, "cuda", seed=0)
+    ends = torch.randint(500, (8000,), device="cuda")
+    batches = [(x[:n], ends[:m]) for n, m in draw.integers((500, 1000), (4000, 8000), (6000, 2))]
+    calls: tuple[Callable[..., Any], ...] = (
+        lambda x, i: cuperm.take(x, i, 0, check="assert"),
+        lambda x, i: x.index_select(0, i),
+    )
+    is_right = all(torch.equal(*(call(*batch) for call in calls)) for batch in batches)
+    for how, inputs in (("repeated", batches[:1]), ("two new sizes", batches)):
+        work, rivals_work = (starmap(call, cycle(inputs)).__next__ for call in calls)
+        case = host_case(f"edges, {how}", work, {"index_select": rivals_work})
         yield case | {"ok": case["ok"] and is_right}
 
 

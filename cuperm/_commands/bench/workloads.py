@@ -47,7 +47,13 @@ class Workload:
 
 def listed() -> list[Workload]:
     cases = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
-    return list(with_gradients(Workload(**fields) for fields in cases))
+    workloads = [Workload(**fields) for fields in cases]
+    asserted = (
+        replace(each, group="asserted")
+        for each in workloads
+        if each.op == "given" and each.call not in ("checked", "Permute")
+    )
+    return [*with_gradients(workloads), *asserted]
 
 
 def with_gradients(workloads: Iterable[Workload]) -> Iterator[Workload]:
