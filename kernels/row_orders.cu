@@ -45,6 +45,7 @@ struct Part {
   const int end = min(begin + shape.part_words, words);
   // To find repeats, the block must see every index that names one of its positions.
   static constexpr bool CHECKS_ORDERS = Lookup::ASSERTS && !Lookup::FILLS;
+  static_assert(!(CHECKS_ORDERS && SLICES));
   const Bitmap seen{(u32*)(shared_memory() + shape.bitmap_at)};
 
   __device__ __forceinline__ Spot spot(int word) const {
@@ -79,12 +80,11 @@ struct Part {
     return SLICES ? index * tile.slice_words.value + spot(word).within : index;
   }
 
-  // For a word below the limit. Without an assertion, nothing uses the answer.
+  // Without an assertion, nothing uses the answer.
   __device__ __forceinline__ bool is_right(Entry entry, int word) const {
     if constexpr (!CHECKS_ORDERS)
       return Lookup::template place_of<int>(entry, shape) != OUT_OF_RANGE;
-    const Spot at = spot(word);
-    return at.within > 0 || seen.add<Lookup>(entry, at.row * tile.length.value, shape);
+    return seen.add<Lookup>(entry, spot(word).row * tile.row_words, shape);
   }
 
   __device__ __forceinline__ Word* in_y(char* y, int word) const {
@@ -107,7 +107,7 @@ struct Part {
     char* staged = staging(x);
     load_tile<Word>(x, place.x, rows, staged, threadIdx.x, tile, shape.rows);
     fetch(begin + first_word<ITEMS>());
-    if constexpr (CHECKS_ORDERS) seen.clear(rows * tile.length.value);
+    if constexpr (CHECKS_ORDERS) seen.clear(words);
     wait_for_copies();
     __syncthreads();
     bool are_right = true;
@@ -119,7 +119,8 @@ struct Part {
         const int source = named(entries[k], word);
         const Word* row = (const Word*)(staged + spot(word).row * tile.pitch);
         values[k] = word >= end || (Lookup::FILLS && source < 0) ? Word{} : row[source];
-        if (word < end) are_right &= is_right(entries[k], word);
+        // Past the end an entry is 0, which is in range.
+        if (!CHECKS_ORDERS || word < end) are_right &= is_right(entries[k], word);
       }
       if (first + round < end) fetch(first + round);
 #pragma unroll
@@ -177,7 +178,7 @@ struct Part {
     const int threads = blockDim.x;
     Word* staged = (Word*)shared_memory();
     if constexpr (CHECKS_ORDERS) {
-      seen.clear(rows * tile.length.value);
+      seen.clear(words);
       __syncthreads();
     }
     bool are_right = true;

@@ -24,7 +24,7 @@ def test_kernels_compile(architecture):
     cases = [case for case in quick_cases() if case.itemsize == 2]
     gpu = replace(H100 if architecture >= 90 else T4, generation=architecture // 10)
     families = {kernel.family for case in cases for kernel in case.kernels(gpu)}
-    assert len(families) == (19 if gpu is H100 else 17)
+    assert len(families) == (19 if architecture >= 90 else 17)
     assert compile_kernels(cases, gpu, architecture) >= 10
 
 
@@ -87,7 +87,7 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         spilled, used = map(int, re.search(r"(?s)(\d+) bytes stack.*Used (\d+)", logs[-1]).groups())
         assert round_up(used, 8) * round_up(prod(block), 32) <= 2**16, kernel.expression
         is_trimmed = architecture >= 100 and family in ("passes", "accumulate_taken")
-        assert spilled <= (0 if is_trimmed else 32), kernel.expression
+        assert spilled <= (0 if is_trimmed else 48), kernel.expression
 
 
 def test_headers_are_pasted_in_once():

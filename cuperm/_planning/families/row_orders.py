@@ -77,7 +77,8 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
     parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
     fields = [*arguments.divisor(row_words, 32), *arguments.divisor(parts, 32)]
     items = HELD_ITEMS if in_pieces else _items(problem, rows)
-    sees_repeats = problem.scatters or (parts == 1 and not in_pieces)
+    # Beside slices, indices are little of the traffic, and checking them here would spill.
+    sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
     return Plan(
         family="row_orders",
         reason="each row has indices of its own",
@@ -90,5 +91,5 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
         + arguments.packed(64, [staging.stacked(problem).z_stride])
         + arguments.packed(32, [*fields, part_words, piece // word])
         + arguments.packed(64, [staged.shared_bytes]),
-        bitmap_bytes=4 * ceil_div(rows * problem.permuted.extent, 32) if sees_repeats else 0,
+        bitmap_bytes=4 * ceil_div(rows * row_words, 32) if sees_repeats else 0,
     )
