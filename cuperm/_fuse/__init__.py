@@ -129,17 +129,15 @@ class Fused:
 
     def __reduce__(self) -> Any:
         """Stored data: see "Pickles" in docs/api.md before changing this."""
+        name = getattr(self, "__qualname__", "")
         with suppress(AttributeError, ImportError, ValueError):
-            if (
-                resolve_name(f"{self.__module__}:{(name := vars(self).get('__qualname__'))}")
-                is self
-            ):
+            if resolve_name(f"{self.__module__}:{name}") is self:
                 return (fuse, (self._alias,)) if self.__module__ == "__main__" else name
         return fuse, (self._fn,)
 
     @cached_property
     def _alias(self) -> Any:
-        """A script's function under a name of its own: pickle stores that, and cloudpickle code."""
+        """A script's function under another name. pickle stores that, and cloudpickle its code."""
         fn = self._fn
         alias = wraps(fn)(lambda *arguments, **options: fn(*arguments, **options))
         alias.__qualname__ += "._alias"

@@ -32,9 +32,9 @@ class Sandbox:
         # How to read each thing that the function has reached, and what it was
         self.guards: dict[object, tuple[Callable[[], object], object]] = {}
         self._stand_ins: dict[int, _StandIn] = {}
+        self._lists: list[tuple[list[Any], list[Any]]] = []  # its copies, and what they held
 
     def __call__(self, x: Any) -> Any:
-        self._lists: list[tuple[list[Any], list[Any]]] = []  # its copies, and what they held
         function, further, options = self._called
         try:
             name = getattr(function, "__name__", "self")
@@ -100,9 +100,8 @@ class Sandbox:
             if "Parameter" not in repr(kinds):  # which x may be, and an example is not
                 return isinstance(value, kinds)
         if function is __import__:
-            return self._admitted(
-                __import__(arguments[0], None, None, *arguments[3:]), arguments[0]
-            )
+            module, _, _, *rest = arguments
+            return self._admitted(__import__(module, None, None, *rest), module)
         if whose := moves.generator_of(function, *mapped(unwrapped, (arguments, options))):
             raise RefusedError(f"draws from {whose} global random generator")
         if known := moves.name_of(function):
