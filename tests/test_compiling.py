@@ -15,6 +15,7 @@ from cuperm._planning import arguments
 from cuperm._planning.hardware import round_up
 from cuperm._planning.program import TABLE_PADDING
 from tests.gpus import H100, T4
+from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
@@ -88,6 +89,15 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         assert round_up(used, 8) * round_up(prod(block), 32) <= 2**16, kernel.expression
         is_trimmed = architecture >= 100 and family in ("passes", "accumulate_taken")
         assert spilled <= (0 if is_trimmed else 48), kernel.expression
+
+
+def test_cupy_has_each_name_that_the_driver_uses():
+    """Most of that file runs only on a GPU."""
+    cuda = pytest.importorskip("cupy.cuda")
+    text = (ROOT / "cuperm" / "_launch" / "driver.py").read_text()
+    used = set(re.findall(r"\b(runtime|driver|nvrtc)\.(\w+)", text))
+    assert len(used) > 15
+    assert [name for module, name in used if not hasattr(getattr(cuda, module), name)] == []
 
 
 def test_headers_are_pasted_in_once():

@@ -21,6 +21,7 @@ with installation.explained():
 
 PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
 
+_GENERATION = 75  # cudaDevAttrComputeCapabilityMajor
 _CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
 _LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 
@@ -60,7 +61,7 @@ class CudaDevice:
             l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
             clusters=cache(self._resident_clusters),
             pace=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
-            generation=self._attribute(runtime.cudaDevAttrComputeCapabilityMajor),
+            generation=self._attribute(_GENERATION),
         )
         self._shared_bytes = self.gpu.shared_bytes
         with self._primary():
@@ -76,7 +77,11 @@ class CudaDevice:
             return libcuda.resident_clusters(self._probe(blocks).ptr, blocks, self._shared_bytes)
 
     def runs_clusters(self, blocks: int, stream: int) -> bool:
-        return not libcuda.is_green(stream)
+        if not libcuda.is_green(stream):
+            return True
+        with self.current():  # `gpu.clusters` has loaded the probe
+            probe = self._probe(blocks).ptr
+            return libcuda.resident_clusters(probe, blocks, self._shared_bytes, stream) > 0
 
     def _load(self, kernel: source.Kernel) -> Any:
         with installation.explained():
