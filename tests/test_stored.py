@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,8 @@ V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
 MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
 TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
 PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be unfilled
+ASSERT3 = V1.with_name("assert3")  # the operators of check="assert" and of a Permute
+FUSE3 = V1.with_name("fuse3")  # a fused function that has no name of its own
 
 pytestmark = on_each_device
 
@@ -80,3 +83,19 @@ def test_exported_takes_and_their_adjoint(device):
     taken, along, summed = torch.export.load(TAKE1 / "program.pt2").module()(x, indices)
     assert taken.tolist() == [[[2, 0], [0, 0]], [[5, 0], [3, 3]]]
     assert (along.tolist(), summed.tolist()) == ([[2, 2], [3, 3]], [[0, 0, 4], [6, 0, 0]])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_program_that_asserts(device):
+    model = torch.export.load(ASSERT3 / "program.pt2").module().to(device)
+    x, indices = numbered(2, 6, device=device), torch.tensor(UNDO, device=device)
+    assert [y.tolist() for y in model(x, indices)] == [
+        x[:, order].tolist() for order in (ORDER, UNDO, UNDO)
+    ]
+    with pytest.raises(ValueError, match="already used"):
+        model.cpu()(x.cpu(), torch.zeros(6, dtype=torch.int64))
+
+
+def test_a_pickled_fusion_of_a_librarys_function(device):
+    fused = pickle.loads((FUSE3 / "fftshift.pickle").read_bytes())
+    assert fused(np.arange(5)).tolist() == [3, 4, 0, 1, 2]
