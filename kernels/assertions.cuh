@@ -6,7 +6,7 @@
 //
 // A permutation must also have no repeats, which takes a bitmap of the positions seen. A block that
 // reads whole orders keeps that itself. Otherwise one more block of the launch does nothing else.
-// For an order too long for that, validate.cu is launched.
+// An order too long for that has its bitmap in global memory, in tabulate.cu or validate.cu.
 #pragma once
 #include "lookups.cuh"
 #include "ptx.cuh"
@@ -30,6 +30,17 @@ struct Bitmap {
   // By the whole block. A barrier must follow.
   __device__ __forceinline__ void clear(int bits) const {
     for (int word = threadIdx.x; 32 * word < bits; word += blockDim.x) words[word] = 0;
+  }
+
+  // Unlike `add`, this does not wait for the answer.
+  __device__ __forceinline__ void set(u32 bit) const { atomicOr(words + bit / 32, 1u << bit % 32); }
+
+  // By the whole block, after a barrier. Says whether this thread's share of the bits is set.
+  __device__ __forceinline__ bool is_full(int bits) const {
+    bool is_full = true;
+    for (int word = threadIdx.x; 32 * word < bits; word += blockDim.x)
+      is_full &= __popc(words[word]) == min(32, bits - 32 * word);
+    return is_full;
   }
 
   // Says whether the entry is in range and new to the order whose bits start at `first`.

@@ -178,10 +178,9 @@ struct Part {
     const int threads = blockDim.x;
     Word* staged = (Word*)shared_memory();
     if constexpr (CHECKS_ORDERS) {
-      seen.clear(words);
+      seen.clear(end - begin);
       __syncthreads();
     }
-    bool are_right = true;
 #pragma unroll 1
     for (int first = first_word<ITEMS>(); first < words; first += ITEMS * threads) {
       Entry entries[ITEMS];
@@ -198,7 +197,8 @@ struct Part {
         const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
         if (word < words && target < end - begin) {
           staged[target] = values[k];
-          are_right &= is_right(entries[k], word);
+          if (CHECKS_ORDERS && Lookup::unchecked(entries[k], shape) < (u64)shape.size)
+            seen.set(target);
         }
       }
     }
@@ -209,7 +209,8 @@ struct Part {
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});
     }
-    return are_right;
+    // Only a permutation names every position.
+    return !CHECKS_ORDERS || seen.is_full(end - begin);
   }
 };
 

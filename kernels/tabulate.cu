@@ -7,19 +7,26 @@
 
 struct TabulateShape : Bounds {
   i64 length;
+  i64 bitmap_at;  // in `zeroed`
 };
 
-template <class Index, class Lookup, bool INVERSE>
+// With HAS_BITMAP, a permutation is asserted by all threads, in memory that a later launch needs
+// zeroed anyway.
+template <class Index, class Lookup, bool INVERSE, bool HAS_BITMAP = false>
 __global__ void __launch_bounds__(1024)
-    tabulate(const char* given, char* table, const void*, const TabulateShape shape) {
-  if constexpr (CHECKING_BLOCKS<Lookup>) {
+    tabulate(const char* given, char* table, const void*, const TabulateShape shape, char* zeroed) {
+  constexpr int CHECKING = HAS_BITMAP ? 0 : CHECKING_BLOCKS<Lookup>;
+  if constexpr (CHECKING) {
     if (blockIdx.x == 0) return assert_permutation<Lookup>(given, shape);
   }
-  const i64 position = (i64)(blockIdx.x - CHECKING_BLOCKS<Lookup>)*blockDim.x + threadIdx.x;
+  const i64 position = (i64)(blockIdx.x - CHECKING) * blockDim.x + threadIdx.x;
   if (position >= shape.length) return;
   const i64 index = Lookup::at(given, position, shape), entry = INVERSE ? index : position;
   const Index value = INVERSE ? position : index;
   ((Index*)table)[entry] = value;
   if (entry < TABLE_PADDING) ((Index*)table)[shape.length + entry] = value;
-  assert_indices<Lookup>(index != OUT_OF_RANGE);
+  const Bitmap seen{(u32*)(zeroed + shape.bitmap_at)};
+  assert_indices<Lookup>(HAS_BITMAP
+                             ? seen.add<Lookup>(Lookup::entry(given, position, shape), 0, shape)
+                             : index != OUT_OF_RANGE);
 }

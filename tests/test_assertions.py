@@ -72,6 +72,7 @@ def test_an_empty_axis_has_no_index_in_range():
     [
         Case((8, 512), 4, module="forward"),
         Case((32768, 4096), 2, module="inverse"),
+        Case((1024, 151_936), 4, module="forward"),
         Case((64, 4096, 768), 2, axis=1, module="forward"),
         GivenCase((8192, 6144), 4, given=(8192, 6144), check="assert"),
         GivenCase((256, 128_256), 4, function="inverse", given=(256, 128_256), check="assert"),

@@ -20,7 +20,7 @@ from cuperm._planning.families import (
     validate,
 )
 from cuperm._planning.families.reading import Reading
-from cuperm._planning.hardware import MAX_THREADS, Gpu
+from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
 from cuperm._planning.problem import Problem, simplify, unknown_mapping
 from cuperm._planning.program import (
     KEPT,
@@ -182,17 +182,6 @@ class GivenWriter(Writer):
         plan, reading = self._asserting(plan, reading, self.y.nbytes, problem.has_row_orders)
         self.launches.append(reading.launch(plan, X, y, OPERAND, KEPT if plan.keeps else None))
 
-    def _tabulate(
-        self, reading: Reading, length: int, index_bytes: int, inverse: bool, is_zeroed: bool
-    ) -> Ref:
-        is_checking = self._owes_assertion and self.given.permutes  # then one block reads them all
-        threads = MAX_THREADS if is_checking else tabulate.THREADS
-        plan, nbytes = tabulate.plan(length, index_bytes, inverse, threads)
-        plan, reading = self._asserting(plan, reading)
-        table = self.new_scratch(nbytes, is_zeroed)
-        self.launches.append(reading.launch(plan, OPERAND, table))
-        return table
-
     def _write_by_table(
         self, plan: Plan, problem: Problem, reading: Reading, x: Ref, y: Ref
     ) -> None:
@@ -201,20 +190,25 @@ class GivenWriter(Writer):
             table, lookup = self._planned(plan, reading), "RunTime<u16>"
         else:
             inverse = self.inverse != plan.scatters
-            # Its reader trusts every entry, and an inverse may leave some unwritten.
-            table = self._tabulate(reading, length, entry.itemsize, inverse, is_zeroed=inverse)
+            is_checking = self._owes_assertion and self.given.permutes  # so one block reads all
+            threads = MAX_THREADS if is_checking else tabulate.THREADS
+            making, nbytes = tabulate.plan(length, entry.itemsize, inverse, threads)
+            making, reading = self._asserting(making, reading)
+            table = self.new_scratch(nbytes, is_zeroed=inverse)  # its reader trusts every entry
+            self.launches.append(reading.launch(making, OPERAND, table))
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
         self.launches.append(Launch(plan, x, y, table, self.counters(plan), lookup))
 
     def _planned(self, plan: Plan, reading: Reading) -> Ref:
         """The builders are told where each word goes, which is the inverse of where it is from."""
         assert plan.tables
-        targets = OPERAND
+        (building, nbytes), targets = builders.plan(plan.tables), OPERAND
+        asserts = self._owes_assertion and not self.inverse
+        table = self.new_scratch(nbytes + 4 * ceil_div(self.size, 32) * asserts, is_zeroed=True)
         if not self.inverse:
-            targets = self._tabulate(reading, self.size, 4, inverse=True, is_zeroed=False)
-            reading = Reading("Permuting", "u32", 4, self.size)
-        building, nbytes = builders.plan(plan.tables)
-        self.launches.append(
-            reading.launch(building, targets, table := self.new_scratch(nbytes, True))
-        )
+            inverting, inverse_bytes = tabulate.plan(self.size, 4, True, bitmap_at=nbytes * asserts)
+            targets, reading = self.new_scratch(inverse_bytes), reading._replace(asserts=asserts)
+            self.launches.append(reading.launch(inverting, OPERAND, targets, extra=table))
+            reading, self._owes_assertion = Reading("Permuting", "u32", 4, self.size), False
+        self.launches.append(reading.launch(building, targets, table))
         return table

@@ -91,5 +91,5 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
         + arguments.packed(64, [staging.stacked(problem).z_stride])
         + arguments.packed(32, [*fields, part_words, piece // word])
         + arguments.packed(64, [staged.shared_bytes]),
-        bitmap_bytes=4 * ceil_div(rows * row_words, 32) if sees_repeats else 0,
+        bitmap_bytes=4 * ceil_div(part_words, 32) if sees_repeats else 0,
     )

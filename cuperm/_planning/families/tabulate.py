@@ -7,16 +7,18 @@ from cuperm._planning.program import TABLE_PADDING, Plan
 THREADS = 256
 
 
-def plan(length: int, index_bytes: int, inverse: bool, threads: int = THREADS) -> tuple[Plan, int]:
+def plan(
+    length: int, index_bytes: int, inverse: bool, threads: int = THREADS, bitmap_at: int = 0
+) -> tuple[Plan, int]:
     """The launch, and the table's bytes."""
     making = Plan(
         family="tabulate",
         reason="the indices are on the device",
         word=index_bytes,
-        constants=(inverse,),
+        constants=(inverse, *[True] * bool(bitmap_at)),
         grid=(ceil_div(length, threads), 1),
         block=(threads, 1),
         shared_bytes=0,
-        shape=arguments.packed(64, [length]),
+        shape=arguments.packed(64, [length, bitmap_at]),
     )
     return making, (length + TABLE_PADDING) * index_bytes
