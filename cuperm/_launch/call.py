@@ -98,10 +98,9 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
     if families.latest and (call := families.latest.call_for(key)):
         return calls.add(key, call)
     family = families.get(name := Family.name_of(key))
-    for pattern in family.patterns if family else ():
-        if call := pattern.call_for(key):
-            families.latest = pattern
-            return calls.add(key, call)
+    if (pattern := family and family.known(key)) and (call := pattern.call_for(key)):
+        families.latest = pattern
+        return calls.add(key, call)
     x, operand, out = _signatures(op, key)
     if any(each.dtype is None for each in (x, operand, out) if each):
         return None
@@ -111,7 +110,7 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
     sizes = pattern and pattern.sizes_of(key)
     if not sizes or min(sizes) < 2 or len(pattern.formulas) >= MAX_FORMULAS:
         return calls.add(key, _bound(library, op, key))
-    batch = Batch(*sizes)
+    batch, families.latest = Batch(*sizes), pattern
     pattern.formulas.append(formula := batch.formula(_bound(library, op, pattern.varying(batch))))
     return calls.add(key, formula(*sizes))
 

@@ -28,6 +28,9 @@ class Pattern:
         # A key's sizes, or None if it has another pattern. IndexError if it has other ranks.
         self.sizes_of: Callable[[Key], Any] = batch.compiled("key", holds, "sizes")
 
+    def __len__(self) -> int:
+        return len(self._sizes)
+
     def varying(self, batch: Batch) -> Key:
         """The key with these sizes, for the planner."""
         fields = [
@@ -61,15 +64,23 @@ class Family:
     def name_of(key: Key) -> Key:
         return len(key[0]), key[2:5], Family.name_of(key[5:]) if len(key) > 6 else key[5:]
 
+    def known(self, key: Key) -> Pattern | None:
+        """The one with the fewest sizes, whose formulas are the quickest."""
+        for pattern in self.patterns:
+            if pattern.sizes_of(key):
+                return pattern
+        return None
+
     def pattern_for(self, key: Key) -> Pattern | None:
         """For a key that is about to be planned. A second key shows which sizes change."""
         earlier, self.planned = self.planned, (key, *self.planned[: MAX_PLANNED - 1])
-        if known := next((each for each in self.patterns if each.sizes_of(key)), None):
+        known, found = self.known(key), filter(None, (_changes(other, key) for other in earlier))
+        fewest = min(found, key=lambda each: len(each[0]), default=None)
+        if not fewest or (known and len(known) <= len(fewest[0])):
             return known
-        if not (found := [each for other in earlier if (each := _changes(other, key))]):
-            return None
-        pattern = Pattern(key, *min(found, key=lambda each: len(each[0])))
-        self.patterns = (pattern, *self.patterns[: MAX_PATTERNS - 1])
+        pattern = Pattern(key, *fewest)
+        # The widest are kept, since they serve the most keys.
+        self.patterns = tuple(sorted((pattern, *self.patterns[1 - MAX_PATTERNS :]), key=len))
         return pattern
 
 
