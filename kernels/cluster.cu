@@ -127,9 +127,9 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     }
     keep_packed(sends);
     keep_packed(takes.packs);
+    // A phase with no bytes would end at once, while other threads still wait for the last one.
+    if (thread == 0 && inbox_bytes) received.expect(inbox_bytes);
     cluster_wait();  // until every inbox is free
-    // With no bytes to come this ends the phase, so every thread must have left the last one.
-    if (thread == 0) received.expect(inbox_bytes);
 
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
@@ -148,7 +148,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       if (thread == 0) load(turn + STAGES);
     }
 
-    received.wait(round);
+    if (inbox_bytes) received.wait(round);
     takes.template write<false>(inbox, out, words);
     cluster_arrive();
   }

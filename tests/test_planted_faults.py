@@ -153,7 +153,7 @@ BARRIERS = [
     ("sort", SORTED_IN_PASSES, "ITEMS * threads);\n      __syncthreads();"),
     ("cluster", LONG_CHUNKS, "      __syncthreads();"),
     ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
-    ("cluster", CLUSTER, "received.wait(round);"),
+    ("cluster", CLUSTER, "if (inbox_bytes) received.wait(round);"),
     ("passes", PASSES, "take_ticket(counters);\n  __syncthreads();"),
     ("passes", PASSES, "shape.chunks.value);\n    __syncthreads();"),
     ("passes", PASSES, "wait_for_copies();\n    __syncthreads();"),
