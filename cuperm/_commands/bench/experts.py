@@ -21,8 +21,8 @@ Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def by_cuperm(x: Tensor, router: Tensor, expert: Tensor) -> Tensor:
     gates, order = _routed(x, router)
-    sent = cuperm.take(x, order // CHOSEN, 0, check="assert")
-    return _mixed(cuperm.permute(sent @ expert, order, 0, inverse=True, check="assert"), gates)
+    sent = cuperm.take(x, order // CHOSEN, 0, check=False)
+    return _mixed(cuperm.permute(sent @ expert, order, 0, inverse=True, check=False), gates)
 
 
 def by_torch(x: Tensor, router: Tensor, expert: Tensor) -> Tensor:
