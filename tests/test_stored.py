@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+import cuperm
 from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, numbered, on_each_device
 from tests.ways import ORDER, UNDO
 
 V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
+V2 = V1.with_name("v2")  # from 1e0dad3: what no other folder holds
 MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
 TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
 PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be unfilled
@@ -99,3 +101,23 @@ def test_an_exported_program_that_asserts(device):
 def test_a_pickled_fusion_of_a_librarys_function(device):
     fused = pickle.loads((FUSE3 / "fftshift.pickle").read_bytes())
     assert fused(np.arange(5)).tolist() == [3, 4, 0, 1, 2]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "json", "txt"])
+def test_a_permutation_file(device, suffix):
+    x = numbered(2, 6, device=device)
+    assert_same_bits(cuperm.Permutation.load(V2 / f"order.{suffix}")(x), x[:, ORDER])
+
+
+def test_pickled_permutations(device):
+    p, inverse, empty = pickle.loads((V2 / "permutation.pickle").read_bytes())
+    assert (repr(p), len(empty)) == (f"Permutation({ORDER}, specialize=False)", 0)
+    assert_same_bits(inverse(x := numbered(2, 6, device=device)), x[:, UNDO])
+
+
+def test_every_public_name_and_a_fused_function_by_their_pickles(device):
+    stored = pickle.loads((V2 / "functions.pickle").read_bytes())
+    assert len(stored) == 9
+    assert stored == {name: getattr(cuperm, name) for name in stored}
+    x = numbered(2, 6, device=device)
+    assert_same_bits(pickle.loads((V2 / "fused.pickle").read_bytes())(x), x.T)
