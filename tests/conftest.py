@@ -32,10 +32,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def programs(tmp_path_factory):
+def programs(request, tmp_path_factory):
     if not HAS_COMPILER:
         pytest.skip("needs g++ on Linux")
-    return Programs(tmp_path_factory.mktemp("kernels"))
+    cache = getattr(request.config, "cache", None)  # which `-p no:cacheprovider` turns off
+    return Programs(cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture
