@@ -17,7 +17,7 @@ from cuperm._commands import report
 from cuperm._commands.machine import Machine, UnusableError, find_machine, require_torch, versions
 from cuperm._commands.memory import is_exhaustion, require_room
 from cuperm._files import printable
-from cuperm._launch import installation
+from cuperm._runtime import installation
 
 Item = TypeVar("Item")
 

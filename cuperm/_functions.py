@@ -5,12 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cuperm._backends import Array, Ops, adapter_for
 from cuperm._dynamo import is_compiling
-from cuperm._indices.checked import checked_flag, checked_integer, has_rows
-from cuperm._libraries import Array, Ops, adapter_for
-from cuperm._ops.finishes import Add
-from cuperm._ops.given import PERMUTES, TAKES
-from cuperm._ops.views import Transpose
+from cuperm._indices.validation import checked_flag, checked_integer, has_rows
+from cuperm._ops.copy import Add, Transpose
+from cuperm._ops.device import PERMUTES, TAKES
 from cuperm._permutation import Permutation
 
 Check = bool | Literal["assert"]

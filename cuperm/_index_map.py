@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._backends import Array, Ops
 from cuperm._dynamo import untraced
-from cuperm._fixed import FixedIndices
-from cuperm._indices.checked import checked_flag, checked_integer, checked_length, checked_map
-from cuperm._indices.fixed import shared_order
-from cuperm._indices.mapping import FILL
-from cuperm._libraries import Array, Ops
-from cuperm._ops.lookups import ByMap, ByOrder
+from cuperm._indices.static import shared_order
+from cuperm._indices.statistics import FILL
+from cuperm._indices.validation import checked_flag, checked_integer, checked_length, checked_map
+from cuperm._ops.static import ByMap, ByOrder
+from cuperm._reordering import FixedIndices
 
 
 class IndexMap(FixedIndices):

@@ -9,13 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import _files
+from cuperm._backends import Ops
 from cuperm._dynamo import is_compiling, untraced
-from cuperm._fixed import FixedIndices
 from cuperm._index_map import IndexMap, composed
-from cuperm._indices.checked import checked_flag, checked_indices, checked_integer, checked_length
-from cuperm._indices.fixed import Order, shared_order
-from cuperm._libraries import Ops
-from cuperm._ops.lookups import ByOrder
+from cuperm._indices.static import Order, shared_order
+from cuperm._indices.validation import (
+    checked_flag,
+    checked_indices,
+    checked_integer,
+    checked_length,
+)
+from cuperm._ops.static import ByOrder
+from cuperm._reordering import FixedIndices
 
 
 class Permutation(FixedIndices):
@@ -90,7 +95,7 @@ class Permutation(FixedIndices):
         """`torch.randperm` on the CPU, from a generator with this seed or from the global one."""
         import torch
 
-        from cuperm._libraries.torch.internals import outside_modes
+        from cuperm._backends.torch.internals import outside_modes
 
         generator = None
         if seed is not None:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from cuperm._backends.torch import buffers
+from cuperm._backends.torch.checks import check_indices
+from cuperm._backends.torch.internals import assert_on_device
+from cuperm._backends.torch.routing import apply
 from cuperm._index_map import IndexMap
-from cuperm._indices.checked import checked_flag, checked_integer, has_values
-from cuperm._libraries.torch import buffers
-from cuperm._libraries.torch.checks import check_indices
-from cuperm._libraries.torch.internals import assert_on_device
-from cuperm._libraries.torch.routing import apply
-from cuperm._ops.given import ByModule
+from cuperm._indices.validation import checked_flag, checked_integer, has_values
+from cuperm._ops.device import ByModule
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]

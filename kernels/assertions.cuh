@@ -6,7 +6,7 @@
 //
 // A permutation must also have no repeats, which takes a bitmap of the positions seen. A block that
 // reads whole orders keeps that itself. Otherwise one more block of the launch does nothing else.
-// An order too long for that has its bitmap in global memory, in tabulate.cu or validate.cu.
+// An order too long for that has its bitmap in global memory, in build_plain.cu or validate.cu.
 #pragma once
 #include "lookups.cuh"
 #include "ptx.cuh"

@@ -1,9 +1,9 @@
 // From a flat index to a place in strided arrays. Extents and strides are run-time values, so
-// a new batch size compiles nothing. cuperm/_planning/arguments.py fills these structs.
+// a new batch size compiles nothing. cuperm/_planning/params.py fills these structs.
 //
 // Int is i32 where every count and offset fits, which halves a thread's instructions, else i64.
 #pragma once
-#include "words.cuh"
+#include "vectors.cuh"
 
 // Division of non-negative numbers by a multiplication and a shift.
 template <class Int>

@@ -8,10 +8,10 @@
 //
 // The tables are as large as the row, so a cluster loads them into registers once and then takes
 // row after row, while the copy engine keeps a ring of STAGES pieces ahead of it.
-#include "chunks.cuh"
+#include "long_rows.cuh"
 #include "lookups.cuh"
 
-// cuperm/_planning/families/cluster.py describes the tables.
+// cuperm/_planning/kernels/cluster.py describes the tables.
 template <int RANK>
 struct ClusterShape {
   LongRows<RANK> rows;

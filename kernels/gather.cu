@@ -5,7 +5,7 @@
 // loads are scattered and rely on the caches. A lookup that scatters has it the other way round.
 #include "assertions.cuh"
 #include "axes.cuh"
-#include "finishes.cuh"
+#include "epilogues.cuh"
 #include "lookups.cuh"
 
 // The axes' third array is the addend, or the indices if each row has its own.

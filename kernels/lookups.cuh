@@ -6,7 +6,7 @@
 // A table of signed entries has -1 wherever the result is filled with zeros. The kernels for long
 // rows and for sums take a Named or RunTime table too, but in a format of their own.
 #pragma once
-#include "words.cuh"
+#include "vectors.cuh"
 
 constexpr int TABLE_PADDING = 32;
 
@@ -64,7 +64,7 @@ struct RunTime : Checked<RunTime<Entry>, Entry> {
   }
 };
 
-// The two that follow also depend on a row's number. cuperm/_planning/families/rowed.py builds
+// The two that follow also depend on a row's number. cuperm/_planning/tables/two_level.py builds
 // them.
 template <class Entry>
 __device__ __forceinline__ i64 section_bytes(i64 length) {
@@ -96,7 +96,7 @@ __device__ __forceinline__ auto table_for(const void* given, i64 row, i64 length
 }
 
 // A long table that is mostly -1, as a bit for each place and the other entries alone.
-// cuperm/_planning/families/sparse.py describes it.
+// cuperm/_planning/tables/sparse.py describes it.
 struct Sparse : Defaults {
   static constexpr bool FILLS = true;
 

@@ -1,6 +1,6 @@
 // A prefix sum over the threads of a block, which is whole warps.
 #pragma once
-#include "words.cuh"
+#include "vectors.cuh"
 
 // The sum of the values of the threads before this one. `totals` has a word of shared memory for
 // each warp, and must not be written again before another barrier.

@@ -1,4 +1,4 @@
-// Sorts given indices for the sums of a backward pass, which then read them as sorted.cuh says.
+// Sorts given indices for the sums of a backward pass, which then read them as sorted_segments.cuh says.
 //
 // An item is an index, its key, above the number of its place. A group's items start in the order
 // of their places, and a stable radix sort of the keys keeps that order among equal ones, which is

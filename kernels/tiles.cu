@@ -8,7 +8,7 @@
 // A permuted axis changes only where a run lies: in B or M the index applies to x, and in A, which
 // is read in order, the table must be the inverse and applies to y.
 #include "axes.cuh"
-#include "finishes.cuh"
+#include "epilogues.cuh"
 #include "lookups.cuh"
 #include "ptx.cuh"
 

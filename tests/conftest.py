@@ -58,7 +58,7 @@ def device(request):
 @pytest.fixture
 def plan_for(monkeypatch):
     """Makes the real GPU pass for another."""
-    from cuperm._launch import driver
+    from cuperm._runtime import driver
 
     return lambda gpu: monkeypatch.setattr(driver.device(0), "gpu", gpu)
 

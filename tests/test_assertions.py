@@ -6,10 +6,10 @@ import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from cuperm import permute, take, take_along_axis
+from cuperm._backends.torch import checks
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import given_cases
-from cuperm._libraries.torch import checks
 from cuperm.nn import Permute
 from tests.cpu_cuda import run, simulating
 from tests.cpu_cuda.device import KernelError

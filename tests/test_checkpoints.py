@@ -15,7 +15,7 @@ from torch.utils.checkpoint import (
 )
 
 from cuperm import IndexMap, Permutation
-from cuperm._libraries.torch import buffers
+from cuperm._backends.torch import buffers
 from cuperm.nn import Permute
 from tests.helpers import jit_trace, numbered, on_each_device, on_each_path, run_python
 from tests.ways import ORDER, UNDO

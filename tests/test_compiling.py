@@ -10,10 +10,10 @@ from cuperm._commands.check import compile_kernels
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._launch import installation, source
-from cuperm._planning import arguments
+from cuperm._planning import params
 from cuperm._planning.hardware import round_up
-from cuperm._planning.program import TABLE_PADDING
+from cuperm._planning.tables import TABLE_PADDING
+from cuperm._runtime import installation, source
 from tests.gpus import H100, T4
 from tests.helpers import ROOT
 
@@ -33,7 +33,7 @@ def test_narrow_words_stay_out_of_local_memory(monkeypatch):
     """A pack that lands there costs up to nine tenths of a kernel's speed."""
     if missing := installation.fault():
         pytest.skip(missing)
-    from cuperm._launch import driver
+    from cuperm._runtime import driver
 
     def errors(*arguments, compile_errors=driver.compile_errors):
         """NVRTC 13.2 spills one register of two kernels, which is no pack."""
@@ -59,11 +59,11 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         pytest.skip(missing)
     from cupy.cuda import nvrtc
 
-    from cuperm._launch import driver
+    from cuperm._runtime import driver
 
     logs, destroy = [], nvrtc.destroyProgram
     monkeypatch.setattr(source, "OPTIONS", (*source.OPTIONS, "-Xptxas=-v"))
-    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(params, "NARROW_LIMIT", 0)
     monkeypatch.setattr(
         nvrtc,
         "destroyProgram",
@@ -87,14 +87,14 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         assert driver.compile_errors(code, [kernel.expression], architecture) is None
         spilled, used = map(int, re.search(r"(?s)(\d+) bytes stack.*Used (\d+)", logs[-1]).groups())
         assert round_up(used, 8) * round_up(prod(block), 32) <= 2**16, kernel.expression
-        is_trimmed = architecture >= 100 and family in ("passes", "accumulate_taken")
+        is_trimmed = architecture >= 100 and family in ("two_pass", "segment_sum_sorted")
         assert spilled <= (0 if is_trimmed else 48), kernel.expression
 
 
 def test_cupy_has_each_name_that_the_driver_uses():
     """Most of that file runs only on a GPU."""
     cuda = pytest.importorskip("cupy.cuda")
-    text = (ROOT / "cuperm" / "_launch" / "driver.py").read_text()
+    text = (ROOT / "cuperm" / "_runtime" / "driver.py").read_text()
     used = set(re.findall(r"\b(runtime|driver|nvrtc)\.(\w+)", text))
     assert len(used) > 15
     assert [name for module, name in used if not hasattr(getattr(cuda, module), name)] == []

@@ -15,12 +15,12 @@ from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.options import DTYPES
-from cuperm._launch import call
-from cuperm._launch.patterns import Family
 from cuperm._layout import SLOT
 from cuperm._ops import op as operations
-from cuperm._planning.schedule import APART
-from cuperm._planning.varying import Batch, followed
+from cuperm._planning.builders import APART
+from cuperm._planning.symbolic import Batch, followed
+from cuperm._runtime import executor
+from cuperm._runtime.patterns import Family
 from cuperm.nn import Permute
 from tests.cpu_cuda import simulating
 from tests.cpu_cuda.device import CpuDevice
@@ -32,8 +32,8 @@ from tests.helpers import assert_same_bits, numbered, random_cases, shuffled, ta
 @pytest.fixture
 def plans(monkeypatch):
     """A list that grows whenever a call is planned."""
-    made, bound = [], call._bound
-    monkeypatch.setattr(call, "_bound", lambda *how: made.append(None) or bound(*how))
+    made, bound = [], executor._bound
+    monkeypatch.setattr(executor, "_bound", lambda *how: made.append(None) or bound(*how))
     return made
 
 
@@ -63,7 +63,9 @@ class Dry(SimulatedNumpy):
 def described(program, op, library, device, is_fresh):
     launches = (
         (kernel, *each.plan.grid, *each.plan.block, each.plan.shared_bytes, each.plan.shape)
-        for kernel, each in zip(call.source.kernels(program, op.applied), program[0], strict=True)
+        for kernel, each in zip(
+            executor.source.kernels(program, op.applied), program[0], strict=True
+        )
     )
     pointers = (ref for each in program.launches for ref in each[1:5] if ref)
     check = program.check and described(program.check, op, library, device, is_fresh)
@@ -91,7 +93,7 @@ def resized(case, sizes):
 @pytest.mark.parametrize("gpu", [H100, T4, TINY], ids=["H100", "T4", "TINY"])
 @pytest.mark.parametrize("changing", [1, 2, 3])
 def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypatch):
-    monkeypatch.setattr(call, "bind", described)
+    monkeypatch.setattr(executor, "bind", described)
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         if isinstance(case, ChainCase) or case.out == "shifted":  # a chain is for one shape
@@ -104,12 +106,12 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
         if not (pattern := family.pattern_for(key)):
             continue
         batch = Batch(*pattern.sizes_of(key))
-        pattern.formulas.append(batch.formula(call._bound(library, op, pattern.varying(batch))))
+        pattern.formulas.append(batch.formula(executor._bound(library, op, pattern.varying(batch))))
         for steps in ([0], [1], [2], [16], [0, 16, 32], [2**12], [2**20], range(-50, 50)):
             sizes = {n: max(2, n + draw.choice(steps)) for n in chosen}
             other = library.key(resized(case, sizes))
             if got := Family.name_of(other) == Family.name_of(key) and pattern.call_for(other):
-                wanted = call._bound(library, op, other)
+                wanted = executor._bound(library, op, other)
                 assert replace(got, allocate=None) == replace(wanted, allocate=None), (case, sizes)
                 served += other != key
     assert served > 400 // changing**2
@@ -125,7 +127,7 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
 )
 @pytest.mark.parametrize("adjoint", [False, True])
 def test_batches_of_graphs_are_seldom_planned(monkeypatch, plans, along, shapes, adjoint):
-    monkeypatch.setattr(call, "bind", described)
+    monkeypatch.setattr(executor, "bind", described)
     monkeypatch.setattr(operations, "_caches", _cache.Cache())
     library, draw, function = Dry(H100), Random(0), "take_along_axis" if along else "take"
     for number in range(600):
@@ -133,7 +135,7 @@ def test_batches_of_graphs_are_seldom_planned(monkeypatch, plans, along, shapes,
         shape, given = shapes(*(draw.randint(n, 2 * n) for n in (1500, 6000, 20)))
         case = GivenCase(shape, 4, 0, dtype="float32", function=function, given=given)
         case = replace(case, adjoint=adjoint)
-        assert call._new_call(library, case.op(), library.key(case))
+        assert executor._new_call(library, case.op(), library.key(case))
     assert len(plans) < 10
 
 
@@ -141,7 +143,7 @@ def test_a_stream_with_few_multiprocessors_gets_no_cluster(programs):
     x, p = numbered(5, 5251), shuffled(5251)
     layer = Permute(p)
     with simulating(programs, CRAMPED_CLUSTERS) as device:
-        for device.largest_cluster, last in ((16, "cluster"), (1, "passes"), (16, "cluster")):
+        for device.largest_cluster, last in ((16, "cluster"), (1, "two_pass"), (16, "cluster")):
             assert_same_bits(p(x), taken(x, p))
             assert device.launched[-1].family == last
         device.largest_cluster, leaf = 1, x.repeat(4, 1).requires_grad_()
@@ -198,7 +200,7 @@ def test_a_formula_does_not_excuse_a_bad_call():
 @pytest.mark.usefixtures("simulated")
 def test_a_full_cache_drops_only_its_oldest_call(monkeypatch, plans):
     monkeypatch.setattr(_cache, "MAX_CACHED", 3)
-    monkeypatch.setattr(call, "MAX_FORMULAS", 0)
+    monkeypatch.setattr(executor, "MAX_FORMULAS", 0)
     p = shuffled(5, seed=11)
     for rows, planned in [(1, 1), (2, 2), (3, 3), (4, 4), (2, 4), (3, 4), (4, 4), (1, 5)]:
         p(numbered(rows, 5))
@@ -264,4 +266,4 @@ def test_counters_are_cleared_for_every_call(programs):
     with simulating(programs, CRAMPED) as device:
         for _ in range(2):
             assert_same_bits(p(x), taken(x, p))
-    assert [kernel.family for kernel in device.launched] == ["passes"] * 2
+    assert [kernel.family for kernel in device.launched] == ["two_pass"] * 2

@@ -15,12 +15,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, _fuse, fuse, take
+from cuperm._backends import examples
+from cuperm._backends.torch.examples import TorchExamples
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains
 from cuperm._commands.chains import moved, random_steps
 from cuperm._fuse import factoring, learned, routes
-from cuperm._libraries import examples
-from cuperm._libraries.torch.examples import TorchExamples
 from tests.helpers import (
     assert_same_bits,
     numbered,
@@ -364,7 +364,7 @@ def test_a_compiled_backward_pass_is_not_taken_from_another_processes_cache(tmp_
         import os
         os.environ |= {{"TORCHINDUCTOR_CACHE_DIR": "{}", "TORCHINDUCTOR_COMPILE_THREADS": "1"}}
         import torch, cuperm
-        from cuperm._libraries.torch.examples import TorchExamples
+        from cuperm._backends.torch.examples import TorchExamples
 
         TorchExamples.has_kernels = property(lambda _: True, lambda *_: None)
         x = torch.ones({}, 3, requires_grad=True)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from cuperm import _fuse, fuse
+from cuperm._backends import examples
 from cuperm._fuse import factoring, learned
-from cuperm._libraries import examples
 from tests.helpers import assert_same_bits, numbered, on_each_device, reloaded_trace, with_kernels
 from tests.test_fuse import assert_both_passes, framed
 

@@ -10,7 +10,7 @@ from cuperm import IndexMap, Permutation, permute, take, take_along_axis
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import ENTRIES
 from cuperm._ops.op import Dtypes
-from cuperm._planning.schedule import schedule
+from cuperm._planning.builders import schedule
 from cuperm.nn import Permute
 from tests.gpus import H100
 from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path, scaled

@@ -196,7 +196,7 @@ def test_every_batch_size_in_turn(cupy, outer):
 
 
 def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):
-    from cuperm._launch import tables
+    from cuperm._runtime import tables
 
     p, x = shuffled(777, False), numbered(2, 777, device="cuda")
     p(x)

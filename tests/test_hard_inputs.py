@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuperm import Permutation, permute
+from cuperm._backends.torch.tensors import raw
 from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
-from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
 from tests.helpers import HAS_JIT, assert_same_bits, jit_trace, numbered, on_each_path, scaled
 from tests.ways import FUNCTIONS, GIVEN, MAPS, SUMS, every_function, every_function_with_out, made

@@ -13,15 +13,14 @@ LAYERS = [
     ["nn"],
     ["__init__", "__main__"],
     ["_fuse"],
-    ["_tracing"],
     ["_functions"],
     ["_permutation"],
     ["_index_map"],
-    ["_fixed"],
-    ["_libraries", "_files"],
-    ["_launch"],
+    ["_reordering"],
+    ["_backends", "_files"],
+    ["_runtime"],
     ["_ops", "_planning"],
-    ["_piece"],
+    ["_task"],
     ["_indices"],
     ["_cache", "_dynamo", "_layout"],
 ]
@@ -29,8 +28,8 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 # Where else than in the commands each library may be imported
 HOMES = {
-    "torch": r"_libraries/(torch/.*|__init__)|nn|_dynamo|_permutation|_ops/extents",
-    "cupy": r"_libraries/(cupy_arrays|__init__)|_launch/(driver|installation)",
+    "torch": r"_backends/(torch/.*|__init__)|nn|_dynamo|_permutation|_ops/extents",
+    "cupy": r"_backends/(cupy_arrays|__init__)|_runtime/(driver|installation)",
 }
 
 

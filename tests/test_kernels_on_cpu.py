@@ -13,7 +13,7 @@ from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import chain_cases
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import given_cases
-from cuperm._planning import arguments
+from cuperm._planning import params
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
 from tests.cpu_cuda.device import KernelError
@@ -128,7 +128,7 @@ def test_a_cluster_ends_though_a_block_receives_nothing(programs, backwards, inv
 
 
 def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
-    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(params, "NARROW_LIMIT", 0)
     cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
     cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
     cases.append(Case((3, 131, 259), 4, axes=(0, 2, 1), x="upside_down"))
@@ -140,7 +140,7 @@ def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
 
 
 def test_given_indices_and_chains_with_64_bit_offsets(programs, monkeypatch):
-    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(params, "NARROW_LIMIT", 0)
     cases = [
         case
         for case in (*given_cases(30_000), *chain_cases(15_000))

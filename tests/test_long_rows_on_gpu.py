@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from cuperm import Permutation, permute
+from cuperm._backends.torch import internals
 from cuperm._commands.indices import indices_of
-from cuperm._libraries.torch import internals
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, run_python, shuffled, taken
 
@@ -39,7 +39,7 @@ def test_a_gpu_without_clusters(n, kind, specialize, plan_for):
     plan_for(T4)
     p = Permutation(indices_of(kind, n, np.random.default_rng(5)), specialize=specialize)
     x = positions((40, n)).short() if kind == "pairs" else positions((40, n))
-    assert "kernel: passes" in p.explain(x)
+    assert "kernel: two_pass" in p.explain(x)
     assert torch.equal(p(x), taken(x, p))
 
 

@@ -9,12 +9,12 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from cuperm._commands.check.case import Case
-from cuperm._launch.source import Indices
 from cuperm._layout import Layout, overlap, overlaps_itself
-from cuperm._piece import Finish, Lookup, Piece
-from cuperm._planning.arguments import divisor
+from cuperm._planning.builders import schedule
+from cuperm._planning.params import divisor
 from cuperm._planning.problem import simplify
-from cuperm._planning.schedule import schedule
+from cuperm._runtime.source import Indices
+from cuperm._task import Finish, Lookup, Piece
 from tests.gpus import H100, T4
 from tests.helpers import families
 
@@ -148,17 +148,20 @@ def assert_within_limits(program, gpu):
         (Case((512, 128_256), 2, take="sorted 32000", adjoint=True), "columns"),
         (Case((4096, 512), 2, axis=0, take="masked random 9000"), "slices"),
         (Case((4096, 512), 2, take="random 700", x="transposed"), "tiles"),
-        (Case((4096, 512), 4, take="skewed 900", adjoint=True, dtype="float32"), "accumulate_rows"),
+        (
+            Case((4096, 512), 4, take="skewed 900", adjoint=True, dtype="float32"),
+            "segment_sum_rows",
+        ),
         (
             Case((4096, 512), 4, axis=0, take="random 900", adjoint=True, dtype="int32"),
-            "accumulate",
+            "segment_sum",
         ),
         (Case((8191, 16385), 2, axes=(1, 0)), "boxes"),
         (Case((80, 2**21), 1, axes=(1, 0)), "boxes"),
         (Case((46_246_754, 4), 1, axes=(1, 0)), "tiles"),
         (Case((8192, 16384), 2, axes=(1, 0)), "tiles"),
         (Case((512, 224, 224, 3), 1, axes=(0, 3, 1, 2)), "tiles"),
-        (Case((128, 2**20), 4), "passes"),
+        (Case((128, 2**20), 4), "two_pass"),
         (Case((1, 2**20), 4), "gather"),
         (Case((128, 2**20), 16), "gather"),
     ],
@@ -253,9 +256,9 @@ def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint
     [
         ((600, 1001), "forward", ["gather"]),
         ((600, 1001), "inverse", ["gather"]),
-        ((600, 2001), "inverse", ["tabulate", "rows"]),
-        ((6000, 1001), "forward", ["tabulate", "rows"]),
-        ((50, 14336), "forward", ["tabulate", "rows"]),
+        ((600, 2001), "inverse", ["build_plain", "rows"]),
+        ((6000, 1001), "forward", ["build_plain", "rows"]),
+        ((50, 14336), "forward", ["build_plain", "rows"]),
     ],
 )
 def test_a_buffer_gets_a_table_only_where_that_pays(shape, method, wanted):

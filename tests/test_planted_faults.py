@@ -8,10 +8,10 @@ from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._launch import call as executor
-from cuperm._launch import source
 from cuperm._ops.op import Formulas, Op
-from cuperm._planning.schedule import schedule
+from cuperm._planning.builders import schedule
+from cuperm._runtime import executor as executor
+from cuperm._runtime import source
 from tests import test_hard_inputs
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
@@ -74,19 +74,19 @@ PADDED = (
 SEGMENTS = replace(SECTIONS[0], adjoint=True), TINY
 
 OFF_BY_ONE = [
-    ("accumulate_runs", PADDED, "first + k < shape.size) to", "first + k <= shape.size) to"),
+    ("segment_sum_runs", PADDED, "first + k < shape.size) to", "first + k <= shape.size) to"),
     ("rows", PICKED, "picked[k] >= 0) held", "picked[k] > 0) held"),
     ("rows", SECTIONS, "(length + TABLE_PADDING)", "(length + TABLE_PADDING + 8)"),
     (
-        "accumulate_rows",
+        "segment_sum_rows",
         SEGMENTS,
         "i < rows * tile.run_slots.value; i += tile.width",
         "i + 1 < rows * tile.run_slots.value; i += tile.width",
     ),
     ("columns", COLUMNS, "first + k < shape.row_words) to", "first + k <= shape.row_words) to"),
     ("columns", SPARSE, "((1u << k) - 1)", "((2u << k) - 1)"),
-    ("accumulate", SUMS, "unit < end;", "unit + 1 < end;"),
-    ("accumulate_rows", STAGED_SUMS, "word + PACK <= words", "word + PACK < words"),
+    ("segment_sum", SUMS, "unit < end;", "unit + 1 < end;"),
+    ("segment_sum_rows", STAGED_SUMS, "word + PACK <= words", "word + PACK < words"),
     ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
     ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
@@ -96,56 +96,56 @@ OFF_BY_ONE = [
     ("boxes", BOXES, "shape.line_reads - box.in_line", "shape.line_reads - box.in_line + 1"),
     ("boxes", BOXES, "shape.inner.holds(box.from, 0)", "true"),
     ("boxes", BOXES, "next(shape.own_words, SECTOR)", "next(shape.own_words - 1, SECTOR)"),
-    ("accumulate_taken", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
+    ("segment_sum_sorted", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
     ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
     ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
     ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),
-    ("tabulate", TABULATE, "position >= shape.length)", "position >= shape.length - 1)"),
-    ("row_orders", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
-    ("row_orders", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
-    ("row_orders", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
+    ("build_plain", TABULATE, "position >= shape.length)", "position >= shape.length - 1)"),
+    ("per_row", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
+    ("per_row", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
+    ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
     ("slices", SLABS, "within[item] >= shape.slice_bytes", "within[item] > shape.slice_bytes"),
-    ("build_exchange", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
-    ("build_deal", BUILT_DEAL, "runs_before - 1", "runs_before"),
+    ("build_cluster", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
+    ("build_two_pass", BUILT_DEAL, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
     ("sort", SORTED_IN_PASSES, "other < block", "other <= block"),
-    ("find_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
-    ("accumulate", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
+    ("segment_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
+    ("segment_sum", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
     ("validate", CHECKED, "count - 1), shape.axes)", "count), shape.axes)"),
     ("gather", ASSERTED, "first + k * threads < length)", "first + k * threads <= length)"),
     (
-        "row_orders",
+        "per_row",
         ASSERTED_ROWS,
         ".row * tile.row_words, shape",
         ".row * (tile.row_words - 1), shape",
     ),
     ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
-    ("passes", PASSES, "first + word < words", "first + word <= words"),
-    ("passes", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
+    ("two_pass", PASSES, "first + word < words", "first + word <= words"),
+    ("two_pass", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
 ]
 
 # The barrier is the last line of each text.
 BARRIERS = [
-    ("accumulate_rows", STAGED_SUMS, "if (phase != 1) __syncthreads();"),
-    ("accumulate_rows", STAGED_SUMS, "if (phase == 0) wait_for_copies();"),
-    ("accumulate_rows", STAGED_SUMS, "tile.row_words);\n  }\n  __syncthreads();"),
+    ("segment_sum_rows", STAGED_SUMS, "if (phase != 1) __syncthreads();"),
+    ("segment_sum_rows", STAGED_SUMS, "if (phase == 0) wait_for_copies();"),
+    ("segment_sum_rows", STAGED_SUMS, "tile.row_words);\n  }\n  __syncthreads();"),
     ("rows", ROWS, "__syncthreads();"),
     ("rows", ROWS, "  wait_for_copies();"),
     ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),
     ("boxes", BOXES, "wait_for_copies();\n  __syncthreads();"),
-    ("accumulate_taken", TAKEN, "wait_for_copies();\n  __syncthreads();"),
+    ("segment_sum_sorted", TAKEN, "wait_for_copies();\n  __syncthreads();"),
     ("tiles", MANY_AXES, "    __syncthreads();"),
-    ("row_orders", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
-    ("row_orders", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
-    ("row_orders", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
-    ("row_orders", SCATTERED, "set(target);\n        }\n      }\n    }\n    __syncthreads();"),
-    ("row_orders", ASSERTED_SCATTER, "seen.clear(end - begin);\n      __syncthreads();"),
+    ("per_row", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
+    ("per_row", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
+    ("per_row", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
+    ("per_row", SCATTERED, "set(target);\n        }\n      }\n    }\n    __syncthreads();"),
+    ("per_row", ASSERTED_SCATTER, "seen.clear(end - begin);\n      __syncthreads();"),
     ("gather", ASSERTED, "seen.clear(length);\n  __syncthreads();"),
-    ("build_exchange", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
-    ("build_exchange", BUILT_EXCHANGE, "[bank], 1);\n  }\n  __syncthreads();"),
-    ("build_exchange", BUILT_EXCHANGE, "= landed;\n  }\n  __syncthreads();"),
-    ("build_deal", BUILT_DEAL, "marks[i] = 0;\n  __syncthreads();"),
-    ("build_deal", BUILT_DEAL, "/ CHUNK, 1);\n  __syncthreads();"),
+    ("build_cluster", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
+    ("build_cluster", BUILT_EXCHANGE, "[bank], 1);\n  }\n  __syncthreads();"),
+    ("build_cluster", BUILT_EXCHANGE, "= landed;\n  }\n  __syncthreads();"),
+    ("build_two_pass", BUILT_DEAL, "marks[i] = 0;\n  __syncthreads();"),
+    ("build_two_pass", BUILT_DEAL, "/ CHUNK, 1);\n  __syncthreads();"),
     ("sort", SORTED_WHOLE, "ranks[k] + 1;\n    }\n    __syncthreads();"),
     ("sort", SORTED_WHOLE, "= run.start;\n    __syncthreads();"),
     ("sort", SORTED_WHOLE, "totals[warp] = sum;\n  __syncthreads();"),
@@ -154,11 +154,11 @@ BARRIERS = [
     ("cluster", LONG_CHUNKS, "      __syncthreads();"),
     ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
     ("cluster", CLUSTER, "if (inbox_bytes) received.wait(round);"),
-    ("passes", PASSES, "take_ticket(counters);\n  __syncthreads();"),
-    ("passes", PASSES, "shape.chunks.value);\n    __syncthreads();"),
-    ("passes", PASSES, "wait_for_copies();\n    __syncthreads();"),
-    ("passes", PASSES, "if (done == 0) __syncthreads();"),
-    ("passes", PASSES, "pack.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
+    ("two_pass", PASSES, "take_ticket(counters);\n  __syncthreads();"),
+    ("two_pass", PASSES, "shape.chunks.value);\n    __syncthreads();"),
+    ("two_pass", PASSES, "wait_for_copies();\n    __syncthreads();"),
+    ("two_pass", PASSES, "if (done == 0) __syncthreads();"),
+    ("two_pass", PASSES, "pack.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]

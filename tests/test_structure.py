@@ -11,7 +11,7 @@ from cuperm import Permutation
 from cuperm._commands.check.case import Case
 from cuperm._commands.indices import indices_of
 from cuperm._indices import recognise
-from cuperm._indices.recognise import structure_of
+from cuperm._indices.structure import structure_of
 from tests.gpus import H100, T4
 
 

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from cuperm._backends.torch import tensors
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._launch.binding import bind
-from cuperm._libraries.torch import tensors
-from cuperm._planning.families import builders, cluster, passes
-from cuperm._planning.families.reading import Reading
+from cuperm._planning.kernels import build_tables
+from cuperm._planning.kernels.device_indices import Reading
 from cuperm._planning.program import Program, X, Y
+from cuperm._planning.tables.cluster import NOWHERE, RECEIVER, SEND
+from cuperm._planning.tables.two_pass import HAND
+from cuperm._runtime.binding import bind
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100
 from tests.test_given import WILD
 
@@ -23,7 +25,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 def built(tables, targets, device):
-    plan, nbytes = builders.plan(tables)
+    plan, nbytes = build_tables.plan(tables)
     launch = Reading("Permuting", "i64", 8, len(targets)).launch(plan, X, Y)
     arrays = torch.tensor(targets, device=device), torch.zeros(nbytes, device=device).byte()
     (*_, index, x, _), (*_, y, _) = map(tensors.library.describe, arrays)
@@ -48,14 +50,12 @@ def exchanged(tables, table):
     """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
     takes, sends, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
     pack, addresses = 16 // tables.word, addresses[: tables.blocks * tables.pieces * tables.packs]
-    sends = (
-        sends[: len(addresses) * pack] if pack > 1 else addresses % cluster.RECEIVER // cluster.SEND
-    )
-    sent = np.flatnonzero(addresses != cluster.NOWHERE)
+    sends = sends[: len(addresses) * pack] if pack > 1 else addresses % RECEIVER // SEND
+    sent = np.flatnonzero(addresses != NOWHERE)
     sends = sends.reshape(-1, pack)[sent].astype(np.int64)
     sender, piece = np.divmod(sent // tables.packs, tables.pieces)
     inboxes = np.full((tables.blocks, tables.inbox_bytes // 16, pack), -1)
-    landed = addresses[sent] // cluster.RECEIVER, addresses[sent] % cluster.SEND // 16
+    landed = addresses[sent] // RECEIVER, addresses[sent] % SEND // 16
     inboxes[landed] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
     receivers = np.arange(tables.length) // tables.chunk
     sources = inboxes.reshape(tables.blocks, -1)[receivers, takes[: tables.length]]
@@ -67,10 +67,10 @@ def dealt(tables, table):
     takes, sends, marks, firsts, shifts = sections(
         table, tables.starts, "u2", "u2", "u1", "i4", "i4"
     )
-    slots, span = np.arange(tables.length), passes.HAND * 32
+    slots, span = np.arange(tables.length), HAND * 32
     starts_run = np.unpackbits(marks, bitorder="little")[: tables.chunks * tables.chunk]
     runs = firsts[slots // span] + starts_run.reshape(-1, span).cumsum(1, np.int64).ravel()[slots]
-    sends = sends[: len(starts_run)].reshape(-1, 32, passes.HAND).swapaxes(1, 2).ravel()
+    sends = sends[: len(starts_run)].reshape(-1, 32, HAND).swapaxes(1, 2).ravel()
     origins, between = slots - slots % tables.chunk, np.full(tables.length, -1)
     between[slots - origins + shifts[runs]] = origins + sends[slots]
     return between[origins + takes[slots]], starts_run
@@ -98,8 +98,6 @@ def test_an_exchange_never_overfills_an_inbox(device, wild):
     tables = planned(device, 4, 150_001, CRAMPED_CLUSTERS)
     table = built(tables, np.resize(wild, tables.length), device)
     takes, _, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
-    sent = addresses[addresses != cluster.NOWHERE]
-    assert np.array_equal(
-        16 * np.bincount(sent // cluster.RECEIVER, minlength=tables.blocks), totals
-    )
-    assert max(4 * int(takes.max()), (sent % cluster.SEND).max()) < tables.inbox_bytes
+    sent = addresses[addresses != NOWHERE]
+    assert np.array_equal(16 * np.bincount(sent // RECEIVER, minlength=tables.blocks), totals)
+    assert max(4 * int(takes.max()), (sent % SEND).max()) < tables.inbox_bytes

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from cuperm._backends.torch import dlpack, internals, tensors
 from cuperm._layout import dense_strides
-from cuperm._libraries.torch import dlpack, internals, tensors
 from tests.helpers import DEVICES, ROOT, jit_trace, on_each_device, run_python
 
 
@@ -113,7 +113,7 @@ def test_missing_private_names_cost_only_speed(device, hidden):
             return resolve(name)
 
         pkgutil.resolve_name = resolve_name
-        from cuperm._libraries.torch import internals
+        from cuperm._backends.torch import internals
         print(internals.HAS_NATIVE_AUTOGRAD)
         files = ["derivatives", "tensors_without_memory", "hard_inputs"]
         picked = "test_eager or memory or overwritten or exactly or compiled_autograd_follows"

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import cli
 from cuperm import Permutation, fuse, take
+from cuperm._backends.torch import tensors
 from cuperm._commands import memory, run
-from cuperm._launch import installation, libcuda
-from cuperm._libraries.torch import tensors
+from cuperm._runtime import installation, libcuda
 from tests.helpers import run_python
 
 every_command = pytest.mark.parametrize("command", ["run", "check", "bench"])
@@ -162,7 +162,7 @@ def test_the_library_names_the_remedy_too():
         import sys
         sys.modules["cupy"] = None
         try:
-            import cuperm._launch.driver
+            import cuperm._runtime.driver
         except RuntimeError as error:
             print(error)
     """
@@ -175,7 +175,7 @@ def test_a_home_that_cannot_be_written_to():
         os.environ["HOME"] = "{__file__}/home"
         os.environ.pop("CUPY_CACHE_DIR", None)
         try:
-            import cuperm._launch.driver
+            import cuperm._runtime.driver
         except RuntimeError as error:
             print(error)
     """
@@ -195,10 +195,10 @@ def test_after_ctrl_c_in_cupys_import_it_works_or_says_to_restart(at):
 
         sys.meta_path.insert(0, Interrupting())
         with contextlib.suppress(KeyboardInterrupt):
-            import cuperm._launch.driver
+            import cuperm._runtime.driver
             sys.exit("not interrupted")
         try:
-            import cuperm._launch.driver
+            import cuperm._runtime.driver
             print("works")
         except RuntimeError as error:
             print(error)

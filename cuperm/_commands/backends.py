@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from cuperm._backends.torch.tensors import RAW_DTYPES, raw
 from cuperm._commands.options import TORCH_ONLY_DTYPES
 from cuperm._commands.views import Placed
-from cuperm._libraries.torch.tensors import RAW_DTYPES, raw
 
 
 class TorchBackend:

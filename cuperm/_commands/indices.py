@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm import IndexMap, Permutation
-from cuperm._indices.mapping import FILL
+from cuperm._indices.statistics import FILL
 from cuperm._layout import SECTOR
 
 BLOCK = 128  # neighbours that move together in "blocks"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import cuperm
-from cuperm._launch import installation, libcuda
+from cuperm._runtime import installation, libcuda
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY

@@ -9,7 +9,7 @@ import torch
 
 from cuperm import IndexMap, Permutation, _files
 from cuperm._commands.indices import map_of
-from cuperm._indices.checked import checked_length
+from cuperm._indices.validation import checked_length
 from cuperm._ops import rules
 
 REFERENCE_SHAPE = (10, 36)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 import cuperm
+from cuperm._backends import adapter_for
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
 from cuperm._commands.indices import needed_bytes
 from cuperm._commands.machine import Machine
 from cuperm._commands.options import Reordering
 from cuperm._commands.timing import Work, wall_times
-from cuperm._libraries import adapter_for
-from cuperm._ops.views import Transpose
+from cuperm._ops.copy import Transpose
 
 LARGE_BYTES = 1_000_000  # below this, a call's time says nothing about bandwidth
 

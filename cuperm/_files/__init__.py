@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cuperm._files import decoding, json_list, npy, text
 from cuperm._files.found import Found, UnreadableError
-from cuperm._indices.checked import BadIndexError, OneBasedError, checked_indices, from_floats
+from cuperm._indices.validation import BadIndexError, OneBasedError, checked_indices, from_floats
 
 MAX_TEXT_BYTES = 256 * 2**20
 BATCH = 2**16  # indices that are written at once

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._files.found import UnreadableError
-from cuperm._indices.checked import MAX_LENGTH
+from cuperm._indices.validation import MAX_LENGTH
 
 BLOCK = 2**20  # characters
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from cuperm._files.found import Found, UnreadableError
-from cuperm._indices.checked import MAX_LENGTH
+from cuperm._indices.validation import MAX_LENGTH
 
 
 def read(file: BinaryIO) -> Found:

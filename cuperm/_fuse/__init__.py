@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from cuperm._backends import adapter_for
+from cuperm._backends.examples import RefusedError, UnvouchedError
 from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling
-from cuperm._fixed import FixedIndices
 from cuperm._functions import copy
 from cuperm._fuse.learned import Learned, Way
-from cuperm._libraries import adapter_for
-from cuperm._libraries.examples import RefusedError, UnvouchedError
+from cuperm._reordering import FixedIndices
 
 MAX_LEARNED = 256
 

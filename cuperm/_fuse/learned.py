@@ -5,17 +5,17 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from cuperm._backends.examples import Examples, RefusedError, UnvouchedError, chunks, position_type
 from cuperm._cache import Cache
 from cuperm._functions import take
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.learning import Function, Teacher
 from cuperm._fuse.rearranging import adjoint_route, fitted_route, inverse_of
 from cuperm._fuse.routes import forward_route
-from cuperm._indices.mapping import FILL
-from cuperm._launch.tables import captured
-from cuperm._libraries.examples import Examples, RefusedError, UnvouchedError, chunks, position_type
+from cuperm._fuse.tracing.sandbox import Called
+from cuperm._indices.statistics import FILL
 from cuperm._ops.chains import ByChain, Chain
-from cuperm._tracing.sandbox import Called
+from cuperm._runtime.tables import captured
 
 Strides = tuple[int, ...] | None  # in items; None if C-contiguous
 

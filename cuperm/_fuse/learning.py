@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._libraries.examples import (
+from cuperm._backends.examples import (
     Examples,
     RefusedError,
     UnvouchedError,
@@ -14,7 +14,7 @@ from cuperm._libraries.examples import (
     position_type,
     refuse_result,
 )
-from cuperm._tracing.sandbox import Called, Sandbox
+from cuperm._fuse.tracing.sandbox import Called, Sandbox
 
 Function = Callable[[Any], Any]
 

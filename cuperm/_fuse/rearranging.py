@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from cuperm._backends.examples import Examples, chunks, position_type
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.routes import forward_route, summing_route
-from cuperm._indices.mapping import FILL
+from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout, dense_strides
-from cuperm._libraries.examples import Examples, chunks, position_type
 from cuperm._ops.chains import Chain, Route
 
 

@@ -6,12 +6,12 @@ from math import gcd, inf, prod
 import numpy as np
 
 from cuperm._indices.factors import Factor, Factors, Offsets, as_one_table, summed
-from cuperm._indices.fixed import Order
-from cuperm._indices.mapping import FILL, mapping_of
+from cuperm._indices.static import Order
+from cuperm._indices.statistics import FILL, mapping_of
 from cuperm._layout import dense_strides
 from cuperm._ops.chains import Route
-from cuperm._ops.lookups import SEARCHED_LENGTH
-from cuperm._piece import Lookup, Outer
+from cuperm._ops.static import SEARCHED_LENGTH
+from cuperm._task import Lookup, Outer
 
 MAX_ENTRIES = 2**22  # of a table that the host handles, so that learning stays under a second
 # Up to here two tables become one. That is as fast while a plane fits in shared memory, and for

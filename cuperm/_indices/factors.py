@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.mapping import FILL
+from cuperm._indices.statistics import FILL
 
 Offsets = NDArray[np.int64]
 

@@ -1,7 +1,10 @@
-"""What a planner may be told about a permutation's indices; see recognise.py."""
+"""Finds structure in indices. Each guess is made from a few, and then verified on every one."""
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -48,3 +51,69 @@ class Structure:
             case [Strided(axes=[(shift, 1)]), Strided(axes=[(_, 1)])]:
                 return f"a roll by {shift:,}"
         return f"{len(self.views)} stretches of neighbours"
+
+
+MAX_STRETCHES = 4  # each takes a launch
+BATCH = 2**16  # indices that are compared at once
+Indices = NDArray[np.int64]
+
+
+def structure_of(indices: Indices) -> Structure:
+    if len(indices) < 2:
+        return Structure()
+    if view := _one_view(indices):
+        return Structure(views=(view,))
+    if stretches := _stretches(indices):
+        return Structure(views=stretches)
+    return Structure(run=_run_length(indices))
+
+
+def _one_view(indices: Indices) -> Strided | None:
+    """An axis ends where its stride first fails: one that went on would have merged with it."""
+    axes, corners = [], indices
+    while len(corners) > 1:
+        stride = int(corners[1] - corners[0])
+        extent = _progression(corners, stride)
+        if len(corners) % extent:
+            return None
+        axes.append((extent, stride))
+        corners = corners[::extent]
+    corners = indices
+    for extent, stride in axes[:-1]:
+        lines = corners.reshape(-1, extent)
+        batch = max(1, BATCH // extent)
+        for start in range(0, len(lines), batch):
+            if (np.diff(lines[start : start + batch]) != stride).any():
+                return None
+        corners = corners[::extent]
+    return Strided(int(indices[0]), tuple(axes))
+
+
+def _stretches(indices: Indices) -> tuple[Strided, ...]:
+    """A few stretches of rising or falling neighbours, as in a roll; or nothing."""
+    found: list[Strided] = []
+    while len(indices) and len(found) < MAX_STRETCHES:
+        extent, stride = max((_progression(indices, stride), stride) for stride in (1, -1))
+        found.append(Strided(int(indices[0]), ((extent, stride),)))
+        indices = indices[extent:]
+    return () if len(indices) else tuple(found)
+
+
+def _run_length(indices: Indices) -> int:
+    """The greatest that divides the length, and every place where neighbours part."""
+    run = len(indices)
+    for start in range(0, len(indices), BATCH):
+        partings = start + 1 + np.flatnonzero(np.diff(indices[start : start + BATCH + 1]) != 1)
+        run = gcd(run, int(np.gcd.reduce(partings, initial=0)))
+        if run == 1:
+            break
+    return run
+
+
+def _progression(indices: Indices, stride: int) -> int:
+    """How many of the first indices are each `stride` past the one before."""
+    for start in range(0, len(indices), BATCH):
+        misses = np.diff(indices[start : start + BATCH + 1]) != stride
+        if misses.any():
+            return start + 1 + int(misses.argmax())
+    return len(indices)

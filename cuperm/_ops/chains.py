@@ -12,12 +12,12 @@ import numpy as np
 
 from cuperm._cache import Cache
 from cuperm._indices.factors import Factor, Factors, Offsets, summed
-from cuperm._indices.fixed import Order
-from cuperm._indices.mapping import FILL
+from cuperm._indices.static import Order
+from cuperm._indices.statistics import FILL
 from cuperm._layout import SLOT, Layout
-from cuperm._ops.finishes import check_aligned, number_type
+from cuperm._ops.epilogue import check_aligned, number_type
 from cuperm._ops.op import Array, Dtypes, Formulas, Op, Primitives
-from cuperm._piece import Finish, Lookup, Piece, Views
+from cuperm._task import Finish, Lookup, Piece, Views
 
 Shape = tuple[int, ...]
 Axes = tuple[tuple[int, int], ...]  # an extent and a stride in items for each

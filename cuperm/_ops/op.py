@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from cuperm._cache import Cache
-from cuperm._indices.fixed import Order
+from cuperm._indices.static import Order
 from cuperm._layout import Layout
-from cuperm._piece import Piece
+from cuperm._task import Piece
 
 Array = Any  # an array, or anything with its shape, dtype and device
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cuperm._planning.varying import followed
+from cuperm._planning.symbolic import followed
 
 WARP = 32
 BANKS = 32  # of shared memory, each 4 bytes wide

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from cuperm._indices.mapping import Mapping
+from cuperm._indices.statistics import Mapping
 from cuperm._layout import SLOT, Layout
-from cuperm._piece import Finish
 from cuperm._planning.hardware import ceil_div, gcd
-from cuperm._planning.varying import least
+from cuperm._planning.symbolic import least
+from cuperm._task import Finish
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Problem:
     y_phase: int
     z_phase: int
     spans: tuple[tuple[int, int], ...]  # of x, y and any z
-    finish: str = "Store"  # a type of kernels/finishes.cuh
+    finish: str = "Store"  # a type of kernels/epilogues.cuh
     widest: int = SLOT  # word that a family wants
     x_extent: int = 1  # along `permuted`
     mapping: Mapping | None = None  # unless the indices are a permutation

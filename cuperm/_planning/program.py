@@ -1,18 +1,9 @@
 """What to run, as plain data: the planner's answer, and all that the executor is told."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-TABLE_PADDING = 32  # as in kernels/lookups.cuh
-
-
-class Format(Protocol):
-    """A family's own way to hold the indices."""
-
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]: ...
+from cuperm._planning.tables import Format
 
 
 @dataclass(frozen=True)
@@ -80,15 +71,3 @@ class Program(NamedTuple):
     tables: tuple[Table, ...] = ()
     cleared: int = 0  # bytes of y that are zeroed first
     check: "Program | None" = None  # runs first; its x is the operand, and its y the verdict
-
-
-def index_type(size: int, fills: bool = False) -> np.dtype[Any]:
-    """Of a plain table whose indices are below `size`."""
-    width = 2 if size <= (2**15 if fills else 2**16) else 4
-    return np.dtype(f"{'i' if fills else 'u'}{width}")
-
-
-def plain_table(indices: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The format of every family that has none of its own."""
-    padding = np.resize(indices[:TABLE_PADDING], TABLE_PADDING)
-    return np.concatenate([indices, padding], dtype=dtype, casting="unsafe")

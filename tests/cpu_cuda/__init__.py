@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from cuperm import _libraries
+from cuperm import _backends
+from cuperm._backends import numpy_arrays
+from cuperm._backends.examples import Examples
+from cuperm._backends.torch import tensors
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after
-from cuperm._libraries import numpy_arrays
-from cuperm._libraries.examples import Examples
-from cuperm._libraries.torch import tensors
 from tests.cpu_cuda.device import CpuDevice, KernelError
 from tests.cpu_cuda.libraries import SimulatedNumpy, SimulatedTorch
 
@@ -26,7 +26,7 @@ def simulating(programs, gpu, backwards=False):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "library", SimulatedTorch(device))
         arrays = SimulatedNumpy(device)
-        patch.setitem(_libraries.appliers, np.ndarray, arrays.apply)
+        patch.setitem(_backends.appliers, np.ndarray, arrays.apply)
         patch.setattr(Examples, "has_kernels", True)
         for name in ("apply", "explain"):
             patch.setattr(numpy_arrays, name, getattr(arrays, name))

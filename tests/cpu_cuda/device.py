@@ -36,9 +36,9 @@ class CpuDevice:
         self._spans.append((weakref.ref(owner), begin, end))
 
     def launcher(self, kernel):
-        return partial(self._launch, kernel)
+        return partial(self._runtime, kernel)
 
-    def _launch(self, kernel, size, stream, *pointers):
+    def _runtime(self, kernel, size, stream, *pointers):
         self.launched.append(kernel)
         spans = self._spans_around(pointers)
         # In the process, each span lies between guards and keeps its alignment.
@@ -80,7 +80,7 @@ class CpuDevice:
 
     def _run(self, kernel, size, offsets, places, arena):
         (program, number), (*geometry, shape) = self._programs.find(kernel), size
-        fields = [number, *geometry, kernel.cluster, kernel.family == "passes", self._backwards]
+        fields = [number, *geometry, kernel.cluster, kernel.family == "two_pass", self._backwards]
         fields += [*offsets, len(arena), len(shape), len(places)]
         fields += [edge for place in places for edge in (place.start, place.stop)]
         ran = subprocess.run(

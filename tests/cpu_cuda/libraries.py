@@ -5,11 +5,11 @@ from math import prod
 import numpy as np
 import torch
 
-from cuperm._launch import call
-from cuperm._launch.protocols import IRREGULAR, Library
+from cuperm._backends.torch.tensors import TorchLibrary
 from cuperm._layout import Layout
-from cuperm._libraries.torch.tensors import TorchLibrary
 from cuperm._ops import rules
+from cuperm._runtime import executor
+from cuperm._runtime.protocols import IRREGULAR, Library
 
 POISON = 0xA5
 
@@ -80,11 +80,11 @@ class SimulatedNumpy(_OnCpuDevice, Library):
         rules.check_library(np.ndarray, op.operand, operand, out)
         if op.operand and not isinstance(operand, np.ndarray):
             return self.irregular(op, x, operand, out)
-        return call.execute(self, op, x, operand, out)
+        return executor.execute(self, op, x, operand, out)
 
     def explain(self, op, x):
-        return call.explain(self, op, x)
+        return executor.explain(self, op, x)
 
     def irregular(self, op, x, indices, out):
         rules.refuse_upload(self._device.capturing)
-        return call.execute(self, op.unchecked, x, op.through_host(x, indices), out)
+        return executor.execute(self, op.unchecked, x, op.through_host(x, indices), out)

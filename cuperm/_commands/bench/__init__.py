@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuperm._backends.torch.tensors import raw
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains, experts, given, model, overheads, peers, sweeps
 from cuperm._commands.bench.workloads import Workload, listed
 from cuperm._commands.memory import is_exhaustion
 from cuperm._commands.timing import Work, device_time, replay_time
-from cuperm._libraries.torch.tensors import raw
 
 Job = Callable[[], list[dict[str, Any]]]
 

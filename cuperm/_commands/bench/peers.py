@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 import cuperm
+from cuperm._backends.torch.tensors import raw
 from cuperm._commands.bench.workloads import Workload
 from cuperm._commands.indices import map_of, needed_bytes
 from cuperm._commands.timing import Work, wall_times
-from cuperm._libraries.torch.tensors import raw
 from cuperm.nn import Permute
 
 Function = Callable[[Tensor], Tensor]

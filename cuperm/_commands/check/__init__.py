@@ -16,8 +16,8 @@ from cuperm._commands.check.case import Case
 from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.random_cases import random_case
 from cuperm._commands.machine import Machine, UnusableError
-from cuperm._launch import source
 from cuperm._planning.hardware import H100, Gpu
+from cuperm._runtime import source
 
 BATCH = 256  # cases that are made and compiled at once
 
@@ -62,7 +62,7 @@ def checks(machine: Machine, count: int | None, seed: int, only: int | None) -> 
 
 def _compile_ahead(cases: list[Case]) -> None:
     """Compiling is most of a check's time, and NVRTC runs beside the interpreter."""
-    from cuperm._launch import driver
+    from cuperm._runtime import driver
 
     device = driver.device(torch.cuda.current_device())
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
@@ -132,7 +132,7 @@ def compile_for_hopper() -> int:
 
 def compile_kernels(cases: Iterable[Case], gpu: Gpu, architecture: int) -> int:
     """Compiles what the cases would run on such a GPU, and counts the kernels. Needs no GPU."""
-    from cuperm._launch import driver
+    from cuperm._runtime import driver
 
     families: dict[str, dict[str, str]] = defaultdict(dict)
     for case in cases:

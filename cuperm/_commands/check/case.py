@@ -17,17 +17,16 @@ import cuperm
 from cuperm import IndexMap
 from cuperm._commands.indices import indices_of, map_of
 from cuperm._commands.views import Placed, view
-from cuperm._indices.fixed import Order
-from cuperm._launch import source
+from cuperm._indices.static import Order
 from cuperm._layout import SLOT, Layout
-from cuperm._ops.finishes import Add
-from cuperm._ops.given import ByBuffer, ByModule
-from cuperm._ops.lookups import ByOrder
+from cuperm._ops.copy import Add, Transpose
+from cuperm._ops.device import ByBuffer, ByModule
 from cuperm._ops.op import Dtypes, Op
-from cuperm._ops.views import Transpose
+from cuperm._ops.static import ByOrder
+from cuperm._planning.builders import schedule
 from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.program import Program
-from cuperm._planning.schedule import schedule
+from cuperm._runtime import source
 from cuperm.nn import Permute
 
 GUARD_BYTES = 64

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuperm
+from cuperm._backends import adapter_for
+from cuperm._backends.examples import Examples
 from cuperm._commands.chains import Step, moved
 from cuperm._commands.check.case import Arena, Case
 from cuperm._fuse.factoring import factored
 from cuperm._fuse.rearranging import adjoint_route, fitted_route
 from cuperm._fuse.routes import forward_route
-from cuperm._indices.mapping import FILL
-from cuperm._libraries import adapter_for
-from cuperm._libraries.examples import Examples
+from cuperm._indices.statistics import FILL
 from cuperm._ops.chains import ByChain, Chain
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuperm
+from cuperm._backends import adapter_for
 from cuperm._commands.check.case import Arena, Case
 from cuperm._commands.indices import taken_of
 from cuperm._functions import Check
-from cuperm._libraries import adapter_for
-from cuperm._ops.given import PERMUTES, TAKES, ByIndices, Frame, TakeAdjoint
+from cuperm._ops.device import PERMUTES, TAKES, ByIndices, Frame, TakeAdjoint
 
 
 @dataclass(frozen=True)

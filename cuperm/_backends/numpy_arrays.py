@@ -1,0 +1,100 @@
+"""NumPy arrays, which NumPy itself reorders."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._backends.examples import Examples, fresh_result, situation_of
+from cuperm._dynamo import untraced
+from cuperm._indices.device import stored_part
+from cuperm._indices.statistics import FILL
+from cuperm._layout import Layout
+from cuperm._ops import rules
+from cuperm._ops.device import ByBuffer, ByIndices
+from cuperm._ops.op import Op
+
+
+class _Primitives:
+    def take(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
+        return x.take(indices, axis)
+
+    def transpose(self, x: NDArray[Any], axes: tuple[int, ...]) -> Any:
+        return x.transpose(axes).copy(order="C")
+
+    def add(self, a: NDArray[Any], b: NDArray[Any]) -> Any:
+        with np.errstate(all="ignore"):  # a GPU overflows in silence too
+            return np.asanyarray(np.add(a, b, order="C"))
+
+    def take_or_fill(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
+        if not x.shape[axis]:  # there is no place to take instead
+            shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
+            return np.zeros_like(x, shape=shape, order="C")
+        y = x.take(np.maximum(indices, 0), axis)
+        y[(slice(None),) * axis + (indices == FILL,)] = np.zeros((), x.dtype)
+        return y
+
+    def add_at(self, x: NDArray[Any], indices: Any, size: int, axis: int) -> Any:
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError("y is a masked array, which an adjoint cannot add; pass y.filled(0)")
+        is_narrow = x.dtype.name in ("float16", "bfloat16")
+        terms = x.swapaxes(0, axis).astype("f4" if is_narrow else x.dtype, copy=False)
+        totals = np.zeros_like(terms, shape=(size + 1, *terms.shape[1:]))  # a FILL adds to the last
+        with np.errstate(all="ignore"):
+            np.add.at(totals, indices, terms)
+            return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
+
+    def places(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
+        stored = indices[stored_part(indices.strides)]
+        is_place = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
+        places = np.where(is_place, stored.astype(np.int64) % max(size, 1), FILL)
+        return np.broadcast_to(places, indices.shape)
+
+    def inverted(self, places: NDArray[Any], axis: int) -> Any:
+        return places.argsort(axis)
+
+    def take_along(self, x: NDArray[Any], places: Any, axis: int) -> Any:
+        return np.asanyarray(np.take_along_axis(x, places, axis), order="C")
+
+    def take_along_or_fill(self, x: NDArray[Any], places: Any, axis: int) -> Any:
+        if not x.shape[axis]:  # there is no place to take instead
+            x = np.zeros_like(x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        y = self.take_along(x, places, axis)
+        y[np.broadcast_to(places == FILL, y.shape)] = np.zeros((), x.dtype)
+        return y
+
+
+@untraced
+def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
+    if isinstance(op, ByIndices):
+        operand = op.through_host(x, operand)
+    _check(op, x, operand, out)
+    if isinstance(op, ByBuffer):
+        operand = op.in_bounds(_Primitives(), x, operand)
+    y = op.eager(_Primitives(), x, operand)
+    if out is None:
+        return y
+    out[...] = y
+    return out
+
+
+def explain(op: Op, x: NDArray[Any]) -> str:
+    _check(op, x, None, None)
+    return "no kernel: x is a NumPy array, so NumPy reorders it"
+
+
+examples = Examples
+situation = partial(situation_of, kind=np.ndarray, device=None)
+itself = untraced(partial(fresh_result, np))
+
+
+def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:
+    rules.check_numpy_dtype(x.dtype)
+    rules.check_library(np.ndarray, op.operand, operand, out)
+    shape = op.result(x, operand)
+    if out is not None:
+        rules.check_like(x, shape, out, "out")
+        rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
+        if not out.flags.writeable:
+            raise ValueError("out is read-only; it must be writable")

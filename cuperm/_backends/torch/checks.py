@@ -1,0 +1,73 @@
+"""What a call requires of torch tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm import _layout
+from cuperm._backends.torch import internals, primitives
+from cuperm._ops import rules
+from cuperm._ops.device import ByIndices
+from cuperm._ops.op import Op
+
+
+def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
+    """Its shape, after all checks that read no memory."""
+    check_tensor(x, "x")
+    if isinstance(op, ByIndices):
+        check_indices(operand, x, op.name)
+    elif op.operand:
+        check_tensor(operand, "b")
+    shape = op.result(x, operand)
+    if out is not None:
+        check_tensor(out, "out")
+        rules.check_like(x, shape, out, "out")
+    return shape
+
+
+def check_tensor(x: object, name: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is of type {type(x).__name__}; it must be a torch.Tensor")
+    if not is_dense(x):
+        kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
+        raise TypeError(f"{name} is a {kind} tensor; it must be a plain dense one")
+
+
+def is_dense(x: Tensor) -> bool:
+    # Dynamo may not ask for the layout in a backward pass. An operator's fake kernel asks again.
+    is_strided = is_dynamo_compiling() or x.layout == torch.strided
+    return is_strided and not (x.is_nested or x.is_quantized)
+
+
+def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices") -> None:
+    check_tensor(indices, name)
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+        raise TypeError(f"{name} has dtype {indices.dtype}; it must hold integers")
+    if indices.is_meta and x is not None and not x.is_meta:
+        raise ValueError(
+            "the indices are on the meta device; for a module, load a state_dict first"
+        )
+
+
+def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
+    """What `op.check` finds, as a 0-d tensor from torch's own functions, which do not wait."""
+    positions = primitives.places(indices, x.shape[op.axis], None)
+    pad: int | None = op.pad
+    if not op.permutes:
+        if pad is None or (pad < 0 and not indices.is_signed()):
+            return (positions >= 0).all()
+        return ((positions >= 0) | (indices.long() == pad)).all()
+    axis = op.axis if indices.ndim > 1 else 0
+    # Each position is named by a right index only if no index is wrong, or repeats.
+    named = (positions * 0).scatter(axis, positions.clamp(min=0), (positions >= 0).long())
+    return (named > 0).all()
+
+
+def check_storage(x: Tensor, name: str) -> None:
+    """A tensor that only stands for another, such as a fake or batched one, passes."""
+    if internals.is_zero_tensor(x):
+        _layout.check_storage(x, 0, name)
+    elif internals.has_storage(x) and (storage := x.untyped_storage()).device.type != "meta":
+        _layout.check_storage(x, storage.nbytes(), name)

@@ -1,0 +1,149 @@
+"""What `fuse` needs of torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm._backends.examples import CHUNK, Examples, RefusedError, refuse_result
+from cuperm._backends.torch import checks, internals, tensors
+
+
+def situation(x: Tensor) -> tuple[Any, ...] | None:
+    """All of x and of torch's state that is learned apart; None where the function itself must run.
+
+    Then come the strides, unless it is as good as contiguous, and whether it needs a gradient.
+    """
+    if not internals.is_plain(x) or x.is_meta or internals.has_function_mode():
+        return None
+    try:
+        is_dense = x.is_contiguous() or x.is_conj() or x.is_neg() or internals.is_zero_tensor(x)
+        autocast = internals.is_autocasting() and _autocast(x.device.type)
+        key = x.shape, x.dtype, x.device, autocast, torch.get_default_dtype()
+    except RuntimeError:
+        checks.check_tensor(x, "x")
+        raise
+    return key, None if is_dense else x.stride(), x.requires_grad and torch.is_grad_enabled()
+
+
+def _autocast(kind: str) -> torch.dtype | bool:
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return is_on and torch.get_autocast_dtype(kind)
+
+
+def _without_autocast(kind: str) -> Any:
+    return torch.autocast(kind, enabled=False) if _autocast(kind) else nullcontext()
+
+
+def itself(
+    function: Callable[..., Any],
+    x: Tensor,
+    further: Any,
+    options: Any,
+    is_pure: bool,
+    shows_saved: bool = False,
+) -> Any:
+    """The function's own result, but fresh and C-contiguous.
+
+    Unless it `is_pure`, it may return a tensor that it keeps. Hooks are told of the tensors that it
+    saves only if it `shows_saved`.
+    """
+    if is_dynamo_compiling() or not internals.is_plain(x):
+        y = function(x.contiguous(), *further, **options)
+        return y.clone(memory_format=torch.contiguous_format)
+    given = x if x.is_contiguous() else _counting_writes(x)
+    version = given is not x and internals.version(given)
+    if x.requires_grad and not shows_saved:
+        with _unhooked():
+            y = function(given, *further, **options)
+    else:
+        y = function(given, *further, **options)
+    if given is not x and internals.version(given) != version:  # that write was meant for x
+        (x.detach() if x.is_leaf else x).copy_(given.reshape(x.shape))
+    if not isinstance(y, Tensor):
+        refuse_result(y)
+    if y.is_contiguous() and not internals.share_storage(x, y) and is_pure:
+        return y
+    return y.clone(memory_format=torch.contiguous_format)
+
+
+def _counting_writes(x: Tensor) -> Tensor:
+    """A contiguous copy. An inference tensor would have no version counter."""
+    if not torch.is_inference_mode_enabled():
+        return x.contiguous()
+    with torch.inference_mode(False), torch.no_grad():
+        return x.contiguous()
+
+
+def _unhooked() -> Any:
+    """A checkpoint must count as many saved tensors in its second run as in its first, though only
+    one of them may learn, or be fused. So it is shown none."""
+    if not internals.has_saving_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
+class TorchExamples(Examples):
+    xp = torch
+    has_hooks = staticmethod(internals.has_saving_hooks)
+    unhooked = staticmethod(_unhooked)
+
+    def __init__(self, like: Tensor) -> None:
+        checks.check_tensor(like, "x")
+        super().__init__(like)
+        self._device, self._on = like.device, {"device": like.device}
+        self.has_kernels = tensors.library.has_kernels(like)
+        self.without_autocast = partial(_without_autocast, like.device.type)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def download(self, integers: Tensor) -> NDArray[np.int64]:
+        return integers.cpu().numpy().astype(np.int64)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        # Importing CuPy can hold on to its callers' arrays, so it comes before any example.
+        if self._device.type == "cuda" and not torch.version.hip:
+            tensors.library.device(self._device.index)
+        with torch.inference_mode(False), torch.enable_grad(), _unhooked():
+            yield
+
+    def call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
+        version, y = internals.version(x), function(x)
+        if internals.version(x) != version:
+            raise RefusedError("writes to its input")
+        return y
+
+    def is_like(self, y: Any) -> bool:
+        return isinstance(y, Tensor) and checks.is_dense(y) and y.device == self._device
+
+    def gradient(self, function: Callable[[Any], Any], x: Tensor, of_result: Tensor) -> Tensor:
+        y = function(leaf := x.detach().requires_grad_())
+        if not y.requires_grad:
+            return torch.zeros_like(x)
+        return torch.autograd.grad(y, leaf, of_result, materialize_grads=True)[0]
+
+    def total(self, whole: Tensor) -> int:
+        return sum(int(part.real.long().sum()) for part in whole.reshape(-1).split(CHUNK))
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        is_hosts = "DefaultCPUAllocator" in str(error)  # which has no type of its own
+        return is_hosts or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+    def is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def wait(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.current_stream(self._device).synchronize()
+
+    def note_use(self, array: Tensor) -> None:
+        if array.is_cuda:
+            array.record_stream(torch.cuda.current_stream(self._device))

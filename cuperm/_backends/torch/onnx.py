@@ -1,0 +1,67 @@
+"""The ONNX exporter knows none of cuperm's operators, so it is shown torch's own functions."""
+
+import inspect
+from functools import cache, partial
+from traceback import walk_stack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuperm._backends.torch import buffers, checks, primitives
+from cuperm._dynamo import is_imported
+from cuperm._ops.device import ByIndices, ByModule
+from cuperm._ops.op import Op
+
+
+def is_exporting() -> bool:
+    """In this thread. torch's flag is for the whole process."""
+    if not (is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()):
+        return False
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
+    )
+    return any(name.startswith("torch.onnx.") for name in modules)
+
+
+def guarded(op: Op, x: Tensor, operand: Any) -> Any:
+    """The operand, through any check. ONNX has no assertion, but a Gather out of range fails."""
+    if not (isinstance(op, ByIndices) and op.validates):
+        return operand
+    if isinstance(op, ByModule) and buffers.holds_an_order(operand):
+        return operand
+    is_wrong = ~checks.are_right(op, x, operand)
+    return operand[None].index_select(0, is_wrong.long()[None]).squeeze(0)
+
+
+class LatePrimitives:
+    """For a program that was exported before. No tensor can join its constants, so fixed indices
+    become nodes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(_with_constants, getattr(primitives, name))
+
+
+def _with_constants(primitive: Any, x: Tensor, *rest: Any) -> Any:
+    def node(indices: Any) -> Any:
+        return _constant_operator()(value_ints=indices.tolist()).to(x.device)
+
+    return primitive(x, *(node(each) if isinstance(each, np.ndarray) else each for each in rest))
+
+
+@cache
+def _constant_operator() -> Any:
+    """The exporter turns an operator of the namespace `onnx` into the node of that name. Unlike a
+    node from `torch.onnx.ops.symbolic`, which gives zeros, it also has its values in torch."""
+
+    def values(*, value_ints: list[int]) -> Tensor:
+        return torch.tensor(value_ints, dtype=torch.int64, device="cpu")
+
+    def fake(*, value_ints: list[int]) -> Tensor:
+        return torch.empty(len(value_ints), dtype=torch.int64, device="cpu")
+
+    schema = "(*, int[] value_ints) -> Tensor"
+    operator = torch.library.custom_op("onnx::Constant.opset18", mutates_args=(), schema=schema)
+    (constant := operator(values)).register_fake(fake)
+    return constant

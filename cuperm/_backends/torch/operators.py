@@ -1,0 +1,158 @@
+"""Calls that something is watching: a compiler, a tracer, a transform or a tensor subclass.
+
+They go through the operators of torch.ops.cuperm, since a direct launch would be invisible.
+Exported programs store those operators' schemas. Dynamo traces this file.
+"""
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cuperm._backends.torch import checks, onnx
+from cuperm._backends.torch.linear import call_operator, in_torch, linear_operator
+from cuperm._backends.torch.sharding import is_dtensor, on_shards
+from cuperm._dynamo import run_while_tracing
+from cuperm._indices.static import Order, named
+from cuperm._layout import Layout
+from cuperm._ops import rules
+from cuperm._ops.chains import ByChain, chains
+from cuperm._ops.copy import Add, Transpose
+from cuperm._ops.device import (
+    AssertedTake,
+    ByAsserted,
+    ByBuffer,
+    ByChecked,
+    ByIndices,
+    ByModule,
+    CheckedTake,
+    Take,
+    TakeAdjoint,
+)
+from cuperm._ops.extents import is_known
+from cuperm._ops.op import Op
+from cuperm._ops.static import AlongAxis, ByMap, ByOrder
+
+_WAITS = torch.Tag.cudagraph_unsafe
+_PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
+_TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
+
+linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
+linear_operator(ByBuffer, f"permute_by_buffer({_PERMUTING})")
+linear_operator(ByChecked, f"permute_checked({_PERMUTING})", _WAITS)
+linear_operator(ByAsserted, f"permute_asserted({_PERMUTING})")
+linear_operator(ByModule, f"permute_by_module({_PERMUTING})")
+linear_operator(Take, f"take(Tensor x, {_TAKING})")
+linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
+linear_operator(AssertedTake, f"take_asserted(Tensor x, {_TAKING})")
+linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
+linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
+linear_operator(ByChain, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)
+linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
+linear_operator(Add, "add(Tensor a, Tensor b)")
+
+# A compiled graph holds only an order's key, and may run after its Permutation is gone.
+_compiled: set[object] = set()
+
+
+def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+    checks.check_tensor(x, "x")
+    if op.operand == "addend":
+        checks.check_tensor(operand, "b")
+    if out is None:
+        return _fresh(op, x, operand)
+    checks.checked_result(op, x, operand, out)
+    refuse_gradient(x, operand, out)
+    if not is_dynamo_compiling():
+        checks.check_storage(out, "out")
+    if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
+        # From here on, a graph serves one shape.
+        _check_layout(tuple([index(n) for n in out.shape]), tuple([index(s) for s in out.stride()]))
+    return out.copy_(_fresh(op, x, operand))
+
+
+def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
+    wanted = any(each is not None and each.requires_grad for each in (x, operand, out))
+    if wanted and torch.is_grad_enabled():
+        raise RuntimeError(
+            "out= does not support automatic differentiation, but "
+            f"{'out' if out.requires_grad else 'an input'} requires grad; call it without out="
+        )
+
+
+def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
+    if isinstance(op, ByIndices):
+        operand = _readable(op, x, operand)
+    if isinstance(op, AlongAxis) and is_dtensor(x):
+        return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
+    if isinstance(op, ByChain) and is_dynamo_compiling():
+        _keep_chain(op.chain.key)
+        return call_operator(op, x, None, op.chain.key)
+    if isinstance(op, ByChain):  # whose backward pass alone can be watched
+        return in_torch(op, x, operand)
+    if not is_dynamo_compiling() and onnx.is_exporting():
+        return in_torch(op, x, onnx.guarded(op, x, operand))
+    return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
+
+
+def _readable(op: ByIndices, x: Tensor, indices: Any) -> Any:
+    checks.check_indices(indices, x, op.name)
+    if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
+        raise TypeError(
+            "take, take_along_axis and a permute with an order for each row do not take DTensors; "
+            "apply them to what to_local() or full_tensor() gives"
+        )
+    indices = indices.full_tensor() if is_dtensor(indices) else indices
+    # A compiler may capture an unchecked call, but knows to keep this copy out of its graph.
+    return indices if op.checks or indices.device == x.device else indices.to(x.device)
+
+
+def _name_of(order: Order) -> str:
+    """A short key where the graph stays in this process; otherwise the indices themselves."""
+    if not is_dynamo_compiling():
+        return order.spell_out()
+    _prepare(order.key, is_exporting := _is_exporting())
+    return order.text if is_exporting else order.key
+
+
+@run_while_tracing
+def _is_exporting() -> bool:
+    """Where Dynamo traces the question itself, that of torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
+
+
+@run_while_tracing
+def _prepare(key: str, spelled_out: bool) -> bool:
+    if spelled_out:
+        named(key).spell_out()
+    else:
+        _compiled.add(named(key))
+    return True
+
+
+@run_while_tracing
+def _keep_chain(key: str) -> bool:
+    _compiled.add(chains[key])
+    return True
+
+
+def _is_nested(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each axis steps over all the faster ones, in terms that leave sizes symbolic."""
+    axes = [(n, stride) for n, stride in zip(shape, strides, strict=True) if not is_known(n <= 1)]
+    for at, (_, stride) in enumerate(axes):
+        reach = 0
+        for n, other in axes[:at] + axes[at + 1 :]:
+            if not is_known(other > stride):
+                reach += (n - 1) * other
+        if not is_known(stride > reach):
+            return False
+    return True
+
+
+@run_while_tracing
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    rules.check_out_layout(Layout(shape, strides, 1, 0))
+    return True

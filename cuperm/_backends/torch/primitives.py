@@ -1,0 +1,94 @@
+"""The operations in torch's own functions, for where no kernel runs and for ONNX."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuperm._backends.torch.internals import is_plain
+from cuperm._indices.device import stored_part
+from cuperm._indices.statistics import FILL
+
+
+def take(x: Tensor, indices: Any, axis: int) -> Tensor:
+    return x.index_select(axis, _tensor(indices, x))
+
+
+def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.permute(axes).clone(memory_format=torch.contiguous_format)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b
+
+
+def take_or_fill(x: Tensor, indices: Any, axis: int) -> Tensor:
+    places = _tensor(indices, x)
+    y = take(_with_a_place(x, axis), places.clamp(min=0), axis)
+    return y.masked_fill(_along(places == FILL, x, axis), 0)
+
+
+def add_at(x: Tensor, indices: Any, size: int, axis: int) -> Tensor:
+    """The indices are 1-D, or have x's rank."""
+    places = _tensor(indices, x)
+    terms = x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    totals = terms.new_zeros((*x.shape[:axis], size + 1, *x.shape[axis + 1 :]))
+    targets = places.masked_fill(places == FILL, size)
+    targets = _along(targets, x, axis) if targets.ndim == 1 else targets
+    totals = totals.scatter_add(axis, targets.expand(x.shape), terms).narrow(axis, 0, size)
+    return totals.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def places(indices: Tensor, size: int, pad: int | None) -> Tensor:
+    # A tracer must not take its example's strides for those of every input.
+    stored = (indices[stored_part(indices.stride())] if is_plain(indices) else indices).long()
+    # An unsigned index of 2^63 or more is negative by now.
+    is_place = (stored >= (-size if indices.is_signed() else 0)) & (stored < size)
+    if pad is not None:
+        is_place = is_place & (stored != pad)
+    from_front = torch.where(stored < 0, stored + size, stored)
+    return torch.where(is_place, from_front, FILL).expand(indices.shape)
+
+
+def inverted(places: Tensor, axis: int) -> Tensor:
+    counting = _along(torch.arange(places.shape[axis], device=places.device), places, axis)
+    return places.new_zeros(places.shape).scatter(axis, places, counting.expand(places.shape))
+
+
+def take_along(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    shape = [-1 if a == axis or n != 1 else places.shape[a] for a, n in enumerate(x.shape)]
+    x = x.expand(shape)
+    return x.gather(axis, places.expand([-1 if a == axis else n for a, n in enumerate(x.shape)]))
+
+
+def take_along_or_fill(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    y = take_along(_with_a_place(x, axis), places.clamp(min=0), axis)
+    return y.masked_fill(places == FILL, 0)
+
+
+def add_along(y: Tensor, places: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
+    """The adjoint of `take_along_or_fill` on an x of this shape, less its axes of extent 1."""
+    summed = [a for a, n in enumerate(shape) if a == axis or n == 1]
+    others = [a for a in range(y.ndim) if a not in summed]
+    at = sum(a < axis for a in others)
+    places = places.expand([n if a in summed else -1 for a, n in enumerate(y.shape)])
+    terms, targets = (
+        each.permute(*others[:at], *summed, *others[at:]).flatten(at, at + len(summed) - 1)
+        for each in (y, places)
+    )
+    return add_at(terms, targets, shape[axis], at)
+
+
+def _tensor(indices: Any, x: Tensor) -> Tensor:
+    if isinstance(indices, Tensor):
+        return indices.to(x.device)
+    return torch.tensor(indices, device=x.device)
+
+
+def _with_a_place(x: Tensor, axis: int) -> Tensor:
+    """For a fill to take instead."""
+    return x if x.shape[axis] else x.new_zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+
+def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
+    return values.reshape([values.shape[0] if each == axis else 1 for each in range(x.ndim)])

@@ -1,0 +1,179 @@
+"""Runs a function where it can reach nothing that may change, and can leave nothing behind.
+
+What runs is a copy, whose globals, closure and defaults are stand-ins, and whose arrays are traced.
+"""
+
+import dis
+from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import isroutine
+from operator import getitem
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from cuperm._backends.examples import Examples, RefusedError, UnvouchedError
+from cuperm._functions import copy
+from cuperm._fuse.tracing import moves
+from cuperm._fuse.tracing.arrays import Trace, Traced, mapped, unwrapped
+from cuperm._index_map import IndexMap
+from cuperm._permutation import Permutation
+
+Called = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function, and its arguments after x
+
+LONGEST_LIST = 64  # outside the function, since each call compares every item
+
+_ABSENT = object()
+
+
+class Sandbox:
+    def __init__(self, called: Called, arrays: Examples) -> None:
+        self.trace, self._called = Trace(arrays, self._admitted), called
+        self._arrays = arrays
+        # How to read each thing that the function has reached, and what it was
+        self.guards: dict[object, tuple[Callable[[], object], object]] = {}
+        self._stand_ins: dict[int, _StandIn] = {}
+        self._lists: list[tuple[list[Any], list[Any]]] = []  # its copies, and what they held
+
+    def __call__(self, x: Any) -> Any:
+        function, further, options = self._called
+        try:
+            name = getattr(function, "__name__", "self")
+            further = self._admitted(further, "an argument", False)
+            options = {key: self._admitted(each, key, False) for key, each in options.items()}
+            y = self._admitted(function, name)(self.trace.input(x), *further, **options)
+        except Exception as error:
+            is_known = isinstance(error, RefusedError | UnvouchedError)
+            if is_known or self._arrays.is_out_of_memory(error):
+                raise
+            raise UnvouchedError(f"raises {error!r} on an example") from None
+        if any([*map(id, copied)] != [*map(id, held)] for copied, held in self._lists):
+            raise UnvouchedError("changes a list outside itself")
+        return mapped(unwrapped, y)
+
+    def _admitted(self, value: Any, name: str, is_guarded: bool = True) -> Any:
+        """What the function gets in place of a value from outside."""
+        admitted = partial(self._admitted, name=name, is_guarded=is_guarded)
+        if moves.is_harmless(value):
+            return value
+        if type(value) is slice:
+            return slice(*admitted((value.start, value.stop, value.step)))
+        if _is_plain_tuple(value):
+            return getattr(value, "_make", tuple)(map(admitted, value))
+        if type(value) is list and (len(value) <= LONGEST_LIST or not is_guarded):
+            if is_guarded:
+                value = [self._read(getitem, value, at) for at in range(self._read(len, value))]
+            copied = [*map(admitted, value)]
+            self._lists.append((copied, copied.copy()))
+            return copied
+        if type(value) in (Permutation, IndexMap):
+            return Traced(self.trace, value)
+        is_code = isinstance(value, ModuleType | type | partial) or isroutine(value)
+        if is_code or moves.name_of(value):
+            return self._stand_ins.setdefault(id(value), _StandIn(self, value, name))
+        raise UnvouchedError(f"reads {name}, a {type(value).__name__} that may change")
+
+    def _read(self, getter: Any, owner: Any, *rest: Any) -> Any:
+        read = partial(getter, owner, *rest)
+        return self.guards.setdefault((getter, id(owner), rest), (read, read()))[1]
+
+    def _entries(self, named: dict[str, Any] | None) -> dict[str, Any]:
+        if named is not None:
+            self._read(len, named)
+        return {
+            name: self._admitted(self._read(dict.get, named, name), name) for name in named or ()
+        }
+
+    def attribute(self, owner: Any, owners_name: str, name: str) -> Any:
+        if (value := self._read(getattr, owner, name, _ABSENT)) is _ABSENT:
+            raise AttributeError(name)
+        return self._admitted(value, f"{owners_name}.{name}")
+
+    def call(self, function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+        if type(function) is partial:
+            inner, first = (self._admitted(each, name) for each in (function.func, function.args))
+            return inner(*first, *arguments, **self._entries(function.keywords) | options)
+        if type(function).__module__ == "cuperm._fuse":
+            y = self._admitted(function.__wrapped__, name)(*arguments, **options)
+            return self.trace.call("cuperm.copy", copy, y)
+        if function is isinstance:
+            value, kinds = mapped(lambda each: unwrapped(_itself(each)), arguments)
+            if "Parameter" not in repr(kinds):  # which x may be, and an example is not
+                return isinstance(value, kinds)
+        if function is __import__:
+            module, _, _, *rest = arguments
+            return self._admitted(__import__(module, None, None, *rest), module)
+        if whose := moves.generator_of(function, *mapped(unwrapped, (arguments, options))):
+            raise RefusedError(f"draws from {whose} global random generator")
+        if known := moves.name_of(function):
+            return self.trace.call(known, function, *arguments, **options)
+        if type(function) is FunctionType and moves.home_of(function) not in moves.LIBRARIES:
+            return self._copied(function)(*arguments, **options)
+        raise UnvouchedError(f"calls {name}, which may have or depend on state")
+
+    def _copied(self, function: Any) -> FunctionType:
+        code, defaults, named = (
+            self._read(getattr, function, f"__{part}__")
+            for part in ("code", "defaults", "kwdefaults")
+        )
+        names = {"__builtins__": {"__import__": self._admitted(__import__, "import")}}
+        for name in _globals_of(code, code.co_freevars):
+            if (value := self._read(dict.get, function.__globals__, name, _ABSENT)) is _ABSENT:
+                value = self._read(dict.get, function.__builtins__, name, _ABSENT)
+            if value is not _ABSENT:
+                names[name] = self._admitted(value, name)
+        cells = [
+            CellType(self._admitted(self._read(getattr, cell, "cell_contents"), name))
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+        ]
+        copied = FunctionType(
+            code, names, None, self._admitted(defaults, "a default argument"), tuple(cells)
+        )
+        copied.__kwdefaults__ = self._entries(named)
+        return copied
+
+
+class _StandIn:
+    """For a module, a class or a function, which can only be read from or called."""
+
+    __slots__ = ("_name", "_sandbox", "_value")
+
+    def __init__(self, sandbox: Sandbox, value: Any, name: str) -> None:
+        self._sandbox, self._value, self._name = sandbox, value, name
+
+    def __getattr__(self, name: str) -> Any:
+        return self._sandbox.attribute(self._value, self._name, name)
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._sandbox.call(self._value, self._name, *arguments, **options)
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+
+def _itself(value: Any) -> Any:
+    return value._value if isinstance(value, _StandIn) else value
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    """Or a named one, unless it has methods, which would run outside the sandbox."""
+    if (kind := type(value)).__bases__ != (tuple,) or not hasattr(kind, "_fields"):
+        return kind is tuple
+    return all(name[0] == "_" or name in kind._fields for name in vars(kind))
+
+
+def _globals_of(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
+    """Those that it or the functions in it read. `outer` has the names in its closure."""
+    for step in dis.get_instructions(code):
+        kind, name = step.opname, step.argval
+        action, _, target = kind.partition("_")
+        is_outside = target in ("GLOBAL", "ATTR") or (target == "DEREF" and name in outer)
+        if action in ("STORE", "DELETE") and is_outside:
+            raise UnvouchedError(f"assigns to {name}")
+        if kind == "PUSH_EXC_INFO":  # which could hide what a stand-in raises
+            raise UnvouchedError("has a try or with statement")
+        if kind in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith("__") and name != "__name__":
+            raise UnvouchedError(f"reads {name}")
+        if kind in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield name
+        elif isinstance(name, CodeType):
+            yield from _globals_of(name, outer)

@@ -1,0 +1,245 @@
+"""From whatever a user calls indices to checked int64 indices."""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._dynamo import untraced
+from cuperm._indices.statistics import FILL
+from cuperm._layout import check_storage
+
+MAX_LENGTH = 2**31 - 1
+
+_TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "float", "complex")}
+_NONZERO = ". For the places where a mask is True, pass what nonzero gives"
+
+
+Place = Callable[[Any], str]  # what a message calls the index at a position
+
+
+class BadIndexError(ValueError):
+    def __init__(self, message: str, position: int = 0) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+class OneBasedError(ValueError):
+    """The indices count from 1, and nobody said so."""
+
+
+@untraced
+def checked_indices(
+    indices: object, name: str = "indices", *, one_based: bool = False, place: Place | None = None
+) -> NDArray[np.int64]:
+    """A new array that holds each of 0..n-1 once. `name` is the argument's, for messages."""
+    given = _on_host(indices, name)
+    n, place = len(given), place or (lambda at: f"{name}[{at}]")
+    lowest, highest = (1, n) if one_based else (-n, n - 1)
+    least = int(given.min()) if n else 0
+    if n and not (lowest <= least and int(given.max()) <= highest):
+        raise _out_of_range(given, lowest, highest, name, place)
+    checked = given.astype(np.int64)
+    if one_based:
+        checked -= 1
+    if least < 0:
+        np.add(checked, n, out=checked, where=checked < 0)
+    used = np.zeros(n, dtype=bool)
+    used[checked] = True
+    if np.count_nonzero(used) < n:
+        raise _repeated(given, checked, int(used.argmin()) + one_based, place)
+    return checked
+
+
+def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
+    """A new array of places from 0 to size - 1, with FILL where the mask is False."""
+    given = _on_host(unmasked(indices), "indices")
+    is_kept = np.ones(len(given), bool) if mask is None else _on_host(mask, "mask", "b")
+    if len(is_kept) != len(given):
+        raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(given)}, one an index")
+    if isinstance(indices, np.ma.MaskedArray):
+        refuse_masked(indices[is_kept], "indices")
+    if (is_wrong := is_kept & ((given < -size) | (given >= size))).any():
+        at, allowed = int(is_wrong.argmax()), f"each is from {-size} to {size - 1}"
+        allowed = allowed if size else "each must be masked"
+        raise BadIndexError(f"indices[{at}] is {given[at]}; with size {size}, {allowed}", at)
+    checked = np.where(is_kept, given, 0).astype(np.int64)
+    np.add(checked, size, out=checked, where=checked < 0)
+    checked[~is_kept] = FILL
+    return checked
+
+
+@untraced
+def on_host(indices: Any, name: str) -> NDArray[Any]:
+    """Integers of any shape. Python's may be too large for any dtype, and then stay objects."""
+    if isinstance(indices, int | np.generic):
+        return _from_sequence([indices], name).reshape(())
+    if not (isinstance(indices, list | tuple) and indices and has_rows(indices[0])):
+        return _on_host(indices, name, is_flat=False)
+    rows = [on_host(row, f"{name}[{at}]") for at, row in enumerate(indices)]
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ValueError(f"{name} has rows of shapes {sorted(shapes)}; they must be alike")
+    return np.stack(rows)
+
+
+def from_floats(values: NDArray[Any], name: str, dtype: object, eps: float) -> NDArray[np.int64]:
+    """A permutation's indices that were stored as `dtype`, a float whose precision is `eps`."""
+    if len(values) - 1 > 2 / eps:
+        raise BadIndexError(
+            f"{name} has dtype {dtype}, which rounds whole numbers above {2 / eps:,.0f}, and "
+            f"there are {len(values):,} indices; store them as integers"
+        )
+    if not (
+        is_index := (np.abs(values) <= np.float64(MAX_LENGTH)) & (values == np.rint(values))
+    ).all():
+        at = int(is_index.argmin())
+        raise BadIndexError(
+            f"{name}[{at}] is {values[at]}; each must be a whole number in range", at
+        )
+    return values.astype(np.int64)
+
+
+def checked_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r:.60}; it must be True or False")
+    return bool(value)
+
+
+def checked_integer(value: Any, name: str) -> int:
+    # torch lets a bool tensor pass for an index, as Python does a bool.
+    refuse_masked(value, name)
+    if not _is_boolean(value):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is {value!r:.60}; it must be an integer")
+
+
+def checked_length(n: object, name: str = "n") -> int:
+    length = checked_integer(n, name)
+    if not 0 <= length <= MAX_LENGTH:
+        raise ValueError(f"{name} is {length:,}; it must be from 0 to {MAX_LENGTH:,}")
+    return length
+
+
+def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) -> NDArray[Any]:
+    """An array whose dtype is of one of NumPy's `kinds`: integers, or booleans."""
+    if isinstance(values, range):
+        checked_length(max(0, -((values.start - values.stop) // values.step)), f"len({name})")
+        if kinds != "b" and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**62:
+            return np.arange(values.start, values.stop, values.step, dtype=np.int64)
+    if isinstance(values, list | tuple | range):
+        return _from_flags(values, name) if kinds == "b" else _from_sequence(values, name)
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    is_torch = torch is not None and isinstance(values, torch.Tensor)
+    is_cupy = cupy is not None and isinstance(values, cupy.ndarray)
+    if not (is_torch or is_cupy or isinstance(values, np.ndarray)):
+        raise TypeError(
+            f"{name} is of type {type(values).__name__}; it must be a list, tuple or range, "
+            "or a NumPy, torch or CuPy array"
+        )
+    if is_flat and values.ndim != 1:
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; it must have one dimension")
+    if is_flat:
+        checked_length(len(values), f"len({name})")
+    if 0 in values.shape:
+        return np.empty(tuple(values.shape), bool if kinds == "b" else np.int64)
+    if is_torch and not has_values(values):
+        raise ValueError(f"{name} is a meta or fake tensor and has no values; make it on the CPU")
+    kind = (
+        _TORCH_KINDS.get(str(values.dtype).rstrip("123468"), "V") if is_torch else values.dtype.kind
+    )
+    if kind not in kinds:
+        is_shown = kind != "V" and values.ndim == 1
+        first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if is_shown else ""
+        wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
+        raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
+    if not is_torch:
+        refuse_masked(values, name)
+        return np.asarray(values.get() if is_cupy else values)
+    with suppress(NotImplementedError):  # torch.func's wrappers show no storage
+        check_storage(values, values.untyped_storage().nbytes(), name)
+    return np.asarray(values.numpy(force=True))
+
+
+def unmasked(values: Any) -> Any:
+    return values.data if isinstance(values, np.ma.MaskedArray) else values
+
+
+def refuse_masked(values: Any, name: str) -> None:
+    """What lies under a NumPy mask is no index, and a conversion would pass it off as one."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(
+            f"{name} is a masked array, and its mask hides some entries; pass {name}.filled(n) "
+            "with pad_index=n to take, or give an IndexMap the mask"
+        )
+
+
+def _from_flags(flags: Sequence[Any], name: str) -> NDArray[np.bool_]:
+    if set(map(type, flags)) - {bool}:
+        plain = (
+            flag.item() if _is_boolean(flag) and hasattr(flag, "item") else flag for flag in flags
+        )
+        flags = [checked_flag(flag, f"{name}[{at}]") for at, flag in enumerate(plain)]
+    return np.array(flags, dtype=bool)
+
+
+def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
+    if set(map(type, indices)) - {int}:
+        if isinstance(indices[0], list | tuple):
+            raise ValueError(f"{name} is nested; it must have one dimension")
+        if _is_boolean(indices[0]):
+            raise TypeError(f"{name}[0] is {indices[0]!r}; it must be an integer{_NONZERO}")
+        indices = [checked_integer(value, f"{name}[{at}]") for at, value in enumerate(indices)]
+    try:
+        return np.array(indices, dtype=np.int64)
+    except OverflowError:
+        return np.array(indices, dtype=object)
+
+
+def has_values(tensor: Any) -> bool:
+    """A fake tensor names a real device, but its storage does not."""
+    with suppress(RuntimeError):  # torch.func's wrappers show no storage
+        return bool(tensor.untyped_storage().device.type != "meta")
+    return not tensor.is_meta
+
+
+def has_rows(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _is_boolean(value: object) -> bool:
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")) in ("bool", "torch.bool")
+
+
+def _out_of_range(
+    given: NDArray[Any], lowest: int, highest: int, name: str, place: Place
+) -> ValueError:
+    n = len(given)
+    if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
+        return OneBasedError(
+            f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index"
+        )
+    at = int(((given < lowest) | (given > highest)).argmax())
+    return BadIndexError(
+        f"{place(at)} is {given[at]}; with {n} indices, each is from {lowest} to {highest}", at
+    )
+
+
+def _repeated(
+    given: NDArray[Any], checked: NDArray[np.int64], missing: int, place: Place
+) -> ValueError:
+    positions = np.arange(len(checked))
+    first_use = np.full(len(checked), len(checked))
+    np.minimum.at(first_use, checked, positions)
+    at = int((first_use[checked] != positions).argmax())
+    return BadIndexError(
+        f"{place(at)} is {given[at]}, already used at {place(first_use[checked[at]])}; "
+        f"{missing} is missing",
+        at,
+    )

@@ -1,0 +1,114 @@
+"""Programs for the adjoint of a take: sort the indices, and then add as a map's adjoint does."""
+
+from dataclasses import replace
+from math import prod
+
+from cuperm._indices.statistics import LONGEST_LIST
+from cuperm._layout import SLOT, Layout
+from cuperm._planning import params
+from cuperm._planning.builders.base import Writer
+from cuperm._planning.hardware import Gpu, round_up
+from cuperm._planning.kernels import segment_sum, segment_sum_sorted
+from cuperm._planning.kernels.device_indices import Reading
+from cuperm._planning.kernels.sort import Sorting
+from cuperm._planning.problem import Axis, Problem, merged, simplify, unknown_mapping
+from cuperm._planning.program import OPERAND, Launch, Program, Ref, X
+from cuperm._planning.select import fills_gpu
+from cuperm._task import Piece
+
+WIDE_BYTES = 256  # of a slice, from which zeroing the result first would cost more than its starts
+
+
+class SumWriter(Writer):
+    """The result is fresh. Along some axes of x its places are summed: the indices' own, and those
+    that were broadcast. Along others, groups of rows have indices of their own."""
+
+    def __init__(self, piece: Piece, gpu: Gpu) -> None:
+        super().__init__(piece, gpu)
+        assert piece.lookup and piece.lookup.given
+        self.axis, self.given, self.cleared = piece.lookup.axis, piece.lookup.given, 0
+
+    def program(self) -> Program:
+        return super().program()._replace(cleared=self.cleared)
+
+    def write(self, y: Layout, at: Ref) -> None:
+        x, axis, size = self.x, self.axis, y.shape[self.axis]
+        if not x.nbytes:
+            self.cleared = y.nbytes
+            return
+        indices, long = self.given.layout.broadcast(x.shape), _long_axes(x)
+        summed = [a for a in long if a == axis or y.shape[a] == 1]
+        grouped = [a for a in long if a not in summed and indices.strides[a]]
+        sorting = Sorting(_axes(indices, summed), _axes(indices, grouped), size, self.gpu)
+        terms, source = self._terms(summed)
+        numbers = [0] * len(x.shape)
+        for position, a in enumerate(grouped):
+            numbers[a] = prod(x.shape[inner] for inner in grouped[:position])
+        groups = Layout(y.shape, tuple(numbers), 1, 0) if grouped else None
+        problem = simplify(
+            terms, y, axis, self.finish, unknown_mapping(sorting.places, size), groups
+        )
+        self._add(problem, sorting, source, at)
+
+    def _terms(self, summed: list[int]) -> tuple[Layout, Ref]:
+        """x with one axis for all that are summed. If they do not lie that way, it is copied."""
+        x, source = self.x, X
+        if len(merged(_axes(x, summed))) > 1:
+            others = [a for a in range(len(x.shape)) if a not in summed]
+            before = sum(a < self.axis for a in others)
+            order = [*others[:before], *summed[::-1], *others[before:]]
+            ranks = tuple(len(order) - order.index(a) for a in range(len(order)))
+            x, source = x.ordered_like(x._replace(strides=ranks)), self.new_scratch(x.nbytes)
+            self.copy(self.x, X, x, source)
+        places = (*merged(_axes(x, summed)), Axis(1, 0, 0))[0]
+        for a in summed:
+            x = x.with_axis(a, 1, 0)
+        return x.with_axis(self.axis, places.extent, places.x_stride), source
+
+    def _add(self, problem: Problem, sorting: Sorting, x: Ref, y: Ref) -> None:
+        places, size = sorting.places, sorting.size
+        levels: list[tuple[int, int]] = []
+        while places > LONGEST_LIST ** (level := len(levels) + 1):
+            levels.append((places // (LONGEST_LIST**level // 2), level))
+        partials = sum(count for count, _ in levels)
+        staged = segment_sum_sorted.plan(problem, self.gpu, 8 * sorting.word, partials)
+        staged = staged if staged and fills_gpu(staged, self.gpu) else None
+        # A thread has a place of the result, or else an index, and then the result starts as zeros.
+        is_wide = problem.slice_bytes >= WIDE_BYTES
+        has_starts = bool(staged) or (size <= 32 * places if is_wide else 2 * size <= places)
+        starts_at = round_up(sorting.count * sorting.word, SLOT)
+        table = self.new_scratch(starts_at + (4 * sorting.starts if has_starts else 0))
+        self._sort(sorting, table)
+
+        source = segment_sum.Source(8 * sorting.word, size, tuple(levels))
+        if has_starts:
+            launches = [Launch(sorting.finding_starts(), table, table)]
+        else:
+            launches, self.cleared = [], self.y.nbytes
+            source = source._replace(lists=places, y_step=problem.permuted.y_stride)
+        first = params.packed(64, [places, size, sorting.place_bits, starts_at])
+        lookup = f"Sorted<u{8 * sorting.word}, {str(has_starts).lower()}>"
+        for launch in [*launches, *self.sums(problem, source, x, y, table, staged)]:
+            plan = replace(launch.plan, shape=params.joined(first, launch.plan.shape))
+            self.launches.append(launch._replace(plan=plan, lookup=lookup))
+
+    def _sort(self, sorting: Sorting, table: Ref) -> None:
+        """Each pass reads what the one before wrote, and the last writes the table."""
+        first, *others = sorting.passes()
+        counts = None if sorting.is_whole else self.new_scratch(sorting.counts_bytes)
+        spare = self.new_scratch(sorting.count * sorting.word) if others else table
+        source, target = (table, spare) if len(others) % 2 else (spare, table)
+        reading = Reading.of(self.given, 0, sorting.size)
+        self.launches += [reading.launch(plan, OPERAND, target, extra=counts) for plan in first]
+        for plans in others:
+            source, target = target, source
+            self.launches += [Launch(plan, source, target, extra=counts) for plan in plans]
+
+
+def _long_axes(array: Layout) -> list[int]:
+    """Those that have more than one place, last first."""
+    return [a for a in reversed(range(len(array.shape))) if array.shape[a] > 1]
+
+
+def _axes(array: Layout, which: list[int]) -> list[Axis]:
+    return [Axis(array.shape[a], array.strides[a], 0) for a in which]

@@ -1,0 +1,91 @@
+"""Programs for what `fuse` has learned: views of both arrays, which may have a second table."""
+
+from dataclasses import replace
+
+from cuperm._layout import SLOT, Layout
+from cuperm._planning import select_map
+from cuperm._planning.builders.static import FixedWriter
+from cuperm._planning.hardware import Gpu
+from cuperm._planning.kernels import segment_sum_rows
+from cuperm._planning.kernels.staging import stacks_picks
+from cuperm._planning.problem import simplify
+from cuperm._planning.program import Launch, Ref, Table, X
+from cuperm._planning.select import fills_gpu
+from cuperm._planning.tables import index_type
+from cuperm._planning.tables.two_level import Rowed
+from cuperm._task import Lookup, Piece
+
+
+class ChainWriter(FixedWriter):
+    is_frugal = False
+
+    def __init__(self, piece: Piece, gpu: Gpu) -> None:
+        super().__init__(piece, gpu)
+        assert piece.views
+        self.views = piece.views
+
+    def write_in_place(self) -> bool:
+        return False
+
+    def write(self, y: Layout, at: Ref) -> None:
+        x, views, source = self.x, self.views, X
+        if not y.walks_like(y.fresh()):
+            self.write(y.fresh(), between := self.new_scratch(y.nbytes))
+            return self.copy(y.fresh(), between, y, at)
+        if views.is_dense and x.nbytes and not x.walks_like(x.fresh()):
+            self.copy(x, X, x.fresh(), source := self.new_scratch(x.nbytes))
+            x = x.fresh()
+        self.x = views.x._replace(phase=(x.phase + views.origin) % SLOT)
+        self.source = source.past(views.origin)
+        return super().write(views.y._replace(phase=y.phase), at)
+
+    def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
+        if not lookup.outer:
+            super()._write_mapped(lookup, y, at, may_turn)
+        elif lookup.outer.kind == "segments":
+            self._write_segments(lookup, lookup.outer.axis, y, at)
+        else:
+            self._write_rowed(
+                lookup, lookup.outer.axis, lookup.outer.kind == "picks", y, at, may_turn
+            )
+
+    def _write_rowed(
+        self, lookup: Lookup, outer: int, picks: bool, y: Layout, at: Ref, may_turn: bool
+    ) -> None:
+        """The outer axis's coordinate reaches the kernel as its z."""
+        x, counting = self.x, Layout(y.shape, (0,) * len(y.shape), 1, 0).with_axis(outer, 1, 1)
+        problem = simplify(
+            x, y, lookup.axis, None, lookup.mapping, counting._replace(shape=y.shape)
+        )
+        if may_turn and select_map.needs_two_passes(problem, self.gpu, has_plain_table=False):
+            temporary, between = y.ordered_like(x), self.new_scratch(y.nbytes)
+            self._write_rowed(lookup, outer, picks, temporary, between, may_turn=False)
+            return self.copy(temporary, between, y, at)
+        if picks:
+            batch = tuple(replace(a, x_stride=0) if a.z_stride else a for a in problem.batch)
+            problem = replace(problem, batch=batch, pick_stride=x.strides[outer])
+        assert lookup.mapping
+        entry = index_type(problem.x_extent, lookup.mapping.fills)
+        unit = x.strides[outer] // x.strides[lookup.axis] if picks else 0
+        table = self.new_table(Table(format=Rowed(y.shape[lookup.axis], entry.str, unit)))
+        index, stacks = f"{entry.kind}{8 * entry.itemsize}", str(stacks_picks(problem)).lower()
+        name = f"Picked<{index}, {stacks}>" if picks else f"Sectioned<{index}>"
+        plan = select_map.choose_rowed(problem, self.gpu)
+        return self.launches.append(Launch(plan, self.source, at, table, lookup=name))
+
+    def _write_segments(self, lookup: Lookup, outer: int, y: Layout, at: Ref) -> None:
+        """A row's terms lie in several segments. They meet on the chip, or else in a copy."""
+        x, axis = self.x, lookup.axis
+        places = x.shape[outer] * x.shape[axis]
+        problem = replace(simplify(x, y, axis, self.finish, lookup.mapping), x_extent=places)
+        staged = segment_sum_rows.plan(problem, self.gpu, (x.shape[outer], x.strides[outer]))
+        if staged and fills_gpu(staged, self.gpu):
+            table = self.new_table(Table(format=staged.tables))
+            return self.launches.append(Launch(staged, self.source, at, table))
+        # Just outside the other axis
+        ranks = [2 * x.strides[axis] + 1 if a == outer else 2 * s for a, s in enumerate(x.strides)]
+        joined, between = x.ordered_like(x._replace(strides=(*ranks,))), self.new_scratch(x.nbytes)
+        self.copy(x, self.source, joined, between)
+        self.x = joined.with_axis(outer, 1, 0).with_axis(axis, places, joined.strides[axis])
+        self.source = between
+        return super()._write_mapped(lookup._replace(outer=None), y, at)

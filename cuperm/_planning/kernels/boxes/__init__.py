@@ -1,0 +1,159 @@
+"""Plans for kernels/boxes.cu. The constants were measured on an H100 and an H200."""
+
+from collections import Counter
+from functools import lru_cache
+from math import prod
+
+from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
+from cuperm._planning.kernels.boxes import cuts
+from cuperm._planning.kernels.boxes.box import Box, fitted
+from cuperm._planning.kernels.boxes.cuts import Cut, count
+from cuperm._planning.kernels.tiles.groups import extent, split
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+
+MAX_STAGED_BYTES = 2**16  # places have 16 bits
+FOLDS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
+THREADS = 384
+BYTES_IN_FLIGHT = 81920  # on one SM, at most
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan | None:
+    """For a plain copy. A plan, unless either array lacks runs."""
+    box_bytes, y_run_bytes = _tuning(problem)
+    while box_bytes >= 4096:
+        box = Box(problem, box_bytes, y_run_bytes)
+        if min(box.words(box.x_run), box.words(box.y_run) // 2) * problem.word < SECTOR:
+            break
+        if planned := _plan_with(box, gpu):
+            return planned
+        box_bytes = box_bytes * 2 // 3
+    return None
+
+
+def _tuning(problem: Problem) -> tuple[int, int]:
+    """The bytes of a box, and of its run of y if both arrays have long runs to give."""
+    groups = split(problem)
+    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    shortest = b_bytes if problem.word == 1 else min(a_bytes, b_bytes)
+    if problem.slice_bytes > problem.word or shortest < 2 * SECTOR:
+        return 32768, 512
+    return 24576, 256
+
+
+class _Staging:
+    """Where a box and its halo lie in shared memory."""
+
+    def __init__(self, box: Box, halo: int) -> None:
+        problem, self.sizes = box.problem, [*box.sizes]
+        self.sizes[box.y_run[-1]] += ceil_div(halo, box.words(box.y_run[:-1]))
+        self.read_bytes = box.words(box.x_run) * problem.word
+        self.slack = SLOT - box.alignment(SLOT, problem.x_phase, lambda a: a.x_stride, box.x_run)
+        self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
+        self.reads: list[Cut] = []
+        span = self.read_bytes + self.slack  # so that no slot covers bytes of two runs
+        for a, (axis, size) in enumerate(zip(box.axes, self.sizes, strict=True)):
+            if size > 1 and a not in box.x_run:
+                self.strides[a] = span + int((axis.x_stride - span) % SLOT)
+                self.reads.append(Cut(size, 1, axis.x_stride, self.strides[a]))
+                span += (size - 1) * self.strides[a]
+        self.count = count(self.reads)
+        if halo:  # of the last step along the line, only the first runs are needed
+            self.count = ceil_div(box.words(box.y_run) + halo, box.words(box.shared))
+        last = cuts.start(self.reads, self.count - 1)[1]
+        self.nbytes = round_up(last + self.read_bytes + self.slack, LINE)
+
+    def inner(self, begin: int, end: int) -> tuple[int, int]:
+        """Within x's span, that of the starts of boxes whose slots all lie in it."""
+        reaches = [(cut.extent - 1) * cut.from_stride for cut in self.reads]
+        before, after = sum(min(0, n) for n in reaches), sum(max(0, n) for n in reaches)
+        first, last = begin - before + self.slack, end - after - self.read_bytes - SLOT
+        return (first, last) if first <= last else (1, 0)  # a halo may reach far beyond x
+
+
+def _plan_with(box: Box, gpu: Gpu) -> Plan | None:
+    problem, word, halo = box.problem, box.problem.word, box.halo
+    staging, pack, spacing = _Staging(box, halo), min(8, SLOT // word), max(1, 4 // word)
+    # The table of a run's terms is kept short, so a long run without a halo is written as several.
+    words, writes = _runs_of_y(
+        box, staging, MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
+    )
+    own_words = box.words(box.y_run) if halo else count(words)
+    length, spaced = own_words + halo, ceil_div(count(writes), spacing)
+    shared_bytes = staging.nbytes + 2 * pack * round_up(length + 8, 8)
+    if staging.nbytes > MAX_STAGED_BYTES or shared_bytes > gpu.shared_bytes or length < 2 * pack:
+        return None
+    resident = gpu.resident(BYTES_IN_FLIGHT, prod(box.sizes) * word)
+
+    strip = next((n for n in (32, 16) if length >= 2 * n * pack), 8)
+    rounds = max(1, round(spaced * spacing * strip / THREADS))
+    height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
+    fold = _fold(tuple(words), tuple(c._replace(to_stride=0) for c in writes), pack, strip, spacing)
+
+    read_words, line = box.words(box.shared), box.y_run[-1]
+    line_stride = box.words(box.y_run[:-1]) // read_words if halo else 0
+    boxes = [
+        Cut(axis.extent, box.sizes[a], axis.x_stride, axis.y_stride, line_stride * (a == line))
+        for a, axis in ((a, box.axes[a]) for a in _order_of_boxes(box))
+    ]
+    blocks, lists = count(boxes), (boxes, staging.reads, writes, words)
+    bits = params.integer_bits(blocks, *problem.spans)
+    counts = blocks, staging.count, count(writes), length
+    fields = [f for each, n in zip(lists, counts, strict=True) for f in cuts.fields(each, n, bits)]
+    fields.append(own_words)
+    fields += (box.axes[line].extent * line_stride, read_words) if halo else (staging.count, length)
+    fields += params.divisor(ceil_div(staging.read_bytes + staging.slack, SLOT), bits)
+    fields += [staging.read_bytes, staging.nbytes, *params.divisor(spaced, bits), fold]
+    fields += [*problem.spans[0], *staging.inner(*problem.spans[0])]
+    return Plan(
+        family="boxes",
+        reason="x and the result are contiguous along different axes, in odd or short rows",
+        word=word,
+        constants=(f"i{bits}", *(max(1, len(each)) for each in lists), strip, fold > 0),
+        grid=(blocks, 1),
+        block=(strip, height),
+        shared_bytes=max(shared_bytes, gpu.claim(resident)),
+        shape=params.packed(bits, fields),
+    )
+
+
+def _runs_of_y(box: Box, staging: _Staging, longest: int) -> tuple[list[Cut], list[Cut]]:
+    """The words of one, and all of them."""
+    words, writes = list[Cut](), list[Cut]()
+    for a in sorted(staging.strides, key=lambda a: (a not in box.y_run, a)):
+        steps, stride = staging.sizes[a], staging.strides[a]
+        size = fitted(steps, longest // count(words)) if a in box.y_run and not writes else 1
+        words += [Cut(size, 1, stride, 0)] * (size > 1)
+        writes += [Cut(steps, size, stride, box.axes[a].y_stride)] * (size < steps)
+    return words, sorted(writes, key=lambda cut: cut.size * cut.from_stride)
+
+
+def _order_of_boxes(box: Box) -> list[int]:
+    """Neighbours in either array share lines, so they come first, and of those the fewer."""
+
+    def urgency(a: int) -> tuple[int, int]:
+        axis = box.axes[a]
+        if a in (box.x_run[-1], box.y_run[-1]):
+            return 0, ceil_div(axis.extent, box.sizes[a])
+        return 1, min(abs(axis.x_stride), abs(axis.y_stride))
+
+    return sorted(filter(box.is_cut, range(len(box.axes))), key=urgency)
+
+
+@lru_cache(256)
+def _fold(
+    words: tuple[Cut, ...], writes: tuple[Cut, ...], pack: int, strip: int, spacing: int
+) -> int:
+    """The swizzle with the fewest bank conflicts in one warp's gather, or 0 if none is needed."""
+    places = [
+        cuts.start(words, lane % strip * pack)[0] + cuts.start(writes, lane // strip * spacing)[0]
+        for lane in range(WARP)
+    ]
+
+    def conflicts(fold: int) -> int:
+        cells = {(place ^ (place >> fold & 0x70 if fold else 0)) // 4 for place in places}
+        return max(Counter(cell % BANKS for cell in cells).values())
+
+    return 0 if conflicts(0) * spacing <= 4 else min((0, *FOLDS), key=conflicts)

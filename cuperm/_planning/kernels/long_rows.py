@@ -1,0 +1,26 @@
+"""What the planners for long rows share; see kernels/long_rows.cuh."""
+
+from cuperm._layout import SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import gcd
+from cuperm._planning.problem import UNIT_AXIS, Problem
+
+
+def are_contiguous_words(problem: Problem) -> bool:
+    permuted = problem.permuted
+    return permuted.x_stride == permuted.y_stride == problem.slice_bytes == problem.word
+
+
+def are_ragged(problem: Problem) -> bool:
+    strides = (stride for axis in problem.batch for stride in axis.strides)
+    return gcd(SLOT, problem.row_bytes, problem.x_phase, problem.y_phase, *strides) < SLOT
+
+
+def rank(problem: Problem) -> int:
+    return max(1, len(problem.batch))
+
+
+def packed(problem: Problem) -> bytes:
+    """A LongRows."""
+    axes = params.axes(problem.batch or [UNIT_AXIS], 64)
+    return params.packed(64, [problem.rows, *axes, *problem.spans[0], *problem.spans[1]])

@@ -1,0 +1,95 @@
+"""Plans for kernels/per_row.cu. The constants were measured on an H100."""
+
+from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
+from cuperm._planning.kernels import staging
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+
+HELD_ITEMS = 32  # of a row that comes in pieces: half of a thread's registers
+TILE_WORDS = 2048  # unless one row is longer
+MAX_WORDS = 2**30  # of a row of y, and bytes that a tile of several may span
+MAX_PARTS = 8  # past this, reading a row again for each costs more than a sector for each word
+
+
+def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
+    """For contiguous indices. A plan, unless rows are scattered or the direct gather is faster."""
+    if not problem.permuted.x_stride == problem.permuted.y_stride == problem.slice_bytes:
+        return None
+    # DRAM would fetch less for single words than for the whole row.
+    reads_little = problem.permuted.extent * (problem.slice_bytes + SECTOR) < problem.x_row_bytes
+    if reads_little or not problem.x_row_bytes or problem.row_bytes > MAX_WORDS * problem.word:
+        return None
+    staged: Plan | None
+    if problem.x_row_bytes + 3 * SLOT <= gpu.shared_bytes:
+        staged = _whole_rows(problem, gpu, in_place)
+    else:
+        staged = None if in_place else _long_rows(problem, gpu)
+    return staged if staged and staging.fits(staged, gpu) else None
+
+
+def _items(problem: Problem, rows: int) -> int:
+    """As many as the registers hold."""
+    return (
+        (12 if rows == 1 and problem.slice_bytes == problem.word else 8) * 4 // max(4, problem.word)
+    )
+
+
+def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> Plan:
+    row_words = problem.row_bytes // problem.word
+    longest = max(row_words, staging.pitch(problem) // problem.word)
+    rows = staging.at_most(problem, max(1, TILE_WORDS * 4 // max(4, problem.word) // longest))
+    if rows * max(map(abs, staging.stacked(problem).strides)) > MAX_WORDS:
+        rows = 1
+    words, parts = rows * row_words, 1
+    if not (in_place or problem.scatters):  # blocks may share a row of x, if there are few
+        wanted = ceil_div(2 * gpu.multiprocessors, problem.rows)
+        parts = max(1, min(wanted, words // (8 * MAX_THREADS)))
+    part_words = round_up(ceil_div(words, parts), WARP)
+    threads = round_up(ceil_div(part_words, _items(problem, rows)), 4 * WARP)
+    # Few blocks fit beside a long row, and together they must fill the SM.
+    threads = max(threads, round_up(problem.x_row_bytes * MAX_THREADS // gpu.shared_bytes, WARP))
+    return _plan_with(problem, rows, min(threads, MAX_THREADS), part_words)
+
+
+def _long_rows(problem: Problem, gpu: Gpu) -> Plan | None:
+    word, row_words = problem.word, problem.row_bytes // problem.word
+    if word > 4 or problem.slice_bytes > word:  # little of a sector is wasted
+        return None
+    pieces = ceil_div(problem.x_row_bytes, (gpu.shared_bytes - 3 * SLOT) // LINE * LINE)
+    piece = round_up(ceil_div(problem.x_row_bytes, pieces), LINE)
+    if problem.scatters:
+        parts, part_words = pieces, piece // word
+        pays = parts <= MAX_PARTS
+    else:
+        parts = ceil_div(row_words, HELD_ITEMS * MAX_THREADS)
+        part_words = round_up(ceil_div(row_words, parts), WARP)
+        pays = parts * problem.x_row_bytes <= MAX_PARTS * 4 * row_words
+    if not pays or 2 * parts * problem.rows < gpu.multiprocessors:
+        return None
+    return _plan_with(problem, 1, MAX_THREADS, part_words, piece)
+
+
+def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece: int = 0) -> Plan:
+    word, row_words = problem.word, problem.row_bytes // problem.word
+    staged = staging.Staging(problem, rows, (threads, 1), piece=piece)
+    parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
+    fields = [*params.divisor(row_words, 32), *params.divisor(parts, 32)]
+    items = HELD_ITEMS if in_pieces else _items(problem, rows)
+    # Beside slices, indices are little of the traffic, and checking them here would spill.
+    sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
+    return Plan(
+        family="per_row",
+        reason="each row has indices of its own",
+        word=word,
+        constants=(len(staged.tiles), items, rows > 1, problem.slice_bytes > word, in_pieces),
+        grid=(staged.blocks * parts, 1),
+        block=staged.block,
+        shared_bytes=staged.shared_bytes,
+        shape=staged.packed()
+        + params.packed(64, [staging.stacked(problem).z_stride])
+        + params.packed(32, [*fields, part_words, piece // word])
+        + params.packed(64, [staged.shared_bytes]),
+        bitmap_bytes=4 * ceil_div(part_words, 32) if sees_repeats else 0,
+    )

@@ -1,0 +1,112 @@
+"""Plans and tables for kernels/segment_sum.cu. The constants were measured on an H100."""
+
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+from cuperm._layout import SECTOR, SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import WARP, Gpu, ceil_div
+from cuperm._planning.problem import Axis, Problem
+from cuperm._planning.program import Plan
+from cuperm._planning.tables.segments import Lists, total_bytes
+
+
+class Tuning(NamedTuple):
+    rows: int  # words that one thread adds up, for one read of its list
+    batch: int = 4  # entries whose loads are in flight at once
+    threads: int = 256
+    is_within: bool = False  # those words are in one slice, rather than in several rows
+
+
+def _tuning(problem: Problem, source: "Source") -> Tuning:
+    words, is_sorted = problem.slice_bytes // problem.word, not source.units_at
+    # Where most lists have one term or none, only more words for a thread keep loads in flight.
+    if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
+        return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
+    is_coalesced = problem.slice_bytes >= SECTOR or (problem.mapping and problem.mapping.is_local)
+    if problem.word == SLOT or not is_coalesced:  # scattered reads of more rows would flush L1
+        return Tuning(1, 2 if is_sorted and problem.word == SLOT else 4)
+    rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
+    return Tuning(rows, is_within=words >= 2 * WARP)
+
+
+class Source(NamedTuple):
+    """Where the lists are, as far as a launch needs to know."""
+
+    entry_bits: int
+    lists: int  # that give the result, for each row
+    levels: tuple[tuple[int, int], ...]  # how many lists each has, and what the kernel calls it
+    units_at: int = 0
+    y_step: int = 0  # if a list says which place of the result it gives
+
+    @classmethod
+    def of_table(cls, table: "Lists", counts: tuple[int, ...]) -> "Source":
+        firsts = accumulate(counts, initial=table.size)
+        levels = tuple(zip(counts, firsts, strict=False))
+        return cls(table.entry_bits, table.size, levels, table.units_at)
+
+
+def plans(
+    problem: Problem, gpu: Gpu, source: Source, levels_alone: bool = False
+) -> tuple[list[tuple[Plan, int]], Plan, int]:
+    """Each level's launch and its offset in the scratch memory; the result's; and that memory.
+
+    If groups of rows have lists of their own, the problem's z counts the groups.
+    """
+    word = problem.word
+    # Most threads of a take's levels find nothing to add, but more rows for each would flush L1.
+    tuned = Tuning(2) if levels_alone else _tuning(problem, source)
+    partials = sum(count for count, _ in source.levels)
+    inner = [Axis(problem.slice_bytes // word, word, word)] if problem.slice_bytes > word else []
+    walked, position = problem.walk(*inner)
+    group_steps = [axis.z_stride for axis in walked]
+    # The partial sums lie as the result does, with their own number in place of its lists.
+    axes, nbytes = [], total_bytes(problem)
+    for at, axis in enumerate(walked):
+        axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
+        nbytes *= partials if at == position else axis.extent
+    z_step = axes[position].z_stride
+    axes[position] = Axis(source.lists, 0, 0 if source.y_step else axes[position].y_stride)
+    others = (a for a in range(len(inner), len(axes)) if a != position)
+    along = 0 if tuned.is_within else next(others)
+
+    def plan(axes: list[Axis], first: int, reason: str) -> Plan:
+        has_spare = gpu.has_spare(prod(axis.extent for axis in axes), tuned.rows)
+        rows = tuned.rows if has_spare and not group_steps[along] else 1
+        axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.is_within else 1)
+        threads = prod(axis.extent for axis in axes)
+        bits = params.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
+        fields = [threads, problem.permuted.x_stride, z_step, first, source.units_at]
+        fields += [*params.axes(axes, bits), *spread, source.y_step, *group_steps]
+        return Plan(
+            family="segment_sum",
+            reason=reason,
+            word=word,
+            constants=(
+                *(problem.finish, f"u{source.entry_bits}", bool(source.levels)),
+                *(
+                    f"i{bits}",
+                    len(axes),
+                    position,
+                    along,
+                    rows,
+                    first > 0,
+                    4 if first else tuned.batch,
+                ),
+            ),
+            grid=(ceil_div(threads, tuned.threads), 1),
+            block=(tuned.threads, 1),
+            shared_bytes=0,
+            shape=params.packed(bits, fields),
+        )
+
+    levels, made = [], 0
+    for count, first in source.levels:
+        into_scratch = [replace(axis, y_stride=axis.z_stride) for axis in axes]
+        into_scratch[position] = Axis(count, 0, z_step)
+        reason = f"long sums are cut into up to {count:,} pieces"
+        levels.append((plan(into_scratch, first, reason), made * z_step))
+        made += count
+    return levels, plan(axes, 0, "indices may repeat, and rows are not staged"), nbytes

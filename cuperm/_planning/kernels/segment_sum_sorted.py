@@ -1,0 +1,50 @@
+"""Plans for kernels/segment_sum_sorted.cu. The constants were measured on an H100."""
+
+from dataclasses import replace
+
+from cuperm._layout import LINE
+from cuperm._planning import params
+from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
+from cuperm._planning.kernels import staging
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+from cuperm._planning.tables.segments import total_bytes
+
+MOST_ROWS, TOTALS_BYTES = 8, 32  # that a thread keeps
+
+
+def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> Plan | None:
+    """A plan, unless rows are scattered or too long, or the direct kernel coalesces."""
+    is_narrow = problem.slice_bytes < LINE and problem.permuted.extent <= 16 * problem.x_extent
+    if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
+        return None
+    row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
+    held = min(MOST_ROWS, TOTALS_BYTES // total_bytes(problem))
+    if gpu.generation >= 10:  # where as many would spill
+        held //= 2
+    most = min(held, gpu.shared_bytes // 3 // pitch)
+    rows = 1 << max(1, staging.at_most(problem, most)).bit_length() - 1
+    # Few blocks fit beside long rows, and together they must fill the SM.
+    least = 256 if row_words > 512 else 128
+    threads = min(MAX_THREADS, max(least, 2 * MAX_THREADS * rows * pitch // gpu.shared_bytes))
+    width = ceil_div(row_words, ceil_div(row_words, threads))
+    height = max(1, min(threads // width, gpu.shared_bytes // 8 // (rows * pitch)))
+    block = round_up(width, WARP) if height == 1 else width, height
+
+    batch, z_stride = [], partials * problem.slice_bytes // problem.word * total_bytes(problem)
+    for axis in problem.batch:
+        batch.append(replace(axis, z_stride=z_stride))
+        z_stride *= axis.extent
+    problem = replace(problem, batch=tuple(batch))
+    staged = staging.Staging(problem, rows * height, block)
+    planned = Plan(
+        family="segment_sum_sorted",
+        reason=f"indices may repeat, and {staged.reason}",
+        word=problem.word,
+        constants=(problem.finish, f"u{item_bits}", len(staged.tiles), rows),
+        grid=(staged.blocks, 1),
+        block=block,
+        shared_bytes=staged.shared_bytes,
+        shape=staged.packed() + params.packed(64, [staging.stacked(problem).z_stride]),
+    )
+    return planned if staging.fits(planned, gpu) else None

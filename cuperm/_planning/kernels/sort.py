@@ -1,0 +1,96 @@
+"""Plans for kernels/sort.cu and segment_starts.cu. The constants were measured on an H100."""
+
+from collections.abc import Sequence
+from math import prod
+
+from cuperm._planning import params
+from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
+from cuperm._planning.problem import UNIT_AXIS, Axis, merged
+from cuperm._planning.program import Plan
+
+BITS, DIGITS = 8, 256  # as in the kernel
+THREADS, ITEMS = DIGITS, 8
+
+
+class Sorting:
+    """Of indices below `size`, along axes whose x is their strides, with the fastest first."""
+
+    def __init__(self, places: Sequence[Axis], groups: Sequence[Axis], size: int, gpu: Gpu) -> None:
+        self.places, self.groups = (prod(a.extent for a in axes) for axes in (places, groups))
+        self.count, self.size = self.places * self.groups, size
+        self.place_bits, self._key_bits = (self.places - 1).bit_length(), size.bit_length()
+        self._axes = merged([*places, *groups]) or [UNIT_AXIS]
+        most_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
+        self.is_whole = self.places <= ITEMS * most_threads
+        self._threads, self._blocks, tile_bits = THREADS, 1, 0
+        # While SMs are idle, shorter tiles end sooner.
+        is_few = self.count <= gpu.multiprocessors * THREADS * ITEMS // 2
+        stays_whole = not self.is_whole or self.places <= THREADS * ITEMS // 2
+        self._items = items = ITEMS // 2 if is_few and stays_whole else ITEMS
+        if self.is_whole:
+            self._threads = max(THREADS, round_up(ceil_div(self.places, items), WARP))
+            in_tile = min(self.groups, items * self._threads // self.places)
+            if self.groups <= gpu.multiprocessors:  # idle SMs are cheaper than another digit
+                in_tile = 1
+            self._share, tile_bits = in_tile * self.places, (in_tile - 1).bit_length()
+        else:
+            # Each block reads the counts of all the others.
+            blocks = max(1, ceil_div(2 * gpu.multiprocessors, self.groups))
+            self._threads = (
+                THREADS
+                if self.places <= blocks * items * THREADS
+                else min(2 * THREADS, most_threads)
+            )
+            self._share = round_up(ceil_div(self.places, blocks), items * self._threads)
+            self._blocks = ceil_div(self.places, self._share)
+        self._end_bit = self.place_bits + self._key_bits + tile_bits
+        self.word = 4 if self._end_bit < 32 else 8
+
+    @property
+    def counts_bytes(self) -> int:
+        return 4 * DIGITS * self._blocks * self.groups
+
+    def passes(self) -> list[list[Plan]]:
+        """The launches of each; the first reads the indices."""
+        if self.is_whole:
+            return [[self._plan("WHOLE", 0)]]
+        digits = range(ceil_div(self._key_bits, BITS))
+        return [[self._plan(step, digit) for step in ("COUNT", "DEAL")] for digit in digits]
+
+    def _plan(self, step: str, digit: int) -> Plan:
+        axes = [UNIT_AXIS] if digit else self._axes
+        bits = params.integer_bits(
+            self.count, (0, self.size), (0, sum((a.extent - 1) * abs(a.x_stride) for a in axes))
+        )
+        fields = [self.count, *params.divisor(self.places, bits)]
+        fields += [*params.divisor(self._blocks, bits), self._share]
+        fields += [self.place_bits, self._key_bits, self.place_bits + BITS * digit, self._end_bit]
+        threads = self._threads
+        blocks = ceil_div(self.count, self._share) if self.is_whole else self._blocks * self.groups
+        return Plan(
+            family="sort",
+            reason="a sum needs the places of each index",
+            word=self.word,
+            constants=(f"i{bits}", len(axes), step, self._items),
+            grid=(blocks, 1),
+            block=(threads, 1),
+            shared_bytes=4 * (WARP + 2 * DIGITS)
+            + threads * (4 * DIGITS // WARP + self._items * self.word),
+            shape=params.packed(bits, [*fields, *params.axes(axes, bits)]),
+        )
+
+    @property
+    def starts(self) -> int:
+        return self.groups * (self.size + 1)
+
+    def finding_starts(self) -> Plan:
+        return Plan(
+            family="segment_starts",
+            reason="each place of the result has a thread",
+            word=self.word,
+            constants=(),
+            grid=(ceil_div(self.starts, THREADS), 1),
+            block=(THREADS, 1),
+            shared_bytes=0,
+            shape=params.packed(64, [self.starts, *params.divisor(self.size + 1, 64)]),
+        )

@@ -1,0 +1,96 @@
+"""What the planners of kernels that stage whole rows share; see kernels/staging.cuh."""
+
+from math import prod
+
+from cuperm._layout import SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import MAX_BLOCKS, Gpu, ceil_div, gcd, round_up
+from cuperm._planning.problem import Axis, Problem
+from cuperm._planning.program import Plan
+
+MAX_ROW_BYTES = 2**20  # of y, which one block writes
+
+
+def suits(problem: Problem, gpu: Gpu) -> bool:
+    """Whether rows are contiguous, and short enough."""
+    is_contiguous = problem.permuted.x_stride == problem.permuted.y_stride == problem.slice_bytes
+    fits = 0 < problem.x_row_bytes <= gpu.shared_bytes and problem.row_bytes <= MAX_ROW_BYTES
+    return is_contiguous and fits
+
+
+def fits(plan: Plan, gpu: Gpu) -> bool:
+    return plan.shared_bytes <= gpu.shared_bytes and plan.grid[0] <= MAX_BLOCKS
+
+
+def stacked(problem: Problem) -> Axis:
+    """The axis along which a tile's rows lie."""
+    return problem.batch[0] if problem.batch else Axis(1, problem.x_row_bytes, problem.row_bytes)
+
+
+def stacks_picks(problem: Problem) -> bool:
+    """Whether a tile has several rows that a table picks. That takes more work for each slot."""
+    return bool(problem.pick_stride) and problem.x_row_bytes < (4096 if problem.word < 4 else 2048)
+
+
+def at_most(problem: Problem, rows: int) -> int:
+    """For a short axis, a power of two, so that few extents need kernels of their own."""
+    if len(problem.batch) > 1:
+        return min(rows, 1 << (stacked(problem).extent - 1).bit_length())
+    return rows
+
+
+def pitch(problem: Problem) -> int:
+    """Bytes from one row of a tile to the next in shared memory."""
+    stride = stacked(problem).x_stride
+    if stacks_picks(problem):  # each is shifted to the start of a slot
+        return round_up(problem.x_row_bytes, SLOT)
+    if stride == problem.x_row_bytes:
+        return stride
+    # Far enough apart that no 16-byte slot covers bytes of two rows
+    least = problem.x_row_bytes + _slack(problem)
+    return least + (stride - least) % SLOT
+
+
+def _slack(problem: Problem) -> int:
+    """How far past a multiple of 16 bytes a row of x may start."""
+    strides = (axis.x_stride for axis in (stacked(problem), *problem.batch))
+    return SLOT - gcd(SLOT, problem.x_phase, problem.pick_stride, *strides)
+
+
+class Staging:
+    """Tiles of so many rows, each for a block of this shape. It may stage a `piece` of a row."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        rows: int,
+        block: tuple[int, int],
+        band_rows: int = 1,
+        piece: int = 0,
+    ):
+        word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
+        apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
+        run_slots = ceil_div(slack + (piece or (rows if is_dense else 1) * row_bytes), SLOT)
+        if stacks_picks(problem):
+            is_dense, run_slots = False, apart // SLOT
+        self.block = block
+        self.tile = (
+            *block,
+            *(rows, problem.row_bytes // word, apart, band_rows),
+            *(int(is_dense), int(slack > 0 or row_bytes % SLOT > 0)),
+            *params.divisor(run_slots, 32),
+            *params.divisor(problem.permuted.extent, 32),
+            *params.divisor(problem.slice_bytes // word, 32),
+            row_bytes // word,
+        )
+        first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
+        self.tiles = (first, *problem.batch[1:])
+        self.blocks = prod(each.extent for each in self.tiles)
+        self.shared_bytes = round_up(slack + (rows - 1) * apart + (piece or row_bytes), SLOT)
+        self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
+        self._batch = (axis.extent, axis.x_stride, axis.y_stride, *problem.spans[0])
+
+    def packed(self) -> bytes:
+        """A RowsShape."""
+        wide = params.packed(64, [*params.axes(self.tiles, 64), *self._batch])
+        return wide + params.packed(32, self.tile)

@@ -1,0 +1,96 @@
+"""Plans for kernels/tiles.cu."""
+
+from dataclasses import replace
+from math import prod
+
+from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._planning import params
+from cuperm._planning.hardware import Gpu, ceil_div
+from cuperm._planning.kernels.tiles.groups import Groups, extent, is_transposition, split
+from cuperm._planning.kernels.tiles.shape import tile_shape
+from cuperm._planning.kernels.tiles.tuning import Tuning, is_large, tuning
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+
+TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
+
+
+def suits(problem: Problem) -> bool:
+    """Longer slices are runs on both sides as they are."""
+    return problem.slice_bytes <= 512 and is_transposition(problem)
+
+
+def are_narrow(problem: Problem, gpu: Gpu) -> bool:
+    """Whether a large copy's tiles would have narrow or ragged accesses, and lose by that."""
+    if problem.permutes or problem.adds or problem.word > 2 or not is_large(problem, gpu):
+        return False
+    groups = split(problem)
+    tuned = tuning(problem, groups, gpu)
+    tile = tile_shape(problem, groups, tuned, is_large=True)
+    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    load_bytes, store_bytes = (walk.pack * problem.word for walk in (tile.loads, tile.stores))
+    if problem.word == 1 and a_bytes <= SLOT <= 2 * load_bytes:
+        return False  # a few interleaved streams, which tiles read well
+    if problem.word == 1 and groups.y_alignment < SECTOR and SLOT <= min(a_bytes, b_bytes) < LINE:
+        return True  # short runs that end in half a sector
+    return tuned.is_ragged or min(2 * load_bytes, store_bytes) < SLOT
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan:
+    groups = split(problem)
+    tuned = tuning(problem, groups, gpu)
+    while (planned := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
+        tuned = replace(tuned, tile_bytes=tuned.tile_bytes // 2)
+    return planned
+
+
+def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Plan:
+    tile = tile_shape(problem, groups, tuned, is_large(problem, gpu))
+    edges = list(zip((groups.a, groups.b, groups.m), tile.extents, strict=True))
+
+    a_tiles, b_tiles, m_tiles = (ceil_div(extent(group), length) for group, length in edges)
+    patches = ceil_div(a_tiles, tuned.patch_tiles)
+    patch_tiles = ceil_div(a_tiles, patches)
+    blocks = patch_tiles * b_tiles * patches * m_tiles
+    # A partial tile works out offsets that it does not use.
+    overhang = sum(
+        (n - 1) * max(map(abs, group[0].strides)) for group, n in edges if len(group) == 1
+    )
+    bits = params.integer_bits(blocks, *((a, b + overhang) for a, b in problem.spans))
+
+    permuted = problem.permuted
+    scatters = any(axis is permuted for axis in groups.a)
+    looked_up = replace(permuted, y_stride=0) if scatters else replace(permuted, x_stride=0)
+    fields = [f for n in (patch_tiles, b_tiles, patches) for f in params.divisor(n, bits)]
+    fields.append(permuted.y_stride if scatters else permuted.x_stride)
+    shared_bytes, types = tile.shared_bytes * (1 + groups.z_is_staged), []
+    for group, length in edges:
+        position = next((at for at, axis in enumerate(group) if axis is permuted), -1)
+        axes = [looked_up if axis is permuted else axis for axis in group]
+        fields += [extent(group), *params.axes(axes, bits)]
+        types.append(f"Group<{len(group)}, {position}, {length}>")
+        if (len(group) > 1 or position >= 0) and length <= TABLE_LIMIT:
+            shared_bytes += length * 3 * bits // 8
+    if tuned.bytes_in_flight:
+        tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
+        shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
+
+    walks = problem.slice_bytes // problem.word, str(tile.loads), str(tile.stores), tile.pad
+    # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.
+    in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
+    # Up to 6% faster. Lines that rows only straddle must stay in L2 until the next tile along A.
+    sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
+    keeps_lines = groups.x_alignment >= LINE or patch_tiles > 1 or 8 * sweep_bytes <= gpu.l2_bytes
+    prefetches = bool(tuned.bytes_in_flight) and keeps_lines
+    switches = tuned.is_ragged, in_strips, prefetches, groups.z_is_staged
+    return Plan(
+        family="tiles",
+        reason="x and the result are contiguous along different axes",
+        word=problem.word,
+        constants=(problem.finish, f"i{bits}", *types, *walks, *switches, tile.threads),
+        grid=(blocks, 1),
+        block=(tile.threads, 1),
+        shared_bytes=shared_bytes,
+        shape=params.packed(bits, [*fields, *problem.spans[0]]),
+        scatters=scatters,
+    )

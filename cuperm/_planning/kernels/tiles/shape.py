@@ -1,0 +1,142 @@
+"""The extents of a tile for kernels/tiles.cu, the width of its accesses, and its padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import isqrt, prod
+
+from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._planning.hardware import WARP, gcd, round_up
+from cuperm._planning.kernels.tiles.groups import Groups, extent, nearness
+from cuperm._planning.kernels.tiles.tuning import RAGGED_LOADS, Tuning
+from cuperm._planning.problem import Axis, Problem
+
+# A tile's extents come from a list, so that a changing shape meets few kernels.
+FEW_EXTENTS = sorted({*range(1, 9), *(2**k for k in range(15))})
+MANY_EXTENTS = sorted({*FEW_EXTENTS, *(3 * 2**k for k in range(13))})
+
+MAX_ITEMS = 32  # accesses a thread: each has its registers and its code
+
+
+@dataclass(frozen=True)
+class Walk:
+    pack: int
+    m_first: bool
+
+    def __str__(self) -> str:
+        return f"Walk<{self.pack}, {str(self.m_first).lower()}>"
+
+
+@dataclass(frozen=True)
+class TileShape:
+    extents: tuple[int, int, int]  # along A, B and M
+    loads: Walk
+    stores: Walk
+    threads: int
+    pad: int
+    shared_bytes: int
+
+
+def tile_shape(problem: Problem, groups: Groups, tuned: Tuning, is_large: bool) -> TileShape:
+    tile = _shaped(problem, groups, tuned, MANY_EXTENTS if is_large else FEW_EXTENTS)
+    length = extent(groups.a)
+    if is_large and length < RAGGED_LOADS and tile.loads.pack * problem.word <= 4:
+        # Short rows that follow each other load in wide packs, if the tile takes them exactly.
+        exact = _shaped(problem, groups, tuned, sorted({*MANY_EXTENTS, length}))
+        return exact if exact.loads.pack > tile.loads.pack else tile
+    return tile
+
+
+def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int]) -> TileShape:
+    word, run = problem.word, problem.slice_bytes // problem.word
+    capacity = max(4, tuned.tile_bytes // problem.slice_bytes)
+    while True:
+        side = isqrt(capacity) if run > 1 else min(tuned.y_run_bytes // word, 2 * isqrt(capacity))
+        a, b, m = box = _box(groups, capacity, side, extents)
+        loads, stores = _walks(problem, groups, box)
+        if tuned.is_ragged:
+            loads = replace(loads, pack=SLOT // word)
+        elif run == 1 and stores.pack * word < 4 and b >= WARP and groups.x_alignment >= LINE:
+            # Rows staged 16 bytes at a time would start in only 8 of the 32 banks.
+            loads = replace(loads, pack=min(loads.pack, 4 // word))
+        accesses = prod(box) * run // min(loads.pack, stores.pack)
+        if accesses <= tuned.threads * MAX_ITEMS or capacity < 8:
+            break
+        capacity //= 2
+    pitch = a * problem.slice_bytes
+    if tuned.is_ragged:
+        pitch = round_up(pitch + SLOT - word, SLOT)
+    rows_in_set = stores.pack if run == 1 and b % stores.pack == 0 else 1
+    set_bytes = rows_in_set * pitch
+    # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more to bank conflicts,
+    # unless they are stored in strips.
+    stays_dense = (
+        loads.pack * word == stores.pack * word == SLOT
+        and set_bytes < LINE
+        and (word >= 4 or groups.y_alignment >= SECTOR)
+    )
+    pad = 0
+    if b * run % stores.pack == 0 and not stays_dense:
+        pad = _pad(set_bytes, loads.pack * word, problem.slice_bytes)
+    shared_bytes = round_up(b * m * pitch + b * m // rows_in_set * pad, SLOT)
+    threads = min(tuned.threads, round_up(accesses, WARP))
+    return TileShape(box, loads, stores, threads, pad, shared_bytes)
+
+
+def _box(groups: Groups, capacity: int, side: int, extents: list[int]) -> tuple[int, int, int]:
+    """What a short group leaves over goes to the other, and then to M."""
+    b = _fitted(extent(groups.b), side, extents)
+    a = _fitted(extent(groups.a), capacity // b, extents)
+    if b < extent(groups.b):  # a whole one stays so, even if A has overshot
+        b = _fitted(extent(groups.b), capacity // a, extents)
+    m = 1 if extent(groups.m) == 1 else max(1, capacity // (a * b))
+    return a, b, 1 << m.bit_length() - 1
+
+
+def _fitted(length: int, room: int, extents: list[int]) -> int:
+    """A tile's extent near `room` that wastes few threads on the last tile."""
+    wholes = [n for n in extents if n <= room * 3 // 2]
+    if wholes and length <= wholes[-1]:
+        return next(n for n in wholes if n >= length)
+    usual = 1 << max(1, room).bit_length() - 1
+    choices = [n for n in (usual, usual * 3 // 2, usual * 3 // 4) if n in extents]
+    good = (n for n in choices if round_up(length, n) * 4 <= length * 5)
+    return next(good, usual)
+
+
+def _walks(problem: Problem, groups: Groups, tile: tuple[int, int, int]) -> tuple[Walk, Walk]:
+    def walk(is_load: bool, stride: Callable[[Axis], int], phase: int) -> Walk:
+        own, other = (groups.a, groups.b) if is_load else (groups.b, groups.a)
+        own_tile, other_tile = tile[:2] if is_load else tile[1::-1]
+        m_first = tile[2] > 1 and nearness(stride(groups.m[0])) < nearness(stride(other[0]))
+        if stride(own[0]) != problem.slice_bytes:
+            return Walk(1, m_first)
+        row = extent(own) * problem.slice_bytes
+        rest = gcd(SLOT, phase, *map(stride, (*other[1:], *groups.m)))
+        pack_bytes = gcd(rest, row, own_tile * problem.slice_bytes, stride(other[0]))
+        rows_adjoin = stride(other[0]) == row and other[0] is not problem.permuted
+        if rows_adjoin and own_tile == extent(own) and not m_first:
+            pack_bytes = gcd(rest, other[0].extent * row, other_tile * row)
+        return Walk(pack_bytes // problem.word, m_first)
+
+    loads = walk(True, lambda axis: axis.x_stride, problem.x_phase)
+    stores = walk(False, lambda axis: axis.y_stride, problem.y_phase)
+    if not problem.adds:
+        return loads, stores
+    addend = walk(groups.z_is_staged, lambda axis: axis.z_stride, problem.z_phase)
+    shared = loads if groups.z_is_staged else stores
+    joint = replace(
+        shared, pack=min(shared.pack, addend.pack) if addend.m_first == shared.m_first else 1
+    )
+    return (joint, stores) if groups.z_is_staged else (loads, joint)
+
+
+def _pad(set_bytes: int, load_bytes: int, element_bytes: int) -> int:
+    """Bytes after each set of rows, so that the next set starts in the next banks."""
+    unit = max(4, load_bytes)
+    if set_bytes % unit:  # a load spans sets
+        return 0
+    if element_bytes <= unit:
+        pad = 0 if set_bytes // unit % 2 else unit
+    else:
+        pad = (round_up(element_bytes, unit) - set_bytes) % LINE
+    return pad if 2 * pad <= set_bytes else 0  # short rows would be mostly padding

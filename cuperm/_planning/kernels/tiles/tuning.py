@@ -1,0 +1,96 @@
+"""The measured rules for kernels/tiles.cu, from some thousand random shapes on H100s."""
+
+from dataclasses import dataclass, replace
+
+from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._planning.hardware import Gpu, gcd
+from cuperm._planning.kernels.tiles.groups import Groups, extent
+from cuperm._planning.problem import Problem
+
+# A row of x that takes this many narrow loads is quicker as the aligned slots that cover it.
+RAGGED_LOADS = 64
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tile_bytes: int = 8192
+    threads: int = 256
+    y_run_bytes: int = 128  # a tile's extent along B, if A and B are both long
+    patch_tiles: int = 8
+    bytes_in_flight: int | None = None  # on one SM, at most
+    is_ragged: bool = False  # as RAGGED in the kernel
+
+
+def is_large(problem: Problem, gpu: Gpu) -> bool:
+    return problem.rows * problem.row_bytes > gpu.multiprocessors * 2**17
+
+
+def tuning(problem: Problem, groups: Groups, gpu: Gpu) -> Tuning:
+    if not is_large(problem, gpu):
+        return Tuning()
+    tuned = _for_large(problem, groups)
+    # Half the threads have half the set-up, and more of their blocks fit.
+    is_halved = gpu.has_fast_memory and not problem.adds
+    return replace(tuned, threads=tuned.threads // 2) if is_halved else tuned
+
+
+def _for_large(problem: Problem, groups: Groups) -> Tuning:
+    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    has_slices = problem.slice_bytes > problem.word
+    if problem.adds:
+        is_long = min(2 * a_bytes, b_bytes) >= 256 and not has_slices
+        return _for_sums(groups) if is_long else Tuning()
+    if _streams(problem, groups):
+        return Tuning(4096, 256, 128, patch_tiles=1 if has_slices and b_bytes < 2**21 else 64)
+
+    is_run = groups.a[0].x_stride == problem.slice_bytes
+    load_bytes = gcd(SLOT, groups.x_alignment, a_bytes) if is_run else problem.word
+    is_narrow = load_bytes < SLOT
+    if has_slices:
+        is_ragged = is_run and is_narrow and (problem.word < 4 or extent(groups.a) >= 32)
+        in_flight = 40960 if is_ragged and problem.word >= 4 else None
+        return Tuning(bytes_in_flight=in_flight, is_ragged=is_ragged)
+    has_narrow_stores = problem.word < 4 and groups.y_alignment < SLOT
+    if a_bytes < 64 or b_bytes < (256 if is_narrow or has_narrow_stores else 64):
+        return Tuning()
+    if is_narrow and not (is_run and a_bytes >= RAGGED_LOADS * load_bytes):
+        return _for_narrow_loads(problem, groups, a_bytes)
+    # Blocks follow y, unless they would then come back to the lines and pages of x too late.
+    is_tall = extent(groups.b) > 65536 and groups.x_alignment >= LINE
+    patch_tiles = 8 if a_bytes < 2048 or is_tall else 1
+    return replace(_for_dram(problem, groups, is_narrow), patch_tiles=patch_tiles)
+
+
+def _streams(problem: Problem, groups: Groups) -> bool:
+    """Whether even a small tile is long runs of 16-byte accesses on both sides."""
+    if problem.slice_bytes > problem.word:
+        return problem.word == SLOT and problem.slice_bytes % LINE == 0
+    return problem.word > 1 and any(
+        extent(short) * problem.word <= SLOT <= alignment
+        for short, alignment in ((groups.a, groups.y_alignment), (groups.b, groups.x_alignment))
+    )
+
+
+def _for_dram(problem: Problem, groups: Groups, is_ragged: bool) -> Tuning:
+    """DRAM is the limit, and it is quickest with few rows open at once: 2% where runs of y are
+    whole sectors, and 20% where each ends in one that another block completes."""
+    if problem.word == 1 and is_ragged:
+        return Tuning(bytes_in_flight=40960, is_ragged=True)
+    if groups.y_alignment < (SLOT if is_ragged and problem.word < 4 else SECTOR):
+        return Tuning(32768, 512, 512, bytes_in_flight=65536, is_ragged=is_ragged)
+    if problem.word == 1:
+        return Tuning(32768, 512, 256, bytes_in_flight=65536)
+    return Tuning(16384, 512, 256, bytes_in_flight=49152, is_ragged=is_ragged)
+
+
+def _for_narrow_loads(problem: Problem, groups: Groups, a_bytes: int) -> Tuning:
+    """These pass through L1, which a claim on shared memory shrinks. So it seldom pays."""
+    if LINE <= a_bytes < 2 * LINE and groups.y_alignment < SECTOR:
+        return Tuning(32768, 512, 512, bytes_in_flight=65536)
+    threads = 512 if problem.word >= 4 else 256
+    return Tuning(32 * threads, threads, 512 if a_bytes >= LINE else 128)
+
+
+def _for_sums(groups: Groups) -> Tuning:
+    is_aligned = min(groups.x_alignment, groups.y_alignment) >= SECTOR
+    return Tuning(16384, 512, 256, patch_tiles=1, bytes_in_flight=32768 if is_aligned else 49152)

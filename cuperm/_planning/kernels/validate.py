@@ -1,0 +1,69 @@
+"""Plans that check given indices: by kernels/validate.cu, or by one more block of a launch."""
+
+from dataclasses import replace
+
+from cuperm._planning import params
+from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
+from cuperm._planning.kernels.device_indices import Reading
+from cuperm._planning.problem import UNIT_AXIS, Axis, merged
+from cuperm._planning.program import OPERAND, Plan, Program, Ref, Scratch, X, Y
+from cuperm._task import Given
+
+THREADS, ITEMS = 256, 4  # the second as in the kernel
+ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, that beats zeroing marks in memory
+
+# A checking block reads so many indices a thread in each round, as in kernels/assertions.cuh. A few
+# rounds cost less than a launch, and one more is hidden by each so many bytes that the others move.
+CHECKED_ITEMS, FREE_ROUNDS, ROUND_BYTES = 8, 4, 2**22
+MOST_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
+
+
+def with_checking_block(plan: Plan, length: int, nbytes: int) -> Plan | None:
+    """For a launch that writes `nbytes` by one order. None if that block would hold it up."""
+    rounds = FREE_ROUNDS + nbytes // ROUND_BYTES
+    if length > MOST_CHECKED or length > rounds * CHECKED_ITEMS * plan.block[0]:
+        return None
+    return replace(plan, grid=(plan.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
+
+
+def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
+    """Each index is read once, however often it is broadcast. None if there are none.
+
+    An assertion joins the call's own program. Any other check is a program that runs before it.
+    """
+    layout = given.layout
+    if not layout.nbytes:
+        return None
+    each = [Axis(n, stride, 0) for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    along = [each.pop(axis)] if given.permutes else []
+    rows = merged(sorted((a for a in each if a.extent > 1 and a.x_stride), key=_nearness))
+    count, share, threads, marks = size if along else 1, ITEMS * THREADS, THREADS, "NONE"
+    for at, row in enumerate(rows):
+        rows[at], count = replace(row, y_stride=count if along else 0), count * row.extent
+    axes = sorted([*along, *rows], key=_nearness) or [UNIT_AXIS]
+    if along:
+        has_rows = 2 * count >= gpu.multiprocessors * size and size <= 4 * gpu.shared_bytes
+        is_local = axes[0] is along[0] and (size <= ONE_BLOCK_LENGTH or has_rows)
+        marks = "IN_BLOCK" if is_local else "IN_MEMORY"
+        if is_local:
+            share, threads = max(1, share // size) * size, THREADS if size <= share else MAX_THREADS
+    bits = params.integer_bits(count, layout.span)
+    plan = Plan(
+        family="validate",
+        reason="the indices are checked",
+        word=4,
+        constants=(f"i{bits}", len(axes), marks, given.pad is not None),
+        grid=(ceil_div(count, share), 1),
+        block=(threads, 1),
+        shared_bytes=4 * ceil_div(share, 32) if marks == "IN_BLOCK" else 0,
+        shape=params.packed(bits, [count, share, *params.axes(axes, bits)]),
+    )
+    scratch = (Scratch(4 * ceil_div(count, 32), True),) if marks == "IN_MEMORY" else ()
+    reading = Reading.of(given, 0, size)._replace(asserts=given.asserts)
+    x, y = (OPERAND, OPERAND) if given.asserts else (X, Y)
+    launch = reading.launch(plan, x, y, extra=Ref("scratch") if scratch else None)
+    return Program((launch,), scratch)
+
+
+def _nearness(axis: Axis) -> int:
+    return abs(axis.x_stride)

@@ -1,0 +1,92 @@
+"""Which kernel family takes a map, or its adjoint. The constants were measured on an H100."""
+
+from cuperm._indices.statistics import NEAR
+from cuperm._layout import SECTOR, SLOT
+from cuperm._planning.hardware import Gpu
+from cuperm._planning.kernels import (
+    columns,
+    gather,
+    rows,
+    segment_sum_rows,
+    segment_sum_runs,
+    slices,
+    tiles,
+)
+from cuperm._planning.problem import Problem
+from cuperm._planning.program import Plan
+from cuperm._planning.select import SMALL_BYTES, fills_gpu, is_small
+from cuperm._planning.symbolic import greatest
+
+LOCAL_BYTES = 49152  # in longer rows, L1 serves neighbouring indices better than staging does
+
+
+def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
+    if is_small(problem, gpu):
+        return gather.plan(problem, gpu, "there are too few rows for staging to pay")
+    if has_plain_table and (tiled := _tiled(problem, gpu)):
+        return tiled
+    is_long = greatest(problem.row_bytes, problem.x_row_bytes) > LOCAL_BYTES
+    stages = has_plain_table and _reads_most(problem) and not (is_long and _is_local(problem))
+    staged = rows.plan(problem, gpu) if stages else None
+    if slices.suits(problem, can_stage=staged is not None):
+        return slices.plan(problem, gpu)
+    if staged and fills_gpu(staged, gpu):
+        return staged
+    reason = "its rows are too long or too few to stage"
+    reason = reason if _reads_most(problem) else "the map reads little of each row"
+    return (columns.plan if columns.suits(problem) else gather.plan)(problem, gpu, reason)
+
+
+def choose_rowed(problem: Problem, gpu: Gpu) -> Plan:
+    """For a map that also depends on the row, which the problem's z counts."""
+    stages = not is_small(problem, gpu) and _reads_most(problem) and problem.x_row_bytes >= 2 * SLOT
+    staged = rows.plan(problem, gpu) if stages else None
+    if slices.suits(problem, can_stage=staged is not None):
+        return slices.plan(problem, gpu)
+    if staged and fills_gpu(staged, gpu):
+        return staged
+    return gather.plan(problem, gpu, "its rows are too long, too short or too few to stage")
+
+
+def needs_two_passes(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> bool:
+    """Whether it is also a transposition, which only a copy can then do at speed."""
+    if is_small(problem, gpu) or not tiles.suits(problem):
+        return False
+    return not (has_plain_table and _tiled(problem, gpu))
+
+
+def _tiled(problem: Problem, gpu: Gpu) -> Plan | None:
+    """Tiles neither fill, nor look up the axis along which they read."""
+    if not tiles.suits(problem) or (problem.mapping and problem.mapping.fills):
+        return None
+    return None if (tiled := tiles.plan(problem, gpu)).scatters else tiled
+
+
+def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
+    """A plan for a sum with repeats, unless the general one is as fast."""
+    if problem.word == SLOT and problem.slice_bytes >= 256:
+        return None
+    if (
+        problem.rows * max(problem.x_row_bytes, problem.row_bytes)
+        < gpu.multiprocessors * SMALL_BYTES
+    ):
+        return None
+    if in_runs := segment_sum_runs.plan(problem, gpu, is_frugal=is_frugal):
+        return in_runs
+    # L1 serves neighbours well, and hands of them would share banks. In a short row all are.
+    is_skewed = problem.mapping and problem.mapping.levels
+    if _is_local(problem) and not (is_skewed and problem.permuted.extent <= 4 * NEAR):
+        return None
+    staged = segment_sum_rows.plan(problem, gpu)
+    return staged if staged and fills_gpu(staged, gpu) else None
+
+
+def _is_local(problem: Problem) -> bool:
+    return bool(problem.mapping and problem.mapping.is_local)
+
+
+def _reads_most(problem: Problem) -> bool:
+    """Whether staging a row fetches little that DRAM, at 64 bytes a time, would not anyway."""
+    if _is_local(problem) and problem.row_bytes >= 256:  # as quick unstaged, so every sector counts
+        return 64 * problem.read_bytes(SECTOR) >= 63 * problem.x_row_bytes
+    return 8 * problem.read_bytes(2 * SECTOR) >= 7 * problem.x_row_bytes

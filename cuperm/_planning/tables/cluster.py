@@ -1,0 +1,138 @@
+"""The tables of kernels/cluster.cu."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._layout import SLOT
+from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
+from cuperm._planning.tables import joined, starts
+
+Numbers = NDArray[np.int64]
+NOWHERE, RECEIVER, SEND, DELIVERIES_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A run is the words of one piece that are bound for one block. The sections are:
+
+    takes:     u16 for each word of y, its place in its block's inbox
+    sends:     u16 for each word of each pack of each piece, its place in that piece
+    addresses: u32 for each pack, 2^28 times the receiving block plus the byte in its inbox
+    totals:    u32 for each block, the bytes that it receives
+
+    A pack of one word has its send in its address, times 2^18, to stay under 8 bytes an index.
+    """
+
+    length: int
+    word: int
+    blocks: int
+    chunk: int  # words in a block
+    piece: int  # words
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.chunk, self.piece)
+
+    @property
+    def packs(self) -> int:
+        """For each piece: its words, a partial pack for each receiver, and one that is unused."""
+        return round_up(self.piece * self.word // SLOT + self.blocks + 1, WARP)
+
+    @property
+    def inbox_bytes(self) -> int:
+        return self.chunk * self.word + self.blocks * self.pieces * SLOT
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        packs = self.blocks * self.pieces * self.packs
+        sends = packs * SLOT // self.word if self.word < SLOT else 0
+        return starts(self.length, 2 * sends, 4 * packs)
+
+    def build(self, indices: Numbers) -> NDArray[np.uint8]:
+        blocks, pack = self.blocks, SLOT // self.word
+        sender, in_chunk = np.divmod(indices, self.chunk)
+        piece, in_piece = np.divmod(in_chunk, self.piece)
+        # Each block starts with the next, so that they do not all send to one at once.
+        turn = (np.arange(self.length) // self.chunk - sender - 1) % blocks
+        run = (sender * self.pieces + piece) * blocks + turn
+        runs = np.arange(blocks * self.pieces * blocks)
+        receiver = (runs // (self.pieces * blocks) + 1 + runs) % blocks
+        words = np.bincount(run, minlength=len(runs))
+        packs = -(-words // pack)
+
+        # Every pack that is sent: its run, its place in the table, and its place in the inbox
+        owner = np.repeat(runs, packs)
+        sent = owner // blocks * self.packs + _ranks(owner // blocks)
+        landed = _ranks(receiver[owner])
+        addresses = np.full(blocks * self.pieces * self.packs, NOWHERE, np.uint32)
+        addresses[sent] = receiver[owner] * RECEIVER + landed * SLOT
+        totals = SLOT * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
+
+        # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is
+        # spared most bank conflicts if successive gathers get the run's words bank by bank.
+        bank = in_piece * self.word // 4 % BANKS
+        by_turns = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
+        gathers = (owner * len(addresses) + sent // WARP)[:, None] * pack + np.arange(pack)
+        cells = np.argsort(gathers, axis=None, kind="stable")
+        of_run = owner[cells // pack]
+        filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], pack)
+
+        bound_for = np.full((len(addresses), pack), self.length)  # a place in y, or past its end
+        bound_for[sent[filled], k] = by_turns
+        if self.word < 4:  # wider words take fewer gathers than DRAM has time for
+            self._spread(bound_for, addresses)
+
+        sends = np.append(in_piece, 0).astype(np.uint16)[bound_for]
+        takes = np.empty(self.length + 1, np.uint16)
+        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(pack)
+        if pack == 1:
+            addresses |= sends[:, 0].astype(np.uint32) * SEND
+            sends = sends[:0]
+        return joined(self.starts, takes[:-1], sends, addresses, totals)
+
+    def _spread(self, bound_for: Numbers, addresses: NDArray[np.uint32]) -> None:
+        """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
+
+        Lanes of one gather may trade words that are bound for one block. Each round of trades
+        halves, by one more bit of their bank, the words that a warp will take together.
+        """
+        pack = SLOT // self.word
+        block, within = np.divmod(np.arange(self.length + 1), self.chunk)
+        taken_with = block * self.chunk + within - within % (WARP * pack) + within % pack
+        slots, receivers = (addresses // SLOT)[:, None], addresses // RECEIVER
+        for apart in (1, 2, 4):
+            banks = slots % apart * 4 + np.arange(pack) * self.word // 4
+            partners = np.arange(bound_for.size).reshape(-1, 2, apart * pack)[:, ::-1].ravel()
+            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, pack)
+            stays = (addresses == NOWHERE) | (receivers != receivers[np.arange(len(slots)) ^ apart])
+            stays |= stays[np.arange(len(slots)) ^ apart]
+            trades = (sides != slots // apart % 2) & ~stays[:, None]
+            bound_for[trades] = bound_for.ravel()[partners[trades.ravel()]]
+
+
+def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
+    """Sides that differ between partners, and that nearly halve each group.
+
+    Pairing off each group as well links the entries into cycles, along which the sides alternate.
+    The lowest entry within 64 steps says which comes first.
+    """
+    pairs = np.argsort(groups, axis=None).reshape(-1, 2)
+    mates = np.empty_like(partners)
+    mates[pairs] = pairs[:, ::-1]
+    ahead, lowest = mates[partners], np.arange(len(partners))
+    for _ in range(6):
+        lowest, ahead = np.minimum(lowest, lowest[ahead]), ahead[ahead]
+    lowest[ahead] = np.minimum(lowest[ahead], lowest)
+    return lowest < lowest[partners]
+
+
+def _ranks(groups: Numbers) -> Numbers:
+    """For each entry, how many before it are in the same group."""
+    sizes = np.bincount(groups)
+    narrow = groups.astype(np.min_scalar_type(len(sizes)))  # which NumPy sorts by radix
+    ranks = np.empty_like(groups)
+    firsts = np.repeat(np.cumsum(sizes) - sizes, sizes)
+    ranks[np.argsort(narrow, kind="stable")] = np.arange(len(groups)) - firsts
+    return ranks

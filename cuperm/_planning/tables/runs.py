@@ -1,0 +1,59 @@
+"""The table of kernels/segment_sum_runs.cu."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._indices.statistics import FILL
+from cuperm._layout import SLOT
+from cuperm._planning.hardware import ceil_div
+from cuperm._planning.tables import joined
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Ragged rows have all of this for each word of a slot at which they may start.
+
+    slots:  four 32-bit fields for each: the place of x at which its run starts, a bit for each word
+            that has a term there, and where its other terms start and end
+    others: u32 for each, its place in x times the words in a slot, plus its word
+    """
+
+    size: int
+    pack: int  # words in a slot
+    is_ragged: bool
+
+    @property
+    def skews(self) -> int:
+        return self.pack if self.is_ragged else 1
+
+    @property
+    def slots(self) -> int:
+        return ceil_div(self.size + self.skews - 1, self.pack)
+
+    @property
+    def others_at(self) -> int:
+        return SLOT * self.skews * self.slots
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        places = np.flatnonzero(indices != FILL)
+        targets, places = np.divmod(np.sort(indices[places] << 31 | places), 2**31)
+        is_early = np.append([True, True], targets[2:] != targets[:-2])[: len(targets)]
+        # A slot takes the longest of the runs that reach it.
+        runs = np.cumsum(np.diff(indices, prepend=FILL - 2) != 1)
+        lengths = np.bincount(runs)[runs[places]]
+        slots, others, made = np.zeros((self.skews, self.slots, 4), np.int32), [], 0
+        for skew, fields in enumerate(slots):
+            slot, word = np.divmod(targets + skew, self.pack)
+            best = np.zeros(self.slots, np.int64)
+            np.maximum.at(best, slot, lengths << 31 | places - word + self.pack)
+            fields[:, 0] = starts = best % 2**31 - self.pack
+            is_in_run = is_early & (places - word == starts[slot])
+            fields[:, 1] = np.bincount(slot[is_in_run], 1 << word[is_in_run], self.slots)
+            counts = np.bincount(slot[~is_in_run], minlength=self.slots)
+            fields[:, 3] = made + np.cumsum(counts)
+            fields[:, 2], made = fields[:, 3] - counts, fields[-1, 3]
+            others.append((places * self.pack + word)[~is_in_run])
+        entries = np.concatenate(others).astype(np.uint32)
+        return joined((0, self.others_at), slots, entries)

@@ -1,0 +1,69 @@
+"""The table of kernels/segment_sum_rows.cu."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._indices.statistics import LONGEST_LIST
+from cuperm._layout import SLOT
+from cuperm._planning.tables import index_type, joined, segments
+
+Numbers = NDArray[np.int64]
+HAND, HEADER = LONGEST_LIST, 8  # as in the kernel
+
+
+@dataclass(frozen=True)
+class Hands:
+    """The lists of lists.py, in phases: the short ones, each level of partial sums, and then the
+    lists that add those. An empty list takes one entry. The sections are:
+
+    header: u32 for each phase and one more, its first hand; the eighth is the number of hands
+    planes: 16 bytes for each hand, of its entries; and so on until all 32 are given
+    marks:  for each hand, a bit for each entry that is a term, one for each that ends a list, the
+            number of its first list, and padding, as four u32
+    """
+
+    size: int  # places of the result
+    length: int  # places of x
+
+    def build(self, indices: Numbers) -> NDArray[np.uint8]:
+        (counts, entries, of_partials), *levels = segments.levels_of(indices, self.size)
+        is_long = of_partials > 0
+        is_partial = np.repeat(is_long, counts)
+        phases, made = [_dealt(np.arange(self.size), counts * ~is_long, entries[~is_partial])], 0
+        for lengths, terms, _ in levels:
+            phases.append(_dealt(made + np.arange(len(lengths)), lengths, terms))
+            made += len(lengths)
+        if levels:
+            phases.append(_dealt(np.flatnonzero(is_long), counts[is_long], entries[is_partial]))
+        hands, marks = map(np.concatenate, zip(*phases, strict=True))
+        header = np.full(HEADER, len(hands), np.uint32)
+        header[: len(phases)] = np.cumsum([0, *(len(each) for each, _ in phases[:-1])])
+        narrow = hands.astype(index_type(self.length))
+        planes = narrow.reshape(len(hands), -1, SLOT // narrow.itemsize).swapaxes(0, 1)
+        return joined((0, header.nbytes, header.nbytes + planes.nbytes), header, planes, marks)
+
+
+def _dealt(
+    numbers: Numbers, counts: Numbers, entries: Numbers
+) -> tuple[Numbers, NDArray[np.uint32]]:
+    """The entries and marks of hands that each take neighbouring lists, as many as fit."""
+    costs, lists_at = np.maximum(counts, 1), np.arange(len(counts))
+    ends = np.cumsum(costs)
+    fitting = np.searchsorted(ends, ends - costs + HAND, "right")
+    neighbours = np.searchsorted(numbers - lists_at, numbers - lists_at, "right")
+    taken = np.minimum(fitting, neighbours) - lists_at
+    taken -= (taken % 4 == 0) & (taken > 4)  # or a warp's totals would crowd a few banks
+    firsts, steps = [0], taken.tolist()
+    while (following := firsts[-1] + steps[firsts[-1]]) < len(counts):
+        firsts.append(following)
+
+    hand_of = np.searchsorted(firsts, lists_at, "right") - 1
+    starts = hand_of * HAND + (ends - costs) - (ends - costs)[firsts][hand_of]
+    slots = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(entries))
+    hands, bits = np.zeros(len(firsts) * HAND, np.int64), np.zeros((2, len(firsts) * HAND), bool)
+    hands[slots], bits[0, slots], bits[1, starts + costs - 1] = entries, True, True
+    terms, list_ends = np.packbits(bits, axis=1, bitorder="little").view("<u4")
+    marks = np.stack([terms, list_ends, numbers[firsts], np.zeros_like(terms)], axis=1)
+    return hands.reshape(-1, HAND), marks.astype(np.uint32)

@@ -1,0 +1,80 @@
+"""What the planners for sums with repeats share; see kernels/accumulator.cuh."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._indices.statistics import FILL, LONGEST_LIST
+from cuperm._planning.hardware import round_up
+from cuperm._planning.problem import Problem
+from cuperm._planning.tables import joined
+
+
+def total_bytes(problem: Problem) -> int:
+    """Of the Totals of one word."""
+    return problem.word * (2 if problem.finish.endswith("Float16") else 1)
+
+
+def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.int64], ...]]:
+    """For the result and then each level: its lists' lengths, their entries, and their kind."""
+    places = np.flatnonzero(indices != FILL)
+    entries = np.sort(indices[places] << 31 | places) % 2**31
+    counts, of_partials = np.bincount(indices[places], minlength=size), np.zeros(size, np.int64)
+    levels: list[tuple[NDArray[np.int64], ...]] = []
+    made = 0
+    while (is_long := counts > LONGEST_LIST).any():
+        pieces = -(-counts[is_long] // LONGEST_LIST)
+        lengths = np.full(pieces.sum(), LONGEST_LIST)
+        lengths[np.cumsum(pieces) - 1] = (counts[is_long] - 1) % LONGEST_LIST + 1
+        is_cut = np.repeat(is_long, counts)
+        levels.append((lengths, entries[is_cut], np.full(len(lengths), int(made > 0))))
+
+        counts[is_long], of_partials[is_long] = pieces, 1
+        is_partial, kept = np.repeat(is_long, counts), entries[~is_cut]
+        entries = made + np.cumsum(is_partial) - 1
+        entries[~is_partial] = kept
+        made += len(lengths)
+    return [(counts, entries, of_partials), *levels]
+
+
+OF_PARTIALS = 2**31  # as in the kernel
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A list for each place of the result, and then for each partial sum. The sections are:
+
+    starts: u32 for each list and one more, its first unit; plus 2^31 if it adds partial sums
+    units:  the entries, which are places of x in rising order, or numbers of partial sums
+
+    A unit is one 32-bit entry, or four 16-bit ones of which the last may be all ones, for none.
+    """
+
+    size: int  # places of the result
+    length: int  # places of x
+    partials: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Lists":
+        assert problem.mapping
+        return cls(problem.permuted.extent, problem.x_extent, sum(problem.mapping.levels))
+
+    @property
+    def entry_bits(self) -> int:
+        return 16 if self.length < 2**16 else 32
+
+    @property
+    def units_at(self) -> int:
+        return round_up(4 * (self.size + self.partials + 1), 8)
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        levels = zip(*levels_of(indices, self.size), strict=True)
+        counts, entries, of_partials = map(np.concatenate, levels)
+        unit = 4 if self.entry_bits == 16 else 1
+        starts = np.append(0, np.cumsum(-(-counts // unit)))
+        padding_before = unit * starts[:-1] - (np.cumsum(counts) - counts)
+        units = np.full(unit * starts[-1], 2**self.entry_bits - 1, f"u{self.entry_bits // 8}")
+        units[np.repeat(padding_before, counts) + np.arange(len(entries))] = entries
+        starts[:-1] += OF_PARTIALS * of_partials
+        return joined((0, self.units_at), starts.astype(np.uint32), units)

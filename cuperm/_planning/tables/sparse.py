@@ -1,0 +1,34 @@
+"""The table of `Sparse` in kernels/lookups.cuh: the inverse of a map that reads few places."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._indices.statistics import FILL
+from cuperm._planning.hardware import ceil_div
+from cuperm._planning.tables import SHORT_LENGTH, index_type, joined
+
+
+def suits(size: int, length: int) -> bool:
+    """Whether the plain inverse is long, and would take over 6 bytes for each of the indices."""
+    return size > SHORT_LENGTH and size * index_type(length, fills=True).itemsize > 6 * length
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """It is built from the map's own indices. The sections are:
+
+    groups:  two u32 for every 32 places: a bit for each that is read, and how many before them are
+    entries: u32 for each place that is read, the position of its index
+    """
+
+    size: int
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        positions = np.flatnonzero(indices != FILL)
+        places, entries = np.divmod(np.sort(indices[positions] << 31 | positions), 2**31)
+        groups = np.zeros((ceil_div(self.size, 32), 2), np.uint32)
+        np.add.at(groups[:, 0], places // 32, (1 << places % 32).astype(np.uint32))
+        groups[1:, 1] = np.cumsum(np.bitwise_count(groups[:-1, 0]), dtype=np.uint32)
+        return joined((0, groups.nbytes), groups, entries.astype(np.uint32))

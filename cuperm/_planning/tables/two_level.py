@@ -1,0 +1,30 @@
+"""The tables of `Sectioned` and `Picked` in kernels/lookups.cuh."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._indices.statistics import FILL
+from cuperm._layout import SLOT
+from cuperm._planning.hardware import round_up
+from cuperm._planning.tables import TABLE_PADDING, joined, plain_table
+
+
+@dataclass(frozen=True)
+class Rowed:
+    """The indices start with those within a row. More such sections follow, each a plain table. Or
+    with a `unit`, the row that each row picks follows, as i64 in steps of the first."""
+
+    length: int
+    entry: str
+    unit: int
+
+    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        dtype, picks = np.dtype(self.entry), indices[self.length :]
+        rows = (indices[: self.length] if self.unit else indices).reshape(-1, self.length)
+        sections = [plain_table(row, dtype) for row in rows]
+        if self.unit:
+            sections.append(np.where(picks == FILL, FILL, picks * self.unit))
+        apart = round_up((self.length + TABLE_PADDING) * dtype.itemsize, SLOT)
+        return joined(range(0, len(sections) * apart, apart), *sections)

@@ -1,0 +1,76 @@
+"""What Permutation and IndexMap share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuperm._backends import Array, Ops, adapter_for
+from cuperm._dynamo import is_compiling, untraced
+from cuperm._indices.static import Order
+from cuperm._indices.validation import checked_integer
+
+
+class FixedIndices:
+    # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
+    _order = Order(np.empty(0, np.int64), specialize=True)
+    _inverted = False
+    _ops: Ops
+    _shown: NDArray[np.int64] | None = None
+
+    @property
+    def _applied(self) -> Order:
+        return self._order.inverse if self._inverted else self._order
+
+    def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+        """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
+        if type(axis) is not int:
+            axis = checked_integer(axis, "axis")
+        return self._ops.apply(axis, x, None, out)
+
+    def explain(self, x: Any, axis: int = -1) -> str:
+        """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
+        kernels = adapter_for(x).explain(self._ops.make(checked_integer(axis, "axis")), x)
+        return f"{kernels}\nstructure found: {self._applied.mapping or self._applied.structure}"
+
+    @property
+    @untraced
+    def indices(self) -> NDArray[np.int64]:
+        """The indices, counted from the front, as a read-only int64 array."""
+        # A copy, since the flag can be lifted: torch.compile does so to any array that it meets.
+        if self._shown is None or self._shown.flags.writeable:
+            self._shown = np.maximum(self._applied.indices, 0)
+            self._shown.flags.writeable = False
+        return self._shown
+
+    @untraced
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if self._order.mapping and self._order.mapping.fills:
+            raise TypeError(
+                "no one array can stand for a map with a mask; use its indices and mask"
+            )
+        return np.array(self.indices, dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return self._order.length
+
+    def __hash__(self) -> int:
+        return self._applied.hashed
+
+    def __repr__(self) -> str:
+        if is_compiling():  # vmap asks for it, to name the function in its errors
+            return type(self).__name__
+        option = "" if self._order.specialize else ", specialize=False"
+        return f"{type(self).__name__}({self._arguments()}{option})"
+
+    def _arguments(self) -> str:
+        return self._listed(np.maximum(self._applied.indices[:40], 0), "indices")
+
+    def _stored(self, dtype: str) -> bytes | bytearray:
+        # torch.load refuses the way that empty bytes are pickled.
+        return self._applied.indices.astype(dtype).tobytes() or bytearray()
+
+    def _listed(self, values: NDArray[Any], noun: str) -> str:
+        if len(self) <= 40:
+            return str(values.tolist())
+        return f"[{', '.join(map(str, values[:8]))}, ... {len(self):,} {noun}]"

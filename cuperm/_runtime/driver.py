@@ -1,0 +1,226 @@
+"""A CUDA device, through CuPy: compiling, launching, and what else the executor needs."""
+
+import ctypes
+import struct
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cuperm._planning.hardware import H100_RATE, Gpu
+from cuperm._runtime import installation, libcuda, source
+from cuperm._runtime.protocols import Launcher, Size
+
+with installation.explained():
+    import cupy
+    from cupy.cuda import driver, nvrtc, runtime
+
+PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
+
+_GENERATION = 75  # cudaDevAttrComputeCapabilityMajor
+_CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
+_LARGE_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+
+_current_context = driver.ctxGetCurrent
+_launch_kernel = driver.launchKernel
+
+
+class _ArgumentSlots(threading.local):
+    """Room for a launch's arguments. Each thread has its own, as launching releases the GIL."""
+
+    def __init__(self) -> None:
+        values = ctypes.create_string_buffer(4096)  # CUDA's limit
+        first = ctypes.addressof(values)
+        # The shape is the fourth argument, but lies last here as its size varies.
+        self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
+        self.both = memoryview(values), ctypes.addressof(self._pointers)
+
+
+_slots = _ArgumentSlots()
+
+
+class CudaDevice:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.launcher = cache(self._launcher)
+        self._probe = cache(
+            lambda blocks: self._load(source.Kernel("probe", "probe", cluster=blocks))
+        )
+        self.spare_verdicts: deque[_Verdict] = deque()  # kept, since freeing one waits for the GPU
+        self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
+        multiprocessors = self._attribute(runtime.cudaDevAttrMultiProcessorCount)
+        transfers = 2000 * self._attribute(runtime.cudaDevAttrMemoryClockRate)  # from kHz
+        rate = transfers * self._attribute(runtime.cudaDevAttrGlobalMemoryBusWidth) / 8
+        self.gpu = Gpu(
+            multiprocessors=multiprocessors,
+            shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
+            clusters=cache(self._resident_clusters),
+            pace=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
+            generation=self._attribute(_GENERATION),
+        )
+        self._shared_bytes = self.gpu.shared_bytes
+        with self._primary():
+            self._context = _current_context()
+
+    def _attribute(self, which: int) -> int:
+        return int(runtime.deviceGetAttribute(which, self.index))
+
+    def _resident_clusters(self, blocks: int) -> int:
+        if not self._attribute(_CLUSTER_LAUNCH):
+            return 0
+        with self._primary():
+            return libcuda.resident_clusters(self._probe(blocks).ptr, blocks, self._shared_bytes)
+
+    def runs_clusters(self, blocks: int, stream: int) -> bool:
+        if not libcuda.is_green(stream):
+            return True
+        with self.current():  # `gpu.clusters` has loaded the probe
+            probe = self._probe(blocks).ptr
+            return libcuda.resident_clusters(probe, blocks, self._shared_bytes, stream) > 0
+
+    def _load(self, kernel: source.Kernel) -> Any:
+        with installation.explained():
+            module = cupy.RawModule(
+                code=source.family_source(kernel.family) + kernel.declaration,
+                options=source.OPTIONS,
+                name_expressions=[kernel.expression],
+            )
+            function = module.get_function(kernel.expression)
+        function.max_dynamic_shared_size_bytes = self._shared_bytes
+        if kernel.cluster > PORTABLE_CLUSTER:
+            driver.funcSetAttribute(function.kernel.ptr, _LARGE_CLUSTERS, 1)
+        return function.kernel
+
+    def _launcher(self, kernel: source.Kernel) -> Launcher:
+        """Calling a RawKernel converts each argument through NumPy, which alone would make a call
+        slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
+        with self._primary():
+            function, context = self._load(kernel), self._context
+        self._functions.append(function)
+        handle, write = function.ptr, struct.Struct(f"PPPP{kernel.shape_bytes}s").pack_into
+
+        def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
+            across, down, width, height, shared, shape = size
+            values, pointers = _slots.both
+            write(values, 0, x, y, indices, extra, shape)
+            previous = _current_context()
+            # They differ on a thread's first CUDA call, and for an array on another GPU.
+            if must_switch := previous != context and not self._is_in_green_context():
+                driver.ctxSetCurrent(context)
+            try:
+                _launch_kernel(
+                    handle, across, down, 1, width, height, 1, shared, stream, pointers, 0
+                )
+            finally:
+                if must_switch:
+                    driver.ctxSetCurrent(previous)
+
+        return launch
+
+    def current(self) -> AbstractContextManager[None]:
+        is_current = _current_context() == self._context or self._is_in_green_context()
+        return nullcontext() if is_current else self._primary()
+
+    def _is_in_green_context(self) -> bool:
+        """It shares the primary context's kernels and memory, but has its own default stream."""
+        return (
+            bool(_current_context()) and libcuda.is_green(0) and runtime.getDevice() == self.index
+        )
+
+    @contextmanager
+    def _primary(self) -> Iterator[None]:
+        """Unlike cupy.cuda.Device, it starts no context on the previous device."""
+        previous = _current_context()
+        runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if previous or self.index:
+                driver.ctxSetCurrent(previous)
+
+    def zero(self, address: int, nbytes: int, stream: int) -> None:
+        with self.current():
+            runtime.memsetAsync(address, 0, nbytes, stream)
+
+    def upload(self, values: NDArray[Any], address: int, stream: int) -> None:
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, stream)
+        runtime.streamSynchronize(stream)
+
+    def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
+        with libcuda.beside_capture():
+            memory, stream = cupy.cuda.Memory(values.nbytes), cupy.cuda.Stream(non_blocking=True)
+            self.upload(values, memory.ptr, stream.ptr)
+        return memory, memory.ptr
+
+    def is_capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured, and asking about it fails during another's capture.
+        return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
+
+    def marker(self) -> "_Marker":
+        return _Marker(self)
+
+    def verdict(self) -> "_Verdict":
+        try:
+            return self.spare_verdicts.pop()
+        except IndexError:
+            return _Verdict(self)
+
+
+device = cache(CudaDevice)
+
+
+class _Marker:
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+        with device.current():
+            self._event = cupy.cuda.Event(disable_timing=True)
+
+    def place(self, stream: int) -> None:
+        with self._device.current():
+            runtime.eventRecord(self._event.ptr, stream)
+
+    def is_passed(self) -> bool:
+        return bool(self._event.done)
+
+
+class _Verdict(_Marker):
+    def __init__(self, device: CudaDevice) -> None:
+        super().__init__(device)
+        with device.current():
+            self._memory = cupy.cuda.PinnedMemory(4, runtime.hostAllocPortable)
+        self.address: int = self._memory.ptr
+        self._word = ctypes.c_uint32.from_address(self.address)
+        self._word.value = 0
+
+    mark = _Marker.place
+
+    def is_set(self) -> bool:
+        runtime.eventSynchronize(self._event.ptr)
+        is_set, self._word.value = bool(self._word.value), 0
+        self._device.spare_verdicts.append(self)
+        return is_set
+
+
+def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:
+    """Compiles without loading, which works where there is no GPU. The log, if it fails."""
+    program = nvrtc.createProgram(code, "cuperm.cu", (), ())
+    try:
+        for expression in expressions:
+            nvrtc.addNameExpression(program, expression)
+        as_in_cupy = [
+            "--device-as-default-execution-space",
+            "-ftz=true",
+            f"-arch=sm_{architecture}",
+        ]
+        nvrtc.compileProgram(program, [*source.OPTIONS, *as_in_cupy])
+    except nvrtc.NVRTCError:
+        return str(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    return None

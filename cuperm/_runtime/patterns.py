@@ -1,0 +1,117 @@
+"""Calls that differ only in a few sizes, such as a batch's, and so can share formulas."""
+
+from collections.abc import Callable, Iterable
+from itertools import combinations
+from math import prod
+from typing import Any
+
+from cuperm._planning.symbolic import Batch
+
+MAX_SIZES = 3  # that change at once
+MAX_FORMULAS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
+
+# The Signature of x and then of any operand; with out, its own and how near to those it lies
+Key = tuple[Any, ...]
+Position = tuple[int, int]  # of a number in a key: the shape or strides, and the axis
+
+
+class Pattern:
+    """Keys in which some extents and strides are multiples of products of the changing sizes."""
+
+    def __init__(self, key: Key, sizes: list[Position], terms: dict[Position, tuple[int, ...]]):
+        """`terms` has the numbers of the sizes that each changing extent or stride follows."""
+        self._key, self._sizes, self._terms = key, sizes, terms
+        self.formulas: list[Callable[..., Any]] = []
+        batch = Batch(*(key[field][axis] for field, axis in sizes))
+        found = "".join(f"n{n} := key[{field}][{axis}], " for n, (field, axis) in enumerate(sizes))
+        holds = f"(sizes := ({found})) and key == {batch.text(self.varying(batch))}"
+        # A key's sizes, or None if it has another pattern. IndexError if it has other ranks.
+        self.sizes_of: Callable[[Key], Any] = batch.compiled("key", holds, "sizes")
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def varying(self, batch: Batch) -> Key:
+        """The key with these sizes, for the planner."""
+        fields = [
+            list(each) if _has_numbers(at, self._key) else each for at, each in enumerate(self._key)
+        ]
+        first = [self._key[field][axis] for field, axis in self._sizes]
+        for (field, axis), term in self._terms.items():
+            multiple = fields[field][axis] // prod(first[n] for n in term)
+            fields[field][axis] = prod((batch.times(1, which=n) for n in term), start=multiple)
+        return tuple(tuple(each) if isinstance(each, list) else each for each in fields)
+
+    def call_for(self, key: Key) -> Any:
+        try:
+            sizes = self.sizes_of(key)
+        except IndexError:
+            return None
+        for formula in self.formulas if sizes else ():
+            if call := formula(*sizes):
+                return call
+        return None
+
+
+class Family:
+    """The patterns of keys with the same ranks, dtypes and alignments, and the last few such keys
+    that were planned. Both are replaced whole, so that threads may share them."""
+
+    patterns: tuple[Pattern, ...] = ()
+    planned: tuple[Key, ...] = ()
+
+    @staticmethod
+    def name_of(key: Key) -> Key:
+        return len(key[0]), key[2:5], Family.name_of(key[5:]) if len(key) > 6 else key[5:]
+
+    def known(self, key: Key) -> Pattern | None:
+        """The one with the fewest sizes, whose formulas are the quickest."""
+        for pattern in self.patterns:
+            if pattern.sizes_of(key):
+                return pattern
+        return None
+
+    def pattern_for(self, key: Key) -> Pattern | None:
+        """For a key that is about to be planned. A second key shows which sizes change."""
+        earlier, self.planned = self.planned, (key, *self.planned[: MAX_PLANNED - 1])
+        known, found = self.known(key), filter(None, (_changes(other, key) for other in earlier))
+        fewest = min(found, key=lambda each: len(each[0]), default=None)
+        if not fewest or (known and len(known) <= len(fewest[0])):
+            return known
+        pattern = Pattern(key, *fewest)
+        # The widest are kept, since they serve the most keys.
+        self.patterns = tuple(sorted((pattern, *self.patterns[1 - MAX_PATTERNS :]), key=len))
+        return pattern
+
+
+def _has_numbers(field: int, key: Key) -> bool:
+    return field % 5 < 2 and field < len(key) - 1
+
+
+def _changes(old: Key, new: Key) -> tuple[list[Position], dict[Position, tuple[int, ...]]] | None:
+    """The arguments of the pattern that has both keys, unless that takes too many sizes."""
+    changed = sorted(
+        (field % 5, abs(now), before, now, (field, axis))
+        for field in range(len(new))
+        if _has_numbers(field, new)
+        for axis, (before, now) in enumerate(zip(old[field], new[field], strict=True))
+        if before != now
+    )
+    sizes: list[tuple[int, int, Position]] = []
+    terms = {}
+    for *_, before, now, position in changed:  # extents before strides, and factors before products
+        for term in _subsets(len(sizes)):
+            was, became = (prod(sizes[n][when] for n in term) for when in (0, 1))
+            if now % became == 0 and before * became == now * was:
+                break
+        else:
+            if min(before, now) < 2 or len(sizes) == MAX_SIZES:
+                return None
+            term = (len(sizes),)
+            sizes.append((before, now, position))
+        terms[position] = term
+    return ([position for *_, position in sizes], terms) if sizes else None
+
+
+def _subsets(count: int) -> Iterable[tuple[int, ...]]:
+    return (each for n in range(count) for each in combinations(range(count), n + 1))

@@ -1,0 +1,70 @@
+"""What an operation asks of the planner. The two know nothing else of each other."""
+
+from typing import Literal, NamedTuple
+
+from cuperm._indices.statistics import Mapping
+from cuperm._indices.structure import Structure
+from cuperm._layout import Layout
+
+
+class Given(NamedTuple):
+    """Indices that are the operand. They are read on the device, and may hold anything."""
+
+    layout: Layout  # of x's rank; rows share their indices along each axis of extent 1
+    is_signed: bool
+    permutes: bool  # otherwise they may drop and repeat, and one that names no place gives zero
+    pad: int | None = None  # an index that gives zero even so
+    checks: bool = False  # nothing is given back unless they are right
+    asserts: bool = False  # a device-side assertion fails unless they are right
+    keeps: bool = False  # they are also copied, for a backward pass
+
+
+class Outer(NamedTuple):
+    """A second axis that fixed indices concern.
+
+    It "picks" if the indices go on with one for each of its places. It has "sections" if each
+    place has its own indices for the first. In a sum, its "segments" are all terms of one row.
+    """
+
+    axis: int
+    kind: Literal["picks", "sections", "segments"]
+
+
+class Lookup(NamedTuple):
+    """Along `axis`, y's place j comes from x's place indices[j]."""
+
+    axis: int
+    structure: Structure | None = None  # without one, no tables are planned from the indices
+    given: Given | None = None  # unless they are fixed
+    inverse: bool = False  # of given indices, or of a map
+    mapping: Mapping | None = None  # of fixed ones, unless they are a permutation
+    outer: Outer | None = None
+
+
+class Finish(NamedTuple):
+    """The operand is added to what was moved. With none, what an inverse repeats is added."""
+
+    addend: Layout | None
+    number: str  # a type of kernels/epilogues.cuh
+
+
+class Views(NamedTuple):
+    """What the lookup and the move are between, in place of x and y. y's is of a dense result."""
+
+    x: Layout
+    y: Layout
+    origin: int  # bytes from x's first element to its view's
+    is_dense: bool  # x's view, too, is of a C-contiguous array
+
+
+class Piece(NamedTuple):
+    """Moves x into y, which has its shape on the axes that are not looked up.
+
+    Given indices may have x broadcast, and their inverse then sums over that axis too.
+    """
+
+    x: Layout
+    y: Layout
+    lookup: Lookup | None = None
+    finish: Finish | None = None
+    views: Views | None = None

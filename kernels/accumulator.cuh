@@ -1,0 +1,86 @@
+// What the kernels for sums with repeats share. Both turn the sum into a gather: each place of the
+// result has a list of the places that it adds.
+//
+// One thread adds a list from its first entry to its last, so there are no atomics, and the bits
+// depend on neither the kernel nor the launch. No list is long: a longer one is cut into pieces,
+// whose partial sums are the entries of a list on the next level.
+#pragma once
+#include "epilogues.cuh"
+
+// Its entries, or units of them
+struct List {
+  u32 first, end;
+  bool is_of_partials;
+};
+
+// Running sums of the numbers in one word.
+template <class Number, class Word>
+struct Totals {
+  using Bits = typename Number::Bits;
+  using Total = typename Number::Total;
+  static constexpr int COUNT = sizeof(Word) / sizeof(Bits);
+
+  alignas(COUNT * sizeof(Total) < 16 ? COUNT * sizeof(Total) : 16) Total total[COUNT];
+
+  __device__ __forceinline__ void add(Word word) {
+    Pack<Bits, COUNT> numbers;
+    numbers.access[0] = word;
+#pragma unroll
+    for (int k = 0; k < COUNT; ++k)
+      total[k] = Number::sum(total[k], Number::widen(numbers.word[k]));
+  }
+
+  __device__ __forceinline__ void add(const Totals& other) {
+#pragma unroll
+    for (int k = 0; k < COUNT; ++k) total[k] = Number::sum(total[k], other.total[k]);
+  }
+
+  // As a partial sum
+  __device__ __forceinline__ void store(Totals* to) const { *to = *this; }
+
+  __device__ __forceinline__ void store(Word* to) const { *to = rounded(); }
+
+  __device__ __forceinline__ Word rounded() const {
+    Pack<Bits, COUNT> numbers;
+#pragma unroll
+    for (int k = 0; k < COUNT; ++k) numbers.word[k] = Number::round(total[k]);
+    return numbers.access[0];
+  }
+};
+
+constexpr u32 PADDING = 0xffff;  // in a unit of 16-bit entries
+
+// Adds a list for several rows, with the loads of BATCH entries in flight at once.
+// `read` takes an entry and a row. If COUNTS, there is no table: each entry is its own number.
+template <class Index, int BATCH, bool COUNTS, class Sums, int ROWS, class Read>
+__device__ __forceinline__ void add_up(Sums (&totals)[ROWS], const char* units, u32 unit, u32 end,
+                                       Read read) {
+  constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries in one load
+  using Unit = Pack<Index, UNIT>;
+  using Term = decltype(read(0, 0));
+#pragma unroll 1
+  for (; unit < end; unit += BATCH / UNIT) {
+    Term terms[BATCH][ROWS];
+#pragma unroll
+    for (int u = 0; u < BATCH / UNIT; ++u) {
+      const bool exists = u == 0 || unit + u < end;
+      Unit entries;
+      if constexpr (COUNTS) entries.reg[0] = unit + u;
+      else entries = Unit::load((const Unit*)units + unit + (exists ? u : 0));
+#pragma unroll
+      for (int k = 0; k < UNIT; ++k) {
+        const u32 entry = UNIT == 1 ? entries.reg[0] : entries.reg[k / 2] >> k % 2 * 16 & 0xffff;
+        const bool is_term = exists && (k == 0 || entry != PADDING);
+        // A total starts at +0, so it is never -0, and adding a zero leaves its bits alone.
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row)
+          terms[u * UNIT + k][row] = is_term ? read(entry, row) : Term{};
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) {
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) totals[row].add(terms[k][row]);
+    }
+  }
+}

@@ -1,0 +1,88 @@
+// What the kernels for long rows share. Both cut a row into chunks that fit in shared memory, bring
+// each chunk's words together in runs, and then put them in order by one more gather on the chip.
+#pragma once
+#include "axes.cuh"
+#include "ptx.cuh"
+
+// Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
+constexpr u32 NOWHERE = ~0u, RECEIVER = 1 << 28, SEND = 1 << 18;
+constexpr int HAND = 8;  // words that a thread of two_pass.cu deals with one load of indices
+
+template <int RANK>
+struct LongRows {
+  i64 count;
+  Axis<i64> axes[RANK];
+  Span<i64> x_span, y_span;
+};
+
+// 16-bit indices, two to a register.
+template <int COUNT>
+__device__ __forceinline__ u32 index_at(const Pack<u16, COUNT>& indices, int k) {
+  if constexpr (COUNT == 1) return indices.word[0];
+  else return k % 2 ? indices.reg[k / 2] >> 16 : indices.reg[k / 2] & 0xffff;
+}
+
+template <class Word, int COUNT>
+__device__ __forceinline__ auto gather_pack(const char* staged, const Pack<u16, COUNT>& indices) {
+  Pack<Word, COUNT> pack;
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) pack.word[k] = ((const Word*)staged)[index_at(indices, k)];
+  return pack;
+}
+
+// Copies a few words, for where a wide load would leave the array.
+template <class Word>
+__device__ __forceinline__ void copy_words(char* to, const char* from, int begin, int end) {
+#pragma unroll 1
+  for (int k = begin; k < end; k += sizeof(Word)) *(Word*)(to + k) = *(const Word*)(from + k);
+}
+
+// A thread's part in the last gather: where in shared memory its words of a chunk of y lie.
+// If RAGGED, the words before the chunk's first aligned pack and after its last are stored singly.
+template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS_TABLE = false>
+struct Takes {
+  static constexpr int PACK = 16 / sizeof(Word);
+  using Indices = Pack<u16, PACK>;
+
+  Indices packs[STEPS];
+  u32 single;
+
+  static __device__ __forceinline__ int head(const Word* out, int words) {
+    return RAGGED ? min((int)(-(u64)out / sizeof(Word) % PACK), words) : 0;
+  }
+
+  // The word that this thread stores singly, if it is below `words`.
+  static __device__ __forceinline__ int single_word(int head, int words) {
+    return (int)threadIdx.x < head ? threadIdx.x : threadIdx.x + (words - head) / PACK * PACK;
+  }
+
+  // They serve every chunk of y that has this `head`.
+  __device__ __forceinline__ void fetch(const u16* table, int head, int words) {
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const u16* from = table + min(head + (step * THREADS + (int)threadIdx.x) * PACK, words);
+      if constexpr (RAGGED)
+        packs[step] = UnalignedPack<u16, PACK>::template load<STREAMS_TABLE>(from).shifted();
+      else packs[step] = Indices::template load<STREAMS_TABLE>(from);
+    }
+    if constexpr (RAGGED) single = __ldg(table + min(single_word(head, words), words));
+  }
+
+  // STREAMS tells L2 to evict them first.
+  template <bool STREAMS>
+  __device__ __forceinline__ void write(const char* staged, Word* out, int words) const {
+    const int first = head(out, words) + threadIdx.x * PACK;
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const int word = first + step * THREADS * PACK;
+      if (word + PACK > words) continue;
+      const auto pack = gather_pack<Word>(staged, packs[step]);
+      if constexpr (STREAMS) __stcs((uint4*)(out + word), pack.access[0]);
+      else pack.store(out + word);
+    }
+    if constexpr (RAGGED) {
+      const int word = single_word(head(out, words), words);
+      if (word < words) out[word] = ((const Word*)staged)[single];
+    }
+  }
+};

@@ -1,0 +1,227 @@
+// Rows that each have indices of their own, with the scattered accesses in shared memory.
+//
+// Chosen when the rows and their indices are contiguous. Every index is used once, so nothing is
+// gained by a table, and the indices are most of the traffic. A thread therefore moves single
+// words, which coalesce at any alignment, and keeps ITEMS loads of indices in flight. Those
+// of a warp are neighbours.
+//
+// A block has a tile of whole rows of y, or a part of one row. To gather, it stages the tile of x.
+// To scatter, it reads x in order and stages its own part of y. Either way it has read before it
+// writes, so if it has whole rows, x and y may be the same array.
+//
+// A row of x that exceeds shared memory passes through it in pieces, while the block's part of y
+// waits in registers. That takes less from L2 than a sector for each word would.
+#include "assertions.cuh"
+#include "lookups.cuh"
+#include "staging.cuh"
+
+// The tiles' third array is the indices.
+template <int RANK>
+struct RowOrdersShape : Bounds {
+  RowsShape<RANK> rows;
+  i64 z_row_stride;
+  Divisor<i32> row_words, parts;
+  i32 part_words, piece_words;
+  i64 bitmap_at;  // in shared memory, if permutations are asserted
+};
+
+// What a block knows of its work. STACKED: a tile may have several rows. SLICES: an index selects
+// more than one word.
+template <class Word, class Lookup, int RANK, bool STACKED, bool SLICES>
+struct Part {
+  using Entry = typename Lookup::Entry;
+
+  struct Spot {
+    int row, column, position, within;
+  };
+
+  const RowOrdersShape<RANK>& shape;
+  const Tile& tile = shape.rows.tile;
+  const Place<i64, RANK> place = locate<i64>(shape.parts.quotient(blockIdx.x), shape.rows.tiles);
+  const int rows =
+      STACKED ? min((i64)tile.rows, shape.rows.rows - place.coordinate[0] * tile.rows) : 1;
+  const int words = rows * tile.row_words;
+  const int begin = shape.parts.remainder(blockIdx.x) * shape.part_words;
+  const int end = min(begin + shape.part_words, words);
+  // To find repeats, the block must see every index that names one of its positions.
+  static constexpr bool CHECKS_ORDERS = Lookup::ASSERTS && !Lookup::FILLS;
+  static_assert(!(CHECKS_ORDERS && SLICES));
+  const Bitmap seen{(u32*)(shared_memory() + shape.bitmap_at)};
+
+  __device__ __forceinline__ Spot spot(int word) const {
+    const int row = STACKED ? shape.row_words.quotient(word) : 0;
+    const int column = word - row * tile.row_words;
+    const int position = SLICES ? tile.slice_words.quotient(column) : column;
+    return {row, column, position, SLICES ? column - position * tile.slice_words.value : 0};
+  }
+
+  template <int ITEMS>
+  static __device__ __forceinline__ int first_word() {
+    return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
+  }
+
+  // Within a tile, offsets fit in 32 bits.
+  template <class Item>
+  static __device__ __forceinline__ Item* in(const void* array, i64 origin, int stride, int row,
+                                             int column) {
+    if constexpr (!STACKED) return (Item*)((char*)array + origin) + column;
+    return (Item*)((char*)array + origin + (row * stride + column * (int)sizeof(Item)));
+  }
+
+  __device__ __forceinline__ Entry entry(const void* indices, int word, int limit) const {
+    const Spot at = spot(word);
+    return load_if(word < limit,
+                   in<const Entry>(indices, place.z, shape.z_row_stride, at.row, at.position));
+  }
+
+  // The word of its row that an entry names, or a negative number for a fill
+  __device__ __forceinline__ int named(Entry entry, int word) const {
+    const int index = Lookup::template place_of<int>(entry, shape);
+    return SLICES ? index * tile.slice_words.value + spot(word).within : index;
+  }
+
+  // Without an assertion, nothing uses the answer.
+  __device__ __forceinline__ bool is_right(Entry entry, int word) const {
+    if constexpr (!CHECKS_ORDERS)
+      return Lookup::template place_of<int>(entry, shape) != OUT_OF_RANGE;
+    return seen.add<Lookup>(entry, spot(word).row * tile.row_words, shape);
+  }
+
+  __device__ __forceinline__ Word* in_y(char* y, int word) const {
+    return in<Word>(y, place.y, shape.rows.y_row_stride, spot(word).row, spot(word).column);
+  }
+
+  __device__ __forceinline__ char* staging(const char* x) const {
+    return shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
+  }
+
+  // Each of these three says whether the thread's indices were right.
+  template <int ITEMS>
+  __device__ __forceinline__ bool gather(const char* x, char* y, const void* indices) const {
+    const int round = ITEMS * blockDim.x;
+    Entry entries[ITEMS];
+    const auto fetch = [&](int first) {
+#pragma unroll
+      for (int k = 0; k < ITEMS; ++k) entries[k] = entry(indices, first + k * WARP, end);
+    };
+    char* staged = staging(x);
+    load_tile<Word>(x, place.x, rows, staged, threadIdx.x, tile, shape.rows);
+    fetch(begin + first_word<ITEMS>());
+    if constexpr (CHECKS_ORDERS) seen.clear(words);
+    wait_for_copies();
+    __syncthreads();
+    bool are_right = true;
+#pragma unroll 1
+    for (int first = begin + first_word<ITEMS>(); first < end; first += round) {
+      Word values[ITEMS];
+#pragma unroll
+      for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
+        const int source = named(entries[k], word);
+        const Word* row = (const Word*)(staged + spot(word).row * tile.pitch);
+        values[k] = word >= end || (Lookup::FILLS && source < 0) ? Word{} : row[source];
+        // Past the end an entry is 0, which is in range.
+        if (!CHECKS_ORDERS || word < end) are_right &= is_right(entries[k], word);
+      }
+      if (first + round < end) fetch(first + round);
+#pragma unroll
+      for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
+        store_if(word < end, (char*)in_y(y, word), values[k]);
+    }
+    return are_right;
+  }
+
+  // A register holds a source until its piece has come, and then the word.
+  template <int ITEMS>
+  __device__ __forceinline__ bool gather_in_pieces(const char* x, char* y,
+                                                   const void* indices) const {
+    const int first = begin + first_word<ITEMS>();
+    char* staged = staging(x);
+    const auto load_piece = [&](int start) {
+      Tile piece = tile;
+      piece.x_row_words = min(shape.piece_words, tile.x_row_words - start);
+      load_tile<Word>(x, place.x + start * sizeof(Word), 1, staged, threadIdx.x, piece, shape.rows);
+    };
+    load_piece(0);
+    u32 held[ITEMS], waiting = 0;
+    bool are_right = true;
+#pragma unroll
+    for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
+      const int source = named(entry(indices, word, end), word);
+      are_right &= source != OUT_OF_RANGE;
+      held[k] = Lookup::FILLS ? max(source, 0) : source;
+      waiting |= (u32)(!Lookup::FILLS || source >= 0) << k;
+    }
+#pragma unroll 1
+    for (int start = 0; start < tile.x_row_words; start += shape.piece_words) {
+      if (start > 0) {
+        __syncthreads();
+        load_piece(start);
+      }
+      wait_for_copies();
+      __syncthreads();
+#pragma unroll
+      for (int k = 0; k < ITEMS; ++k) {
+        if (waiting >> k & 1 && held[k] < start + shape.piece_words) {
+          held[k] = ((const Word*)staged)[held[k] - start];
+          waiting ^= 1u << k;
+        }
+      }
+    }
+#pragma unroll
+    for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
+      store_if(word < end, (char*)in_y(y, word), (Word)held[k]);
+    return are_right;
+  }
+
+  template <int ITEMS>
+  __device__ __forceinline__ bool scatter(const char* x, char* y, const void* indices) const {
+    const int threads = blockDim.x;
+    Word* staged = (Word*)shared_memory();
+    if constexpr (CHECKS_ORDERS) {
+      seen.clear(end - begin);
+      __syncthreads();
+    }
+#pragma unroll 1
+    for (int first = first_word<ITEMS>(); first < words; first += ITEMS * threads) {
+      Entry entries[ITEMS];
+      Word values[ITEMS];
+#pragma unroll
+      for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
+        const Spot at = spot(word);
+        entries[k] = entry(indices, word, words);
+        values[k] = load_if(word < words,
+                            in<const Word>(x, place.x, shape.rows.x_row_stride, at.row, at.column));
+      }
+#pragma unroll
+      for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
+        const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
+        if (word < words && target < end - begin) {
+          staged[target] = values[k];
+          if (CHECKS_ORDERS && Lookup::unchecked(entries[k], shape) < (u64)shape.size)
+            seen.set(target);
+        }
+      }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int first = begin + first_word<ITEMS>(); first < end; first += ITEMS * threads) {
+#pragma unroll
+      for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
+        store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});
+    }
+    // Only a permutation names every position.
+    return !CHECKS_ORDERS || seen.is_full(end - begin);
+  }
+};
+
+template <class Word, class Lookup, int RANK, int ITEMS, bool STACKED, bool SLICES, bool IN_PIECES>
+__global__ void __launch_bounds__(1024, 1)
+    per_row(const char* x, char* y, const void* indices,
+               const __grid_constant__ RowOrdersShape<RANK> shape) {
+  const Part<Word, Lookup, RANK, STACKED, SLICES> part{shape};
+  bool are_right;
+  if constexpr (Lookup::SCATTERS) are_right = part.template scatter<ITEMS>(x, y, indices);
+  else if constexpr (IN_PIECES) are_right = part.template gather_in_pieces<ITEMS>(x, y, indices);
+  else are_right = part.template gather<ITEMS>(x, y, indices);
+  assert_indices<Lookup>(are_right);
+}

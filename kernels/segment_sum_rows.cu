@@ -1,0 +1,160 @@
+// Sums with repeats over rows in shared memory: a block loads a tile of whole rows, as rows.cu
+// does, adds it up into a tile of the result, and writes that out.
+//
+// Chosen when a row of the input is contiguous and fits, and its lists are scattered. Global memory
+// sees one coalesced read and one coalesced write.
+//
+// Lists differ in length, so a thread for each would leave most of a warp idle. The host instead
+// deals neighbouring lists into hands of 32 entries. A thread fetches one hand while the tile is
+// still in flight, and walks it with no branch, writing a total wherever a list ends. Partial sums
+// stay in shared memory, and each level of them is a phase of its own.
+#include "lookups.cuh"
+#include "staging.cuh"
+#include "accumulator.cuh"
+
+template <int RANK>
+struct AccumulateRowsShape {
+  RowsShape<RANK> rows;
+  i64 segment_stride;
+  Divisor<i32> row_words;
+  i32 result_at, partials_at;  // in shared memory, in bytes
+  i32 partial_words;           // for each row
+  i32 ahead;                   // blocks that run at once, if a tile is one row; otherwise 0
+  Divisor<i32> segment_slots;
+};
+
+// cuperm/_planning/kernels/segment_sum_rows.py describes the table.
+template <class Index>
+struct Hand {
+  static constexpr int ENTRIES = 32, IN_PLANE = 16 / sizeof(Index), PLANES = ENTRIES / IN_PLANE;
+  static constexpr int HEADER = 8;  // u32
+
+  Pack<u32, 4> planes[PLANES];
+  u32 terms, ends, first_list;
+
+  __device__ __forceinline__ void fetch(const u32* table, int hand) {
+    const uint4* from = (const uint4*)(table + HEADER) + hand;
+    const int hands = __ldg(table + HEADER - 1);
+#pragma unroll
+    for (int p = 0; p < PLANES; ++p) planes[p].access[0] = __ldg(from + p * hands);
+    const uint4 marks = __ldg(from + PLANES * hands);
+    terms = marks.x, ends = marks.y, first_list = marks.z;
+  }
+
+  __device__ __forceinline__ u32 entry(int k) const {
+    const u32 pair = planes[k / IN_PLANE].word[k % IN_PLANE * sizeof(Index) / 4];
+    return sizeof(Index) == 4 ? pair : k % 2 ? pair >> 16 : pair & 0xffff;
+  }
+
+  // An entry's term and a list's total each lie `step` after the one before.
+  template <class Sums, class Term, class Result>
+  __device__ __forceinline__ void add_up(const Term* from, Result* to, int step) {
+    // Loads go ahead in batches, since the compiler cannot move them past the stores.
+    constexpr int BATCH = sizeof(Term) <= 4 ? 8 : 32 / sizeof(Term);
+#pragma unroll
+    for (int k = 0; k < 4 * PLANES; ++k) keep_packed(planes[k / 4].word[k % 4]);
+    keep_packed(terms);
+    keep_packed(ends);
+    Sums total = {};
+    to += first_list * step;
+#pragma unroll
+    for (int first = 0; first < ENTRIES; first += BATCH) {
+      Term batch[BATCH];
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k) batch[k] = from[entry(first + k) * step];
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k) {
+        if (terms >> (first + k) & 1) total.add(batch[k]);
+        if (ends >> (first + k) & 1) {
+          total.store(to);
+          to += step;
+          total = {};
+        }
+      }
+    }
+  }
+};
+
+// LEVELS: of partial sums.
+// PACK:   words in a store.
+// SLICES: an index selects more than one word.
+// SEGMENTS: a row of x lies in several aligned runs.
+template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int PACK,
+          bool SLICES, bool SEGMENTS = false>
+__global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y, const void* given,
+                                                        const AccumulateRowsShape<RANK> shape) {
+  using Sums = Totals<Number, Word>;
+  const Tile& tile = shape.rows.tile;
+  const u32* table = (const u32*)Lookup::table(given);
+  const auto place = locate<i64>(blockIdx.x, shape.rows.tiles);
+  const int rows = min((i64)tile.rows, shape.rows.rows - place.coordinate[0] * tile.rows);
+  const int thread = threadIdx.x, step = SLICES ? tile.slice_words.value : 1;
+  char* staged = shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
+  Word* result = (Word*)(shared_memory() + shape.result_at);
+  Sums* partials = (Sums*)(shared_memory() + shape.partials_at);
+
+  // Each array comes with its distance from one row to the next.
+  const auto run = [&](int phase, auto* from, int from_pitch, auto* to, int to_pitch) {
+    const u32 begin = __ldg(table + phase), columns = (__ldg(table + phase + 1) - begin) * step;
+    const u32 groups = max(1, min(rows, (int)(tile.width / columns))), tasks = groups * columns;
+    // Phase 1 follows with no barrier, so it starts with the threads that phase 0 left idle.
+    u32 task = phase == 1 ? tile.width - 1 - thread : thread;
+    const auto hand_of = [&](u32 column) {
+      return SLICES ? tile.slice_words.quotient(column) : column;
+    };
+    Hand<Index> hand;
+    hand.fetch(table, begin + hand_of(task % columns));
+    if (phase == 0) wait_for_copies();
+    if (phase != 1) __syncthreads();
+    while (task < tasks) {
+      const int within = task % columns - hand_of(task % columns) * step;
+#pragma unroll 1
+      for (int row = task / columns; row < rows; row += groups) {
+        hand.template add_up<Sums>(from + row * from_pitch + within, to + row * to_pitch + within,
+                                   step);
+      }
+      task += tile.width;
+      if (task < tasks) hand.fetch(table, begin + hand_of(task % columns));
+    }
+  };
+
+  if constexpr (SEGMENTS) {
+    for (int i = thread; i < rows * tile.run_slots.value; i += tile.width) {
+      const int row = tile.run_slots.quotient(i), slot = tile.run_slots.remainder(i);
+      const i64 run =
+          row * shape.rows.x_row_stride + shape.segment_slots.quotient(slot) * shape.segment_stride;
+      copy_async<16>(staged + row * tile.pitch + 16 * slot,
+                     x + place.x + run + 16 * shape.segment_slots.remainder(slot));
+    }
+  } else {
+    load_tile<Word>(x, place.x, rows, staged, thread, tile, shape.rows);
+  }
+  // Few such blocks fit on an SM, so while they add, DRAM gets on with their successors' rows.
+  if (shape.ahead && shape.ahead < gridDim.x - blockIdx.x) {
+    const char* next = x + locate<i64>(blockIdx.x + shape.ahead, shape.rows.tiles).x;
+    for (int byte = 128 * thread; byte < tile.x_row_words * (int)sizeof(Word);
+         byte += 128 * tile.width)
+      prefetch(next + byte);
+  }
+  const int pitch = tile.pitch / (int)sizeof(Word);
+  run(0, (const Word*)staged, pitch, result, tile.row_words);
+  if constexpr (LEVELS > 0) {
+    run(1, (const Word*)staged, pitch, partials, shape.partial_words);
+#pragma unroll 1
+    for (int level = 2; level <= LEVELS; ++level)
+      run(level, partials, shape.partial_words, partials, shape.partial_words);
+    run(LEVELS + 1, partials, shape.partial_words, result, tile.row_words);
+  }
+  __syncthreads();
+
+  // A pack spans two rows only where they follow each other in y.
+  const int words = rows * tile.row_words;
+  const auto out = [&](int word) {
+    const int row = shape.row_words.quotient(word);
+    return (Word*)(y + place.y + row * shape.rows.y_row_stride) + (word - row * tile.row_words);
+  };
+#pragma unroll 2
+  for (int word = thread * PACK; word + PACK <= words; word += tile.width * PACK)
+    ((const Pack<Word, PACK>*)(result + word))->store(out(word));
+  if (thread < words % PACK) *out(words - 1 - thread) = result[words - 1 - thread];
+}
