@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cuperm._backends import Array, Ops, adapter_for
+from cuperm._backends import Array, Ops, backend_for
 from cuperm._dynamo import is_compiling
 from cuperm._indices.validation import checked_flag, checked_integer, has_rows
 from cuperm._ops.copy import Add, Transpose
@@ -75,7 +75,7 @@ def _rank(x: object) -> int | None:
 
 
 def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options: Any) -> Array:
-    y: Array = adapter_for(x).record(function, x, *indices, **options)
+    y: Array = backend_for(x).record(function, x, *indices, **options)
     return y
 
 
@@ -157,7 +157,7 @@ def _take_with_pad(
     x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Check
 ) -> Array:
     if type(pad).__name__ == "SymInt":  # an extent that torch.export leaves open
-        y: Array = adapter_for(x).apply(_TAKES.make((check, axis, along, pad)), x, indices, out)
+        y: Array = backend_for(x).apply(_TAKES.make((check, axis, along, pad)), x, indices, out)
         return y
     if type(pad) is not int:
         checked_integer(pad, "pad_index")

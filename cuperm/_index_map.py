@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from cuperm._backends import Array, Ops
 from cuperm._dynamo import untraced
-from cuperm._indices.static import shared_order
+from cuperm._indices.static import shared_indices
 from cuperm._indices.statistics import FILL
 from cuperm._indices.validation import checked_flag, checked_integer, checked_length, checked_map
-from cuperm._ops.static import ByMap, ByOrder
-from cuperm._reordering import FixedIndices
+from cuperm._ops.static import StaticPermute, StaticTake
+from cuperm._reordering import Reordering
 
 
-class IndexMap(FixedIndices):
+class IndexMap(Reordering):
     """Fixed indices that may drop, repeat or pad: ``m(x)[..., j] == x[..., m.indices[j]]``.
 
     `size` is the length of the axis that it reads. Where `mask` is False the result is zero,
@@ -34,13 +34,13 @@ class IndexMap(FixedIndices):
     @untraced
     def __init__(self, indices: Any, size: int, *, mask: Any = None, specialize: bool = True):
         size, specialize = checked_length(size, "size"), checked_flag(specialize, "specialize")
-        if isinstance(indices, FixedIndices) and not isinstance(indices, IndexMap):
+        if isinstance(indices, Reordering) and not isinstance(indices, IndexMap):
             indices = indices.indices
         self._adopt(checked_map(indices, size, mask), size, specialize)
 
     def _adopt(self, indices: NDArray[np.int64], size: int, specialize: bool) -> "IndexMap":
-        self._order = order = shared_order(indices, specialize, size)
-        kind = ByMap if order.mapping else ByOrder
+        self._order = order = shared_indices(indices, specialize, size)
+        kind = StaticTake if order.stats else StaticPermute
         self._ops, self._adjoints = (Ops(partial(kind, order, inverse=i)) for i in (False, True))
         return self
 
@@ -72,7 +72,7 @@ class IndexMap(FixedIndices):
     @untraced
     def mask(self) -> NDArray[np.bool_] | None:
         """False where the result is zero and `indices` reads 0; None if there is no such place."""
-        if not (self._order.mapping and self._order.mapping.fills):
+        if not (self._order.stats and self._order.stats.fills):
             return None
         mask: NDArray[np.bool_] = self._order.indices != FILL
         mask.flags.writeable = False
@@ -83,7 +83,7 @@ class IndexMap(FixedIndices):
             return NotImplemented
         return self.size == other.size and np.array_equal(self._order.indices, other._order.indices)
 
-    __hash__ = FixedIndices.__hash__
+    __hash__ = Reordering.__hash__
 
     def _arguments(self) -> str:
         flags = "" if (mask := self.mask) is None else f", mask={self._listed(mask, 'flags')}"
@@ -103,8 +103,8 @@ class IndexMap(FixedIndices):
         )
 
 
-def composed(first: FixedIndices, other: object) -> IndexMap:
-    if not isinstance(other, FixedIndices):
+def composed(first: Reordering, other: object) -> IndexMap:
+    if not isinstance(other, Reordering):
         raise TypeError(
             f"other is of type {type(other).__name__}; it must be a Permutation or an IndexMap"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # The widest load or store, in bytes. An address matters to a plan only modulo this.
-SLOT = 16
+VECTOR_BYTES = 16
 SECTOR = 32  # bytes that L2 moves at least
 LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
 
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     itemsize: int
-    phase: int  # the first element's address modulo SLOT
+    misalignment: int  # the first element's address modulo SLOT
 
     @property
     def nbytes(self) -> int:
@@ -36,13 +36,13 @@ class Layout(NamedTuple):
 
     def transposed(self, axes: tuple[int, ...]) -> "Layout":
         shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
-        return Layout(shape, strides, self.itemsize, self.phase)
+        return Layout(shape, strides, self.itemsize, self.misalignment)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Layout":
         """With other axes of extent 1."""
         kept = (stride for n, stride in zip(self.shape, self.strides, strict=True) if n != 1)
         strides = tuple(next(kept) if n != 1 else self.itemsize for n in shape)
-        return Layout(shape, strides, self.itemsize, self.phase)
+        return Layout(shape, strides, self.itemsize, self.misalignment)
 
     def broadcast(self, shape: tuple[int, ...]) -> "Layout":
         each = zip(self.shape, self.strides, strict=True)
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     def with_axis(self, axis: int, extent: int, stride: int) -> "Layout":
         shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
         strides = (*self.strides[:axis], stride, *self.strides[axis + 1 :])
-        return Layout(shape, strides, self.itemsize, self.phase)
+        return Layout(shape, strides, self.itemsize, self.misalignment)
 
     def walks_like(self, other: "Layout") -> bool:
         """Whether each element has the same offset in `other`."""

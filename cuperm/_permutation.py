@@ -12,18 +12,18 @@ from cuperm import _files
 from cuperm._backends import Ops
 from cuperm._dynamo import is_compiling, untraced
 from cuperm._index_map import IndexMap, composed
-from cuperm._indices.static import Order, shared_order
+from cuperm._indices.static import StaticIndices, shared_indices
 from cuperm._indices.validation import (
     checked_flag,
     checked_indices,
     checked_integer,
     checked_length,
 )
-from cuperm._ops.static import ByOrder
-from cuperm._reordering import FixedIndices
+from cuperm._ops.static import StaticPermute
+from cuperm._reordering import Reordering
 
 
-class Permutation(FixedIndices):
+class Permutation(Reordering):
     """A fixed reordering of one axis: ``p(x)[..., j] == x[..., p.indices[j]]``.
 
     `indices` is a list, tuple, range, or one-dimensional NumPy, torch or CuPy array of integers.
@@ -45,19 +45,19 @@ class Permutation(FixedIndices):
         specialize = checked_flag(specialize, "specialize")
         if isinstance(indices, Permutation):
             indices = indices.indices
-        self._adopt(shared_order(checked_indices(indices), specialize), False)
+        self._adopt(shared_indices(checked_indices(indices), specialize), False)
 
-    def _adopt(self, order: Order, inverted: bool) -> "Permutation":
+    def _adopt(self, order: StaticIndices, inverted: bool) -> "Permutation":
         # An inverse is the same order and a flag, so that torch.compile can trace making one.
         self._order = order
         self._inverted = inverted
-        self._ops = Ops(partial(ByOrder, order, inverse=inverted))
+        self._ops = Ops(partial(StaticPermute, order, inverse=inverted))
         self._inverse: Permutation | None = None
         return self
 
     @classmethod
     def _of(cls, indices: NDArray[np.int64], specialize: bool = True) -> "Permutation":
-        return object.__new__(cls)._adopt(shared_order(indices, specialize), False)
+        return object.__new__(cls)._adopt(shared_indices(indices, specialize), False)
 
     @property
     def inverse(self) -> "Permutation":
@@ -171,7 +171,7 @@ class Permutation(FixedIndices):
             return NotImplemented
         return np.array_equal(self._applied.indices, other._applied.indices)
 
-    __hash__ = FixedIndices.__hash__
+    __hash__ = Reordering.__hash__
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
@@ -179,7 +179,7 @@ class Permutation(FixedIndices):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))
-        self._adopt(shared_order(indices, checked_flag(state["specialize"], "specialize")), False)
+        self._adopt(shared_indices(indices, checked_flag(state["specialize"], "specialize")), False)
 
 
 def _checked_path(path: object) -> Path:

@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._backends import Array, Ops, adapter_for
+from cuperm._backends import Array, Ops, backend_for
 from cuperm._dynamo import is_compiling, untraced
-from cuperm._indices.static import Order
+from cuperm._indices.static import StaticIndices
 from cuperm._indices.validation import checked_integer
 
 
-class FixedIndices:
+class Reordering:
     # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
-    _order = Order(np.empty(0, np.int64), specialize=True)
+    _order = StaticIndices(np.empty(0, np.int64), specialize=True)
     _inverted = False
     _ops: Ops
     _shown: NDArray[np.int64] | None = None
 
     @property
-    def _applied(self) -> Order:
+    def _applied(self) -> StaticIndices:
         return self._order.inverse if self._inverted else self._order
 
     def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
@@ -30,8 +30,8 @@ class FixedIndices:
 
     def explain(self, x: Any, axis: int = -1) -> str:
         """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
-        kernels = adapter_for(x).explain(self._ops.make(checked_integer(axis, "axis")), x)
-        return f"{kernels}\nstructure found: {self._applied.mapping or self._applied.structure}"
+        kernels = backend_for(x).explain(self._ops.make(checked_integer(axis, "axis")), x)
+        return f"{kernels}\nstructure found: {self._applied.stats or self._applied.structure}"
 
     @property
     @untraced
@@ -45,7 +45,7 @@ class FixedIndices:
 
     @untraced
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if self._order.mapping and self._order.mapping.fills:
+        if self._order.stats and self._order.stats.fills:
             raise TypeError(
                 "no one array can stand for a map with a mask; use its indices and mask"
             )

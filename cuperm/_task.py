@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from cuperm._indices.statistics import Mapping
+from cuperm._indices.statistics import IndexStats
 from cuperm._indices.structure import Structure
 from cuperm._layout import Layout
 
 
-class Given(NamedTuple):
+class DeviceIndices(NamedTuple):
     """Indices that are the operand. They are read on the device, and may hold anything."""
 
     layout: Layout  # of x's rank; rows share their indices along each axis of extent 1
@@ -23,11 +23,11 @@ class Outer(NamedTuple):
     """A second axis that fixed indices concern.
 
     It "picks" if the indices go on with one for each of its places. It has "sections" if each
-    place has its own indices for the first. In a sum, its "segments" are all terms of one row.
+    place has its own indices for the first. In a sum, its "fragments" are all terms of one row.
     """
 
     axis: int
-    kind: Literal["picks", "sections", "segments"]
+    kind: Literal["picks", "sections", "fragments"]
 
 
 class Lookup(NamedTuple):
@@ -35,13 +35,13 @@ class Lookup(NamedTuple):
 
     axis: int
     structure: Structure | None = None  # without one, no tables are planned from the indices
-    given: Given | None = None  # unless they are fixed
+    given: DeviceIndices | None = None  # unless they are fixed
     inverse: bool = False  # of given indices, or of a map
-    mapping: Mapping | None = None  # of fixed ones, unless they are a permutation
+    stats: IndexStats | None = None  # of fixed ones, unless they are a permutation
     outer: Outer | None = None
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """The operand is added to what was moved. With none, what an inverse repeats is added."""
 
     addend: Layout | None
@@ -57,7 +57,7 @@ class Views(NamedTuple):
     is_dense: bool  # x's view, too, is of a C-contiguous array
 
 
-class Piece(NamedTuple):
+class Task(NamedTuple):
     """Moves x into y, which has its shape on the axes that are not looked up.
 
     Given indices may have x broadcast, and their inverse then sums over that axis too.
@@ -66,5 +66,5 @@ class Piece(NamedTuple):
     x: Layout
     y: Layout
     lookup: Lookup | None = None
-    finish: Finish | None = None
+    epilogue: Epilogue | None = None
     views: Views | None = None

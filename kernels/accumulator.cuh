@@ -8,14 +8,14 @@
 #include "epilogues.cuh"
 
 // Its entries, or units of them
-struct List {
+struct Segment {
   u32 first, end;
   bool is_of_partials;
 };
 
 // Running sums of the numbers in one word.
 template <class Number, class Word>
-struct Totals {
+struct Accumulator {
   using Bits = typename Number::Bits;
   using Total = typename Number::Total;
   static constexpr int COUNT = sizeof(Word) / sizeof(Bits);
@@ -23,25 +23,25 @@ struct Totals {
   alignas(COUNT * sizeof(Total) < 16 ? COUNT * sizeof(Total) : 16) Total total[COUNT];
 
   __device__ __forceinline__ void add(Word word) {
-    Pack<Bits, COUNT> numbers;
+    Vector<Bits, COUNT> numbers;
     numbers.access[0] = word;
 #pragma unroll
     for (int k = 0; k < COUNT; ++k)
       total[k] = Number::sum(total[k], Number::widen(numbers.word[k]));
   }
 
-  __device__ __forceinline__ void add(const Totals& other) {
+  __device__ __forceinline__ void add(const Accumulator& other) {
 #pragma unroll
     for (int k = 0; k < COUNT; ++k) total[k] = Number::sum(total[k], other.total[k]);
   }
 
   // As a partial sum
-  __device__ __forceinline__ void store(Totals* to) const { *to = *this; }
+  __device__ __forceinline__ void store(Accumulator* to) const { *to = *this; }
 
   __device__ __forceinline__ void store(Word* to) const { *to = rounded(); }
 
   __device__ __forceinline__ Word rounded() const {
-    Pack<Bits, COUNT> numbers;
+    Vector<Bits, COUNT> numbers;
 #pragma unroll
     for (int k = 0; k < COUNT; ++k) numbers.word[k] = Number::round(total[k]);
     return numbers.access[0];
@@ -56,7 +56,7 @@ template <class Index, int BATCH, bool COUNTS, class Sums, int ROWS, class Read>
 __device__ __forceinline__ void add_up(Sums (&totals)[ROWS], const char* units, u32 unit, u32 end,
                                        Read read) {
   constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries in one load
-  using Unit = Pack<Index, UNIT>;
+  using Unit = Vector<Index, UNIT>;
   using Term = decltype(read(0, 0));
 #pragma unroll 1
   for (; unit < end; unit += BATCH / UNIT) {

@@ -46,7 +46,7 @@ struct Bitmap {
   // Says whether the entry is in range and new to the order whose bits start at `first`.
   template <class Lookup, class Int>
   __device__ __forceinline__ bool add(typename Lookup::Entry entry, Int first,
-                                      const Bounds& bounds) const {
+                                      const IndexBounds& bounds) const {
     const u64 position = Lookup::unchecked(entry, bounds);
     if (position >= (u64)bounds.size) return false;
     const Int bit = first + (Int)position;
@@ -60,7 +60,7 @@ constexpr int CHECKING_BLOCKS = Lookup::ASSERTS && !Lookup::FILLS;
 
 // The work of that block, on the one order that all rows share
 template <class Lookup>
-__device__ __forceinline__ void assert_permutation(const void* indices, const Bounds& bounds) {
+__device__ __forceinline__ void assert_permutation(const void* indices, const IndexBounds& bounds) {
   constexpr int ITEMS =
       8;  // with more loads in flight, fewer of the other blocks would be resident
   const int threads = blockDim.x, length = bounds.size;

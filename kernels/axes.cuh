@@ -7,7 +7,7 @@
 
 // Division of non-negative numbers by a multiplication and a shift.
 template <class Int>
-struct Divisor {
+struct FastDivmod {
   Int value, magic, shift;
 
   __device__ __forceinline__ Int quotient(Int dividend) const {
@@ -22,7 +22,7 @@ struct Divisor {
 
 template <class Int>
 struct Axis {
-  Divisor<Int> extent;
+  FastDivmod<Int> extent;
   Int x_stride, y_stride, z_stride;  // in bytes, in the input, the output and an addend
 };
 
@@ -32,24 +32,24 @@ struct Offsets {
 };
 
 template <class Int, int RANK>
-struct Place : Offsets<Int> {
+struct Location : Offsets<Int> {
   Int coordinate[RANK];
 };
 
 // axes[0] varies fastest.
 template <class Int, int RANK>
-__device__ __forceinline__ Place<Int, RANK> locate(Int index, const Axis<Int> (&axes)[RANK]) {
-  Place<Int, RANK> place{};
+__device__ __forceinline__ Location<Int, RANK> locate(Int index, const Axis<Int> (&axes)[RANK]) {
+  Location<Int, RANK> location{};
 #pragma unroll
   for (int a = 0; a < RANK; ++a) {
     const Int rest = a + 1 < RANK ? axes[a].extent.quotient(index) : 0;
-    place.coordinate[a] = index - rest * axes[a].extent.value;
-    place.x += place.coordinate[a] * axes[a].x_stride;
-    place.y += place.coordinate[a] * axes[a].y_stride;
-    place.z += place.coordinate[a] * axes[a].z_stride;
+    location.coordinate[a] = index - rest * axes[a].extent.value;
+    location.x += location.coordinate[a] * axes[a].x_stride;
+    location.y += location.coordinate[a] * axes[a].y_stride;
+    location.z += location.coordinate[a] * axes[a].z_stride;
     index = rest;
   }
-  return place;
+  return location;
 }
 
 // Gives a thread several rows along one axis, `apart` from each other, so that they share its
@@ -92,14 +92,14 @@ struct Span {
 
 // The 16 bytes at any offset, as far as they lie within the span.
 template <class Word, class Int>
-__device__ __forceinline__ auto load_slot(const char* x, Int offset, Span<Int> span) {
+__device__ __forceinline__ auto load_16_bytes(const char* x, Int offset, Span<Int> span) {
   constexpr int WORD = sizeof(Word);
-  using Slot = Pack<Word, 16 / WORD>;
+  using Slot = Vector<Word, 16 / WORD>;
   if constexpr (WORD == 16) {
     return Slot::load(x + offset);
   } else {
     if (span.holds(offset - 16, 48))
-      return UnalignedPack<Word, 16 / WORD>::load(x + offset).shifted();
+      return UnalignedVector<Word, 16 / WORD>::load(x + offset).shifted();
     Slot slot;
 #pragma unroll
     for (int k = 0; k < 16; k += WORD) {

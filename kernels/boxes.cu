@@ -26,7 +26,7 @@ struct Start {
 // An axis in pieces of one size, the last of which starts at `last`.
 template <class Int>
 struct Cut {
-  Divisor<Int> pieces;
+  FastDivmod<Int> pieces;
   Int size, last;
   Start<Int> stride;
 };
@@ -54,17 +54,17 @@ struct Pieces {
 };
 
 template <class Int, int BOXES, int READS, int WRITES, int WORDS>
-struct BoxesShape {
+struct BoxesParams {
   Pieces<Int, BOXES, true> boxes;    // from x to y
   Pieces<Int, READS, false> reads;   // a box's runs of x, to shared memory
   Pieces<Int, WRITES, true> writes;  // its runs of y, from there
   Pieces<Int, WORDS, false> words;   // of a run of y
   Int own_words;                     // of those, the ones before the halo
   Int line_reads, read_words;        // a line ends after so many reads, which each give it so many
-  Divisor<Int> slots;                // that may cover a run of x
+  FastDivmod<Int> vectors;           // that may cover a run of x
   Int read_bytes, staged_bytes;
-  Divisor<Int> spaced;  // runs of y, over SPACING
-  Int fold;             // see `swizzled`
+  FastDivmod<Int> spaced;  // runs of y, over SPACING
+  Int fold;                // see `swizzled`
   Span<Int> x_span;
   Span<Int> inner;  // of the starts of boxes whose slots all lie in x
 };
@@ -72,22 +72,23 @@ struct BoxesShape {
 // Where a warp's words would crowd a few banks, higher bits of a place move its slot within its
 // line. This does two 16-bit places at once.
 template <bool SWIZZLES>
-__device__ __forceinline__ u32 swizzled(u32 places, u32 fold) {
-  return SWIZZLES ? places ^ (places >> fold & 0x00700070) : places;
+__device__ __forceinline__ u32 swizzled(u32 positions, u32 fold) {
+  return SWIZZLES ? positions ^ (positions >> fold & 0x00700070) : positions;
 }
 
 // Left to itself, the compiler joins eight bytes by 64-bit shifts.
 template <class Word, int COUNT>
 __device__ __forceinline__ auto packed(const Word (&words)[COUNT]) {
-  Pack<Word, COUNT> pack;
+  Vector<Word, COUNT> vector;
 #pragma unroll
   for (int k = 0; k < COUNT; ++k) {
-    if constexpr (sizeof(Word) > 1) pack.word[k] = words[k];
-    else if (k % 4 == 0) pack.reg[k / 4] = words[k];
+    if constexpr (sizeof(Word) > 1) vector.word[k] = words[k];
+    else if (k % 4 == 0) vector.reg[k / 4] = words[k];
     else
-      pack.reg[k / 4] = __byte_perm(pack.reg[k / 4], words[k], 0x3210 + (4 - k % 4 << k % 4 * 4));
+      vector.reg[k / 4] =
+          __byte_perm(vector.reg[k / 4], words[k], 0x3210 + (4 - k % 4 << k % 4 * 4));
   }
-  return pack;
+  return vector;
 }
 
 // STRIP: threads that write one run of y.
@@ -95,85 +96,87 @@ template <class Word, class Lookup, class Int, int BOXES, int READS, int WRITES,
           int STRIP, bool SWIZZLES>
 __global__ void __launch_bounds__(1024)
     boxes(const char* x, char* y, const void*,
-          const __grid_constant__ BoxesShape<Int, BOXES, READS, WRITES, WORDS> shape) {
-  constexpr int WORD = sizeof(Word), PACK = WORD == 1 ? 8 : 16 / WORD, ITEMS = 4;
+          const __grid_constant__ BoxesParams<Int, BOXES, READS, WRITES, WORDS> params) {
+  constexpr int WORD = sizeof(Word), VECTOR = WORD == 1 ? 8 : 16 / WORD, ITEMS = 4;
   constexpr int SECTOR = 32 / WORD, SPACING = WORD < 4 ? 4 / WORD : 1;
   const int thread = threadIdx.y * STRIP + threadIdx.x, threads = STRIP * blockDim.y;
-  const auto box = shape.boxes[blockIdx.x];
-  const int skew = ((u64)x + box.from) % 16;
-  const int reads = min(shape.reads.count, shape.line_reads - box.in_line);
-  const int words = min(shape.words.count, reads * shape.read_words);
+  const auto box = params.boxes[blockIdx.x];
+  const int misalignment = ((u64)x + box.from) % 16;
+  const int reads = min(params.reads.count, params.line_reads - box.in_line);
+  const int words = min(params.words.count, reads * params.read_words);
   char* staged = shared_memory();
 
   const auto each_slot = [&](auto copy) {
-    const int slots = reads * shape.slots.value;
+    const int vectors = reads * params.vectors.value;
 #pragma unroll 1
-    for (int first = thread; first < slots; first += ITEMS * threads) {
+    for (int first = thread; first < vectors; first += ITEMS * threads) {
 #pragma unroll
       for (int item = 0, i = first; item < ITEMS; ++item, i += threads) {
-        const int slot = min(i, slots - 1);
-        const auto read = shape.reads[shape.slots.quotient(slot)];
-        const int start = skew + read.to, within = 16 * shape.slots.remainder(slot) - (start & 15);
-        copy(staged + swizzled<SWIZZLES>(start + within, shape.fold), box.from + read.from + within,
-             (i < slots) & (within < shape.read_bytes));
+        const int slot = min(i, vectors - 1);
+        const auto read = params.reads[params.vectors.quotient(slot)];
+        const int start = misalignment + read.to,
+                  within = 16 * params.vectors.remainder(slot) - (start & 15);
+        copy(staged + swizzled<SWIZZLES>(start + within, params.fold),
+             box.from + read.from + within, (i < vectors) & (within < params.read_bytes));
       }
     }
   };
-  if (shape.inner.holds(box.from, 0)) {
+  if (params.inner.holds(box.from, 0)) {
     each_slot([&](char* to, Int from, bool exists) { copy_async<16, true>(to, x + from, exists); });
   } else {
     each_slot([&](char* to, Int from, bool exists) {
-      if (exists && shape.x_span.holds(from, 16)) copy_async<16>(to, x + from);
-      else if (exists) shape.x_span.template copy_part<Word>(to, x, from);
+      if (exists && params.x_span.holds(from, 16)) copy_async<16>(to, x + from);
+      else if (exists) params.x_span.template copy_part<Word>(to, x, from);
     });
   }
 
-  // The terms of a run's words are there PACK times, so that any pack's are aligned in one copy.
-  u16* terms = (u16*)(staged + shape.staged_bytes);
-  const int apart = ((int)shape.words.count + 15 & -8) - 1;
+  // The terms of a run's words are there VECTOR times, so that any pack's are aligned in one copy.
+  u16* terms = (u16*)(staged + params.staged_bytes);
+  const int apart = ((int)params.words.count + 15 & -8) - 1;
 #pragma unroll 1
   for (int word = thread; word < words; word += threads) {
-    const u16 term = shape.words[word].from;
+    const u16 term = params.words[word].from;
 #pragma unroll
-    for (int copy = 0; copy < PACK; ++copy) terms[copy * apart + word] = term;
+    for (int copy = 0; copy < VECTOR; ++copy) terms[copy * apart + word] = term;
   }
   wait_for_copies();
   __syncthreads();
 
 #pragma unroll 1
-  for (int strip = threadIdx.y; strip < SPACING * shape.spaced.value; strip += blockDim.y) {
+  for (int strip = threadIdx.y; strip < SPACING * params.spaced.value; strip += blockDim.y) {
     // A warp's runs are a bank apart, where x has them side by side.
     const int run = SPACING == 1
                         ? strip
-                        : shape.spaced.remainder(strip) * SPACING + shape.spaced.quotient(strip);
-    if (run >= shape.writes.count) continue;
-    const auto write = shape.writes[run];
+                        : params.spaced.remainder(strip) * SPACING + params.spaced.quotient(strip);
+    if (run >= params.writes.count) continue;
+    const auto write = params.writes[run];
     Word* out = (Word*)(y + (box.to + write.to));
-    const u32 own_term = skew + write.from, first = (u64)out / WORD;
+    const u32 own_term = misalignment + write.from, first = (u64)out / WORD;
     const auto next = [&](int word, u32 every) -> int { return word + -(first + word) % every; };
-    const auto staged_word = [&](u32 place) { return *(const Word*)(staged + place); };
+    const auto staged_word = [&](u32 location) { return *(const Word*)(staged + location); };
 
     // The block writes the words from `begin` to `end`. Those from `head` to `tail` are packs.
-    const int begin = box.in_line > 0 ? next(0, SECTOR) : 0, head = next(begin, PACK);
-    const int end = min(next(shape.own_words, SECTOR), words), tail = end - (first + end) % PACK;
+    const int begin = box.in_line > 0 ? next(0, SECTOR) : 0, head = next(begin, VECTOR);
+    const int end = min(next(params.own_words, SECTOR), words), tail = end - (first + end) % VECTOR;
     const int lead = (first + head) % SECTOR;  // so that each round of stores starts on a sector
 #pragma unroll 2
-    for (int word = head - lead + threadIdx.x * PACK; word < tail; word += STRIP * PACK) {
-      Pack<u16, PACK> own;
-      own.access[0] =
-          *(const typename Pack<u16, PACK>::Access*)(terms + head % PACK * apart + max(word, head));
-      Word gathered[PACK];
+    for (int word = head - lead + threadIdx.x * VECTOR; word < tail; word += STRIP * VECTOR) {
+      Vector<u16, VECTOR> own;
+      own.access[0] = *(const typename Vector<u16, VECTOR>::Access*)(terms + head % VECTOR * apart +
+                                                                     max(word, head));
+      Word gathered[VECTOR];
 #pragma unroll
-      for (int k = 0; k < PACK; k += 2) {
-        const u32 places = swizzled<SWIZZLES>(own.reg[k / 2] + own_term * 0x10001, shape.fold);
-        gathered[k] = staged_word(places & 0xffff), gathered[k + 1] = staged_word(places >> 16);
+      for (int k = 0; k < VECTOR; k += 2) {
+        const u32 positions = swizzled<SWIZZLES>(own.reg[k / 2] + own_term * 0x10001, params.fold);
+        gathered[k] = staged_word(positions & 0xffff),
+        gathered[k + 1] = staged_word(positions >> 16);
       }
       store_if(word >= head, (char*)(out + word), packed(gathered).access[0]);
     }
-    if (box.in_line > 0 && words == shape.words.count) continue;  // neither end of a line is here
+    if (box.in_line > 0 && words == params.words.count) continue;  // neither end of a line is here
     const auto store_singly = [&](int word, int stop) {
       if (word < stop)
-        out[word] = staged_word(swizzled<SWIZZLES>(own_term + terms[word], shape.fold));
+        out[word] = staged_word(swizzled<SWIZZLES>(own_term + terms[word], params.fold));
     };
     store_singly(begin + threadIdx.x, head);
     store_singly(tail + threadIdx.x, end);

@@ -11,87 +11,88 @@
 constexpr int THREADS = 1024, BANKS = 32, MAX_BLOCKS = 16;
 
 // cuperm/_planning/kernels/cluster.py describes the tables, which are zero at the launch.
-struct ExchangeShape : Bounds {
-  Divisor<i32> chunk;
-  i32 blocks, pieces, piece, packs, inbox_packs;
+struct BuildClusterParams : IndexBounds {
+  FastDivmod<i32> chunk;
+  i32 blocks, pieces, piece, vectors, inbox_vectors;
   i32 sends_at, addresses_at, totals_at;
 };
 
 // Each array has an entry for each receiver, in the order of the sender's turns.
 struct Runs {
   u32 words[MAX_BLOCKS][BANKS + 1];  // the spare one keeps the receivers in different banks
-  u32 packs[MAX_BLOCKS], landed[MAX_BLOCKS];
+  u32 vectors[MAX_BLOCKS], landed[MAX_BLOCKS];
 };
 
 template <class Word, class Lookup>
 __global__ void __launch_bounds__(THREADS)
-    build_cluster(const char* targets, char* tables, const void*, const ExchangeShape shape) {
-  constexpr int PACK = 16 / sizeof(Word);
+    build_cluster(const char* targets, char* tables, const void*, const BuildClusterParams params) {
+  constexpr int VECTOR = 16 / sizeof(Word);
   Runs& runs = *(Runs*)shared_memory();
-  const int thread = threadIdx.x, sender = blockIdx.x / shape.pieces;
-  const int skipped = blockIdx.x % shape.pieces * shape.piece;
-  const int start = sender * shape.chunk.value + skipped;
-  const int words = min(shape.piece, min(shape.chunk.value - skipped, (int)shape.size - start));
+  const int thread = threadIdx.x, sender = blockIdx.x / params.pieces;
+  const int skipped = blockIdx.x % params.pieces * params.piece;
+  const int start = sender * params.chunk.value + skipped;
+  const int words = min(params.piece, min(params.chunk.value - skipped, (int)params.size - start));
   const int bank = thread * sizeof(Word) / 4 % BANKS;  // of all this thread's words
   const auto turn_of = [&](int target) {
-    return (shape.chunk.quotient(target) - sender - 1) & (shape.blocks - 1);
+    return (params.chunk.quotient(target) - sender - 1) & (params.blocks - 1);
   };
-  const auto receiver_of = [&](int turn) { return (sender + 1 + turn) & (shape.blocks - 1); };
+  const auto receiver_of = [&](int turn) { return (sender + 1 + turn) & (params.blocks - 1); };
 
-  int target[PACK];
-  u32 rank[PACK];  // among the words of its run and bank
+  int target[VECTOR];
+  u32 rank[VECTOR];  // among the words of its run and bank
 #pragma unroll
-  for (int k = 0; k < PACK; ++k) {
+  for (int k = 0; k < VECTOR; ++k) {
     if (k * THREADS + thread < words)
-      target[k] = Lookup::at(targets, start + k * THREADS + thread, shape);
+      target[k] = Lookup::at(targets, start + k * THREADS + thread, params);
   }
   if (thread < MAX_BLOCKS * BANKS) runs.words[thread / BANKS][thread % BANKS] = 0;
   __syncthreads();
 #pragma unroll
-  for (int k = 0; k < PACK; ++k) {
+  for (int k = 0; k < VECTOR; ++k) {
     if (k * THREADS + thread < words) rank[k] = atomicAdd(&runs.words[turn_of(target[k])][bank], 1);
   }
   __syncthreads();
 
-  if (thread < shape.blocks) {
+  if (thread < params.blocks) {
     u32 count = 0;
     for (int b = 0; b < BANKS; ++b) count += runs.words[thread][b];
-    u32* total = (u32*)(tables + shape.totals_at) + receiver_of(thread);
-    const u32 packs = (count + PACK - 1) / PACK, landed = atomicAdd(total, 16 * packs) / 16;
-    const bool fits = landed + packs <= shape.inbox_packs;
-    if (!fits) atomicAdd(total, -16 * packs);
-    runs.packs[thread] = fits ? packs : 0;
+    u32* total = (u32*)(tables + params.totals_at) + receiver_of(thread);
+    const u32 vectors = (count + VECTOR - 1) / VECTOR, landed = atomicAdd(total, 16 * vectors) / 16;
+    const bool fits = landed + vectors <= params.inbox_vectors;
+    if (!fits) atomicAdd(total, -16 * vectors);
+    runs.vectors[thread] = fits ? vectors : 0;
     runs.landed[thread] = landed;
   }
   __syncthreads();
 
-  const auto packs_before = [&](int turn) {
-    u32 packs = 0;
-    for (int earlier = 0; earlier < turn; ++earlier) packs += runs.packs[earlier];
-    return packs;
+  const auto vectors_before = [&](int turn) {
+    u32 vectors = 0;
+    for (int earlier = 0; earlier < turn; ++earlier) vectors += runs.vectors[earlier];
+    return vectors;
   };
-  u32* addresses = (u32*)(tables + shape.addresses_at) + blockIdx.x * shape.packs;
-  u16* sends = (u16*)(tables + shape.sends_at) + blockIdx.x * shape.packs * PACK;
-  if (thread >= packs_before(shape.blocks) && thread < shape.packs) addresses[thread] = NOWHERE;
+  u32* addresses = (u32*)(tables + params.addresses_at) + blockIdx.x * params.vectors;
+  u16* sends = (u16*)(tables + params.sends_at) + blockIdx.x * params.vectors * VECTOR;
+  if (thread >= vectors_before(params.blocks) && thread < params.vectors)
+    addresses[thread] = NOWHERE;
 #pragma unroll
-  for (int k = 0; k < PACK; ++k) {
+  for (int k = 0; k < VECTOR; ++k) {
     const int word = k * THREADS + thread;
     if (word >= words) break;
     const int turn = turn_of(target[k]);
-    const u32 packs = runs.packs[turn], first = packs_before(turn);
-    if (packs == 0) continue;
+    const u32 vectors = runs.vectors[turn], first = vectors_before(turn);
+    if (vectors == 0) continue;
     // The run takes a word from each bank in turn.
     u32 in_run = 0;
     for (int b = 0; b < BANKS; ++b) in_run += min(runs.words[turn][b], rank[k] + (b < bank));
     // The packs that one warp sends get their first words, then their second, and so on.
-    const u32 warp = (first + in_run / PACK) / WARP * WARP;
-    const u32 begin = max(warp, first) - first, width = min(warp + WARP - first, packs) - begin;
-    const u32 in_warp = in_run - begin * PACK, pack = begin + in_warp % width;
-    const u32 cell = in_warp / width, landed = runs.landed[turn] + pack;
-    ((u16*)tables)[target[k]] = landed * PACK + cell;
-    if constexpr (PACK > 1) sends[(first + pack) * PACK + cell] = word;
+    const u32 warp = (first + in_run / VECTOR) / WARP * WARP;
+    const u32 begin = max(warp, first) - first, width = min(warp + WARP - first, vectors) - begin;
+    const u32 in_warp = in_run - begin * VECTOR, vector = begin + in_warp % width;
+    const u32 cell = in_warp / width, landed = runs.landed[turn] + vector;
+    ((u16*)tables)[target[k]] = landed * VECTOR + cell;
+    if constexpr (VECTOR > 1) sends[(first + vector) * VECTOR + cell] = word;
     if (cell == 0)
-      addresses[first + pack] =
-          receiver_of(turn) * RECEIVER + 16 * landed + (PACK == 1) * word * SEND;
+      addresses[first + vector] =
+          receiver_of(turn) * RECEIVER + 16 * landed + (VECTOR == 1) * word * SEND;
   }
 }

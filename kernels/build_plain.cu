@@ -5,7 +5,7 @@
 #include "assertions.cuh"
 #include "lookups.cuh"
 
-struct TabulateShape : Bounds {
+struct BuildPlainParams : IndexBounds {
   i64 length;
   i64 bitmap_at;  // in `zeroed`
 };
@@ -13,20 +13,20 @@ struct TabulateShape : Bounds {
 // With HAS_BITMAP, a permutation is asserted by all threads, in memory that a later launch needs
 // zeroed anyway.
 template <class Index, class Lookup, bool INVERSE, bool HAS_BITMAP = false>
-__global__ void __launch_bounds__(1024)
-    build_plain(const char* given, char* table, const void*, const TabulateShape shape, char* zeroed) {
+__global__ void __launch_bounds__(1024) build_plain(const char* given, char* table, const void*,
+                                                    const BuildPlainParams params, char* zeroed) {
   constexpr int CHECKING = HAS_BITMAP ? 0 : CHECKING_BLOCKS<Lookup>;
   if constexpr (CHECKING) {
-    if (blockIdx.x == 0) return assert_permutation<Lookup>(given, shape);
+    if (blockIdx.x == 0) return assert_permutation<Lookup>(given, params);
   }
   const i64 position = (i64)(blockIdx.x - CHECKING) * blockDim.x + threadIdx.x;
-  if (position >= shape.length) return;
-  const i64 index = Lookup::at(given, position, shape), entry = INVERSE ? index : position;
+  if (position >= params.length) return;
+  const i64 index = Lookup::at(given, position, params), entry = INVERSE ? index : position;
   const Index value = INVERSE ? position : index;
   ((Index*)table)[entry] = value;
-  if (entry < TABLE_PADDING) ((Index*)table)[shape.length + entry] = value;
-  const Bitmap seen{(u32*)(zeroed + shape.bitmap_at)};
+  if (entry < TABLE_PADDING) ((Index*)table)[params.length + entry] = value;
+  const Bitmap seen{(u32*)(zeroed + params.bitmap_at)};
   assert_indices<Lookup>(HAS_BITMAP
-                             ? seen.add<Lookup>(Lookup::entry(given, position, shape), 0, shape)
+                             ? seen.add<Lookup>(Lookup::entry(given, position, params), 0, params)
                              : index != OUT_OF_RANGE);
 }

@@ -13,23 +13,23 @@
 
 // cuperm/_planning/kernels/cluster.py describes the tables.
 template <int RANK>
-struct ClusterShape {
+struct ClusterParams {
   LongRows<RANK> rows;
   i32 length, chunk, piece;  // in words
-  i32 packs;                 // that a piece sends, at most
+  i32 vectors;               // that a piece sends, at most
   i32 stage_bytes;
   i32 sends_at, addresses_at, totals_at;  // bytes into the tables, which start with the takes
 };
 
-constexpr int DELIVERIES_BYTES = 128;
+constexpr int MBARRIERS_BYTES = 128;
 
 // Starts loading bytes of x so that each keeps its address modulo 16.
-template <class Word, bool RAGGED>
+template <class Word, bool UNALIGNED>
 __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes, Span<i64> span,
-                                           char* stage, Delivery& delivery) {
+                                           char* stage, Mbarrier& mbarrier) {
   const char* from = x + offset;
   int begin = 0, end = bytes;
-  if (RAGGED && bytes > 0) {
+  if (UNALIGNED && bytes > 0) {
     begin = -(int)((u64)from % 16);
     end += -(u64)(from + bytes) % 16;
     stage -= begin;
@@ -40,57 +40,58 @@ __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes,
       copy_words<Word>(stage, from, end, bytes);
     }
   }
-  fence_copy_engine();
-  delivery.expect(end - begin);
-  if (end > begin) delivery.load(stage + begin, from + begin, end - begin);
+  fence_tma();
+  mbarrier.expect(end - begin);
+  if (end > begin) mbarrier.load(stage + begin, from + begin, end - begin);
 }
 
 template <int COUNT, int SIZE>
-__device__ __forceinline__ void keep_packed(Pack<u16, COUNT> (&packs)[SIZE]) {
+__device__ __forceinline__ void keep_packed(Vector<u16, COUNT> (&vectors)[SIZE]) {
   if constexpr (COUNT > 1) {
 #pragma unroll
     for (int i = 0; i < SIZE; ++i) {
 #pragma unroll
-      for (int k = 0; k < COUNT / 2; ++k) keep_packed(packs[i].reg[k]);
+      for (int k = 0; k < COUNT / 2; ++k) keep_packed(vectors[i].reg[k]);
     }
   }
 }
 
 // ITEMS:  packs of a piece that a thread sends.
 // STEPS:  packs of a chunk that a thread stores.
-// RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
+// UNALIGNED: rows of x or y do not all start and end on a multiple of 16 bytes.
 template <class Word, class Lookup, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
-          int STEPS, int STAGES, bool RAGGED>
+          int STEPS, int STAGES, bool UNALIGNED>
 __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     cluster(const char* x, char* y, const void* planned,
-            const __grid_constant__ ClusterShape<RANK> shape) {
-  constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
+            const __grid_constant__ ClusterParams<RANK> params) {
+  constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
   const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
-  const u32 rows = shape.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
+  const u32 rows = params.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
   const u32 first = own * rows / clusters;
-  const u32 rounds = RAGGED ? (own + 1) * rows / clusters - first : (rows - own - 1) / clusters + 1;
-  const auto place_in = [&](u32 round) {
-    if (!RAGGED) return locate<i64>(own + round * clusters, shape.rows.axes);
-    // Rows that are PACK apart have one alignment, so in this order the takes seldom change.
+  const u32 rounds =
+      UNALIGNED ? (own + 1) * rows / clusters - first : (rows - own - 1) / clusters + 1;
+  const auto location_in = [&](u32 round) {
+    if (!UNALIGNED) return locate<i64>(own + round * clusters, params.rows.axes);
+    // Rows that are VECTOR apart have one alignment, so in this order the takes seldom change.
     const u32 at = first + round, odd = rows - 1 | 1;
-    return locate<i64>(at < odd ? at * PACK % odd : at, shape.rows.axes);
+    return locate<i64>(at < odd ? at * VECTOR % odd : at, params.rows.axes);
   };
-  const int start = block * shape.chunk, words = min(shape.chunk, shape.length - start);
+  const int start = block * params.chunk, words = min(params.chunk, params.length - start);
 
-  Delivery* loaded = (Delivery*)shared_memory();
-  Delivery& received = loaded[STAGES];
-  char* stages = shared_memory() + DELIVERIES_BYTES;
-  char* inbox = stages + STAGES * shape.stage_bytes;
+  Mbarrier* loaded = (Mbarrier*)shared_memory();
+  Mbarrier& received = loaded[STAGES];
+  char* stages = shared_memory() + MBARRIERS_BYTES;
+  char* inbox = stages + STAGES * params.stage_bytes;
 
   // Turns count this block's pieces through all its rows.
   const auto load = [&](u32 turn) {
     if (turn / PIECES >= rounds) return;
-    const int skipped = turn % PIECES * shape.piece;
-    const i64 offset = place_in(turn / PIECES).x + (start + skipped) * WORD;
-    const int bytes = max(0, min(shape.piece, words - skipped)) * WORD;
-    load_piece<Word, RAGGED>(x, offset, bytes, shape.rows.x_span,
-                             stages + turn % STAGES * shape.stage_bytes, loaded[turn % STAGES]);
+    const int skipped = turn % PIECES * params.piece;
+    const i64 offset = location_in(turn / PIECES).x + (start + skipped) * WORD;
+    const int bytes = max(0, min(params.piece, words - skipped)) * WORD;
+    load_piece<Word, UNALIGNED>(x, offset, bytes, params.rows.x_span,
+                                stages + turn % STAGES * params.stage_bytes, loaded[turn % STAGES]);
   };
   if (thread == 0) {
     for (int stage = 0; stage <= STAGES; ++stage) loaded[stage].open();
@@ -99,34 +100,34 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   }
   cluster_arrive();
 
-  Pack<u16, PACK> sends[PIECES * ITEMS];
+  Vector<u16, VECTOR> sends[PIECES * ITEMS];
   u32 addresses[PIECES * ITEMS];
 #pragma unroll
   for (int i = 0; i < PIECES * ITEMS; ++i) {
     // A piece's last pack goes nowhere.
-    const int pack = (block * PIECES + i / ITEMS) * shape.packs +
-                     min(i % ITEMS * THREADS + thread, shape.packs - 1);
-    if constexpr (PACK > 1) {
-      sends[i] = sends[i].load((const u16*)(tables + shape.sends_at) + pack * PACK);
+    const int vector = (block * PIECES + i / ITEMS) * params.vectors +
+                       min(i % ITEMS * THREADS + thread, params.vectors - 1);
+    if constexpr (VECTOR > 1) {
+      sends[i] = sends[i].load((const u16*)(tables + params.sends_at) + vector * VECTOR);
     }
-    addresses[i] = __ldg((const u32*)(tables + shape.addresses_at) + pack);
-    if constexpr (PACK == 1) sends[i].word[0] = addresses[i] % RECEIVER / SEND;
+    addresses[i] = __ldg((const u32*)(tables + params.addresses_at) + vector);
+    if constexpr (VECTOR == 1) sends[i].word[0] = addresses[i] % RECEIVER / SEND;
   }
-  const u32 inbox_bytes = __ldg((const u32*)(tables + shape.totals_at) + block);
-  Takes<Word, THREADS, STEPS, RAGGED> takes;
-  int head = RAGGED ? -1 : 0;
-  if constexpr (!RAGGED) takes.fetch((const u16*)tables + start, head, words);
+  const u32 inbox_bytes = __ldg((const u32*)(tables + params.totals_at) + block);
+  Takes<Word, THREADS, STEPS, UNALIGNED> takes;
+  int head = UNALIGNED ? -1 : 0;
+  if constexpr (!UNALIGNED) takes.fetch((const u16*)tables + start, head, words);
 
 #pragma unroll 1
   for (u32 round = 0; round < rounds; ++round) {
-    const auto place = place_in(round);
-    Word* out = (Word*)(y + place.y) + start;
-    if (RAGGED && head != takes.head(out, words)) {
+    const auto location = location_in(round);
+    Word* out = (Word*)(y + location.y) + start;
+    if (UNALIGNED && head != takes.head(out, words)) {
       head = takes.head(out, words);
       takes.fetch((const u16*)tables + start, head, words);
     }
     keep_packed(sends);
-    keep_packed(takes.packs);
+    keep_packed(takes.vectors);
     // A phase with no bytes would end at once, while other threads still wait for the last one.
     if (thread == 0 && inbox_bytes) received.expect(inbox_bytes);
     cluster_wait();  // until every inbox is free
@@ -134,15 +135,15 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       const u32 turn = round * PIECES + piece;
-      const char* staged =
-          stages + turn % STAGES * shape.stage_bytes + (RAGGED ? (u64)(x + place.x) % 16 : 0);
+      const char* staged = stages + turn % STAGES * params.stage_bytes +
+                           (UNALIGNED ? (u64)(x + location.x) % 16 : 0);
       loaded[turn % STAGES].wait(turn / STAGES);
 #pragma unroll
       for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
         keep_packed(addresses[i]);
         if (addresses[i] == NOWHERE) continue;
         received.send(addresses[i] / RECEIVER, inbox + addresses[i] % SEND,
-                      gather_pack<Word>(staged, sends[i]).access[0]);
+                      gather_vector<Word>(staged, sends[i]).access[0]);
       }
       __syncthreads();
       if (thread == 0) load(turn + STAGES);

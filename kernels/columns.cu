@@ -9,64 +9,64 @@
 #include "lookups.cuh"
 
 template <class Int, int RANK>
-struct ColumnsShape {
-  Int packs;
+struct ColumnsParams {
+  Int vectors;
   Int x_step;            // from one index to the next
   Axis<Int> axes[RANK];  // axes[0] counts the packs of a row, and axes[1] is the one that is spread
   Spread<Int> spread;    // over rows that start at the same place within a pack
-  Divisor<Int> slice_words;
+  FastDivmod<Int> slice_words;
   Int length, row_words;  // of the result
 };
 
-// RAGGED: rows of y do not all start and end on a pack. Their ends are stored word by word.
+// UNALIGNED: rows of y do not all start and end on a pack. Their ends are stored word by word.
 // SLICES: an index selects more than one word.
-template <class Word, class Lookup, class Int, int RANK, int PACK, int ROWS, bool RAGGED,
+template <class Word, class Lookup, class Int, int RANK, int VECTOR, int ROWS, bool UNALIGNED,
           bool SLICES>
 __global__ void columns(const char* x, char* y, const void* indices,
-                        const ColumnsShape<Int, RANK> shape) {
+                        const ColumnsParams<Int, RANK> params) {
   constexpr int WORD = sizeof(Word);
   const Int thread = (Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x;
-  if (thread >= shape.packs) return;
-  const auto place = locate(thread, shape.axes);
-  const int skew = RAGGED ? ((u64)y + place.y) / WORD % PACK : 0;
-  const Int first = place.coordinate[0] * PACK - skew;
+  if (thread >= params.vectors) return;
+  const auto location = locate(thread, params.axes);
+  const int misalignment = UNALIGNED ? ((u64)y + location.y) / WORD % VECTOR : 0;
+  const Int first = location.coordinate[0] * VECTOR - misalignment;
 
-  Int sources[PACK];
-  bool is_filled[PACK];
-  if constexpr (!RAGGED && !SLICES)
-    look_up<Lookup>(indices, place.coordinate[0], shape.axes[0].extent.value, sources);
+  Int sources[VECTOR];
+  bool is_filled[VECTOR];
+  if constexpr (!UNALIGNED && !SLICES)
+    look_up<Lookup>(indices, location.coordinate[0], params.axes[0].extent.value, sources);
 #pragma unroll
-  for (int k = 0; k < PACK; ++k) {
-    const Int word = RAGGED ? max((Int)0, min(first + k, shape.row_words - 1)) : first + k;
-    if constexpr (RAGGED || SLICES) {
-      const Int position = SLICES ? shape.slice_words.quotient(word) : word;
-      sources[k] = Lookup::at(indices, position, shape.length);
+  for (int k = 0; k < VECTOR; ++k) {
+    const Int word = UNALIGNED ? max((Int)0, min(first + k, params.row_words - 1)) : first + k;
+    if constexpr (UNALIGNED || SLICES) {
+      const Int position = SLICES ? params.slice_words.quotient(word) : word;
+      sources[k] = Lookup::at(indices, position, params.length);
     }
     is_filled[k] = Lookup::FILLS && sources[k] < 0;
     sources[k] =
-        sources[k] * shape.x_step + (SLICES ? shape.slice_words.remainder(word) * WORD : 0);
+        sources[k] * params.x_step + (SLICES ? params.slice_words.remainder(word) * WORD : 0);
   }
 
-  Pack<Word, PACK> packs[ROWS];
+  Vector<Word, VECTOR> vectors[ROWS];
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    const char* from = x + (place.x + shape.spread.at(place.coordinate[1], row).x);
+    const char* from = x + (location.x + params.spread.at(location.coordinate[1], row).x);
 #pragma unroll
-    for (int k = 0; k < PACK; ++k)
-      packs[row].word[k] = is_filled[k] ? Word{} : __ldg((const Word*)(from + sources[k]));
+    for (int k = 0; k < VECTOR; ++k)
+      vectors[row].word[k] = is_filled[k] ? Word{} : __ldg((const Word*)(from + sources[k]));
   }
 
-  const bool is_whole = !RAGGED || (first >= 0 && first + PACK <= shape.row_words);
+  const bool is_whole = !UNALIGNED || (first >= 0 && first + VECTOR <= params.row_words);
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    if (!shape.spread.has(place.coordinate[1], row)) return;
-    Word* to = (Word*)(y + (place.y + shape.spread.at(place.coordinate[1], row).y)) + first;
+    if (!params.spread.has(location.coordinate[1], row)) return;
+    Word* to = (Word*)(y + (location.y + params.spread.at(location.coordinate[1], row).y)) + first;
     if (is_whole) {
-      packs[row].store(to);
+      vectors[row].store(to);
     } else {
 #pragma unroll
-      for (int k = 0; k < PACK; ++k) {
-        if (first + k >= 0 && first + k < shape.row_words) to[k] = packs[row].word[k];
+      for (int k = 0; k < VECTOR; ++k) {
+        if (first + k >= 0 && first + k < params.row_words) to[k] = vectors[row].word[k];
       }
     }
   }

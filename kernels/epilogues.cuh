@@ -57,20 +57,20 @@ struct BFloat16 : Float32 {
 };
 
 // Nothing.
-struct Store {
+struct Identity {
   static constexpr bool ADDS = false;
 };
 
 // A second array, the kernel's last argument, is added to them.
 template <class Number>
-struct Plus {
+struct Add {
   static constexpr bool ADDS = true;
 
   template <class Words>
   static __device__ __forceinline__ Words sum(Words a, Words b) {
     using Bits = typename Number::Bits;
     constexpr int NUMBERS = Words::BYTES / sizeof(Bits);
-    Pack<Bits, NUMBERS> left, right;
+    Vector<Bits, NUMBERS> left, right;
     left.access[0] = a.access[0];
     right.access[0] = b.access[0];
 #pragma unroll

@@ -6,7 +6,8 @@
 
 // Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
 constexpr u32 NOWHERE = ~0u, RECEIVER = 1 << 28, SEND = 1 << 18;
-constexpr int HAND = 8;  // words that a thread of two_pass.cu deals with one load of indices
+constexpr int ITEMS_PER_LOAD =
+    8;  // words that a thread of two_pass.cu deals with one load of indices
 
 template <int RANK>
 struct LongRows {
@@ -17,17 +18,18 @@ struct LongRows {
 
 // 16-bit indices, two to a register.
 template <int COUNT>
-__device__ __forceinline__ u32 index_at(const Pack<u16, COUNT>& indices, int k) {
+__device__ __forceinline__ u32 index_at(const Vector<u16, COUNT>& indices, int k) {
   if constexpr (COUNT == 1) return indices.word[0];
   else return k % 2 ? indices.reg[k / 2] >> 16 : indices.reg[k / 2] & 0xffff;
 }
 
 template <class Word, int COUNT>
-__device__ __forceinline__ auto gather_pack(const char* staged, const Pack<u16, COUNT>& indices) {
-  Pack<Word, COUNT> pack;
+__device__ __forceinline__ auto gather_vector(const char* staged,
+                                              const Vector<u16, COUNT>& indices) {
+  Vector<Word, COUNT> vector;
 #pragma unroll
-  for (int k = 0; k < COUNT; ++k) pack.word[k] = ((const Word*)staged)[index_at(indices, k)];
-  return pack;
+  for (int k = 0; k < COUNT; ++k) vector.word[k] = ((const Word*)staged)[index_at(indices, k)];
+  return vector;
 }
 
 // Copies a few words, for where a wide load would leave the array.
@@ -38,49 +40,50 @@ __device__ __forceinline__ void copy_words(char* to, const char* from, int begin
 }
 
 // A thread's part in the last gather: where in shared memory its words of a chunk of y lie.
-// If RAGGED, the words before the chunk's first aligned pack and after its last are stored singly.
-template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS_TABLE = false>
+// If UNALIGNED, the words before the chunk's first aligned pack and after its last are stored
+// singly.
+template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS_TABLE = false>
 struct Takes {
-  static constexpr int PACK = 16 / sizeof(Word);
-  using Indices = Pack<u16, PACK>;
+  static constexpr int VECTOR = 16 / sizeof(Word);
+  using Indices = Vector<u16, VECTOR>;
 
-  Indices packs[STEPS];
+  Indices vectors[STEPS];
   u32 single;
 
   static __device__ __forceinline__ int head(const Word* out, int words) {
-    return RAGGED ? min((int)(-(u64)out / sizeof(Word) % PACK), words) : 0;
+    return UNALIGNED ? min((int)(-(u64)out / sizeof(Word) % VECTOR), words) : 0;
   }
 
   // The word that this thread stores singly, if it is below `words`.
   static __device__ __forceinline__ int single_word(int head, int words) {
-    return (int)threadIdx.x < head ? threadIdx.x : threadIdx.x + (words - head) / PACK * PACK;
+    return (int)threadIdx.x < head ? threadIdx.x : threadIdx.x + (words - head) / VECTOR * VECTOR;
   }
 
   // They serve every chunk of y that has this `head`.
   __device__ __forceinline__ void fetch(const u16* table, int head, int words) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-      const u16* from = table + min(head + (step * THREADS + (int)threadIdx.x) * PACK, words);
-      if constexpr (RAGGED)
-        packs[step] = UnalignedPack<u16, PACK>::template load<STREAMS_TABLE>(from).shifted();
-      else packs[step] = Indices::template load<STREAMS_TABLE>(from);
+      const u16* from = table + min(head + (step * THREADS + (int)threadIdx.x) * VECTOR, words);
+      if constexpr (UNALIGNED)
+        vectors[step] = UnalignedVector<u16, VECTOR>::template load<STREAMS_TABLE>(from).shifted();
+      else vectors[step] = Indices::template load<STREAMS_TABLE>(from);
     }
-    if constexpr (RAGGED) single = __ldg(table + min(single_word(head, words), words));
+    if constexpr (UNALIGNED) single = __ldg(table + min(single_word(head, words), words));
   }
 
   // STREAMS tells L2 to evict them first.
   template <bool STREAMS>
   __device__ __forceinline__ void write(const char* staged, Word* out, int words) const {
-    const int first = head(out, words) + threadIdx.x * PACK;
+    const int first = head(out, words) + threadIdx.x * VECTOR;
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-      const int word = first + step * THREADS * PACK;
-      if (word + PACK > words) continue;
-      const auto pack = gather_pack<Word>(staged, packs[step]);
-      if constexpr (STREAMS) __stcs((uint4*)(out + word), pack.access[0]);
-      else pack.store(out + word);
+      const int word = first + step * THREADS * VECTOR;
+      if (word + VECTOR > words) continue;
+      const auto vector = gather_vector<Word>(staged, vectors[step]);
+      if constexpr (STREAMS) __stcs((uint4*)(out + word), vector.access[0]);
+      else vector.store(out + word);
     }
-    if constexpr (RAGGED) {
+    if constexpr (UNALIGNED) {
       const int word = single_word(head(out, words), words);
       if (word < words) out[word] = ((const Word*)staged)[single];
     }

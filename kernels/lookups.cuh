@@ -17,7 +17,7 @@ alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PA
 // A kernel's shape starts with its lookup's Arguments, of which most have none.
 struct Defaults {
   struct Arguments {};
-  static constexpr bool IS_TABLE = false, IS_GIVEN = false, FILLS = false, SCATTERS = false;
+  static constexpr bool IS_TABLE = false, IS_ON_DEVICE = false, FILLS = false, SCATTERS = false;
   static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false, ASSERTS = false;
 };
 
@@ -121,7 +121,7 @@ struct Sparse : Defaults {
   }
 };
 
-struct Bounds {
+struct IndexBounds {
   i64 step;  // in bytes, from one index to the next
   i64 size;  // of the axis that they name places of
   i64 pad;   // the index that stands for zero
@@ -134,83 +134,86 @@ constexpr int PADDED = -1, OUT_OF_RANGE = -2;
 // is. One that is out of range gives -1 where that fills, and otherwise some position. ASSERTS
 // tells the kernel to check them, as assertions.cuh describes.
 template <class Entry_, bool FILLS_, bool SCATTERS_, bool ASSERTS_>
-struct Given : Defaults {
+struct DeviceIndices : Defaults {
   using Entry = Entry_;
-  using Arguments = Bounds;
-  static constexpr bool IS_GIVEN = true, FILLS = FILLS_, SCATTERS = SCATTERS_, ASSERTS = ASSERTS_;
+  using Arguments = IndexBounds;
+  static constexpr bool IS_ON_DEVICE = true, FILLS = FILLS_, SCATTERS = SCATTERS_,
+                        ASSERTS = ASSERTS_;
 
-  static __device__ __forceinline__ bool is_pad(Entry entry, const Bounds& bounds) {
+  static __device__ __forceinline__ bool is_pad(Entry entry, const IndexBounds& bounds) {
     return (i64)entry == bounds.pad && (is_signed<Entry> || bounds.pad >= 0);
   }
 
   // Counted from the front. It is below the size only if the entry is in range.
-  static __device__ __forceinline__ u64 unchecked(Entry entry, const Bounds& bounds) {
+  static __device__ __forceinline__ u64 unchecked(Entry entry, const IndexBounds& bounds) {
     return is_signed<Entry> && (i64)entry < 0 ? entry + bounds.size : entry;
   }
 
   // The size fits in an Int.
   template <class Int>
-  static __device__ __forceinline__ Int place_of(Entry entry, const Bounds& bounds) {
+  static __device__ __forceinline__ Int position_of(Entry entry, const IndexBounds& bounds) {
     constexpr int WRONG = ASSERTS ? OUT_OF_RANGE : PADDED;
     if constexpr (sizeof(Int) == 8) {
-      const u64 place = unchecked(entry, bounds);
+      const u64 location = unchecked(entry, bounds);
       if (FILLS && is_pad(entry, bounds)) return PADDED;
-      return place < (u64)bounds.size ? place : FILLS ? WRONG : 0;
+      return location < (u64)bounds.size ? location : FILLS ? WRONG : 0;
     } else {
       // A third of the instructions: of the low half and its sum with the size, one is in range.
       const u32 low = entry, size = bounds.size;
-      const u32 place = is_signed<Entry> ? min(low, low + size) : low;
-      if constexpr (!FILLS) return min(place, size - 1);
+      const u32 location = is_signed<Entry> ? min(low, low + size) : low;
+      if constexpr (!FILLS) return min(location, size - 1);
       const bool is_low = (is_signed<Entry> ? (Entry)(i32)low : (Entry)low) == entry;
       if constexpr (ASSERTS)
-        return is_pad(entry, bounds) ? PADDED : place < size && is_low ? place : WRONG;
-      return place < size && is_low && !is_pad(entry, bounds) ? place : PADDED;
+        return is_pad(entry, bounds) ? PADDED : location < size && is_low ? location : WRONG;
+      return location < size && is_low && !is_pad(entry, bounds) ? location : PADDED;
     }
   }
 
   static __device__ __forceinline__ Entry entry(const char* row, i64 position,
-                                                const Bounds& bounds) {
+                                                const IndexBounds& bounds) {
     return __ldg((const Entry*)(row + position * bounds.step));
   }
 
   template <class Int = i32>
-  static __device__ __forceinline__ Int at(const char* row, i64 position, const Bounds& bounds) {
-    return place_of<Int>(entry(row, position, bounds), bounds);
+  static __device__ __forceinline__ Int at(const char* row, i64 position,
+                                           const IndexBounds& bounds) {
+    return position_of<Int>(entry(row, position, bounds), bounds);
   }
 };
 
 template <class Entry, bool ASSERTS = false>
-using Taking = Given<Entry, true, false, ASSERTS>;
+using TakeIndices = DeviceIndices<Entry, true, false, ASSERTS>;
 template <class Entry, bool ASSERTS = false>
-using Permuting = Given<Entry, false, false, ASSERTS>;
+using PermuteIndices = DeviceIndices<Entry, false, false, ASSERTS>;
 // The indices name places of y rather than of x.
 template <class Entry, bool ASSERTS = false>
-using Undoing = Given<Entry, false, true, ASSERTS>;
+using InverseIndices = DeviceIndices<Entry, false, true, ASSERTS>;
 
 // No axis is looked up.
-struct Identity : Defaults {};
+struct NoLookup : Defaults {};
 
-// The indices of one pack, out of `packs` along their axis. `row` is where given ones start, in
+// The indices of one pack, out of `vectors` along their axis. `row` is where given ones start, in
 // bytes, or else the row's number.
-template <class Lookup, class Int, int PACK>
-__device__ __forceinline__ void look_up(const void* indices, Int pack, Int packs,
-                                        Int (&sources)[PACK], Int row = 0,
+template <class Lookup, class Int, int VECTOR>
+__device__ __forceinline__ void look_up(const void* indices, Int vector, Int vectors,
+                                        Int (&sources)[VECTOR], Int row = 0,
                                         const typename Lookup::Arguments& arguments = {}) {
   if constexpr (Lookup::IS_TABLE) {
-    const auto entries = Pack<typename Lookup::Index, PACK>::load(
-        table_for<Lookup>(indices, row, packs * PACK) + pack * PACK);
+    const auto entries = Vector<typename Lookup::Index, VECTOR>::load(
+        table_for<Lookup>(indices, row, vectors * VECTOR) + vector * VECTOR);
     Int picked = 0;
-    if constexpr (Lookup::PICKS) picked = __ldg(Lookup::picks(indices, packs * PACK) + row);
+    if constexpr (Lookup::PICKS) picked = __ldg(Lookup::picks(indices, vectors * VECTOR) + row);
 #pragma unroll
-    for (int k = 0; k < PACK; ++k) {
+    for (int k = 0; k < VECTOR; ++k) {
       const Int entry = entries.word[k];
       sources[k] = Lookup::PICKS && Lookup::FILLS && (entry | picked) < 0 ? -1 : entry + picked;
     }
-  } else if constexpr (Lookup::IS_GIVEN) {
+  } else if constexpr (Lookup::IS_ON_DEVICE) {
 #pragma unroll
-    for (int k = 0; k < PACK; ++k)
-      sources[k] = Lookup::template at<Int>((const char*)indices + row, pack * PACK + k, arguments);
+    for (int k = 0; k < VECTOR; ++k)
+      sources[k] =
+          Lookup::template at<Int>((const char*)indices + row, vector * VECTOR + k, arguments);
   } else {
-    Lookup::neighbours(indices, pack * PACK, packs * PACK, sources);
+    Lookup::neighbours(indices, vector * VECTOR, vectors * VECTOR, sources);
   }
 }

@@ -17,10 +17,10 @@
 
 // The tiles' third array is the indices.
 template <int RANK>
-struct RowOrdersShape : Bounds {
-  RowsShape<RANK> rows;
+struct PerRowParams : IndexBounds {
+  RowsParams<RANK> rows;
   i64 z_row_stride;
-  Divisor<i32> row_words, parts;
+  FastDivmod<i32> row_words, parts;
   i32 part_words, piece_words;
   i64 bitmap_at;  // in shared memory, if permutations are asserted
 };
@@ -35,21 +35,22 @@ struct Part {
     int row, column, position, within;
   };
 
-  const RowOrdersShape<RANK>& shape;
-  const Tile& tile = shape.rows.tile;
-  const Place<i64, RANK> place = locate<i64>(shape.parts.quotient(blockIdx.x), shape.rows.tiles);
+  const PerRowParams<RANK>& params;
+  const Tile& tile = params.rows.tile;
+  const Location<i64, RANK> location =
+      locate<i64>(params.parts.quotient(blockIdx.x), params.rows.tiles);
   const int rows =
-      STACKED ? min((i64)tile.rows, shape.rows.rows - place.coordinate[0] * tile.rows) : 1;
+      STACKED ? min((i64)tile.rows, params.rows.rows - location.coordinate[0] * tile.rows) : 1;
   const int words = rows * tile.row_words;
-  const int begin = shape.parts.remainder(blockIdx.x) * shape.part_words;
-  const int end = min(begin + shape.part_words, words);
+  const int begin = params.parts.remainder(blockIdx.x) * params.part_words;
+  const int end = min(begin + params.part_words, words);
   // To find repeats, the block must see every index that names one of its positions.
   static constexpr bool CHECKS_ORDERS = Lookup::ASSERTS && !Lookup::FILLS;
   static_assert(!(CHECKS_ORDERS && SLICES));
-  const Bitmap seen{(u32*)(shared_memory() + shape.bitmap_at)};
+  const Bitmap seen{(u32*)(shared_memory() + params.bitmap_at)};
 
   __device__ __forceinline__ Spot spot(int word) const {
-    const int row = STACKED ? shape.row_words.quotient(word) : 0;
+    const int row = STACKED ? params.row_words.quotient(word) : 0;
     const int column = word - row * tile.row_words;
     const int position = SLICES ? tile.slice_words.quotient(column) : column;
     return {row, column, position, SLICES ? column - position * tile.slice_words.value : 0};
@@ -71,28 +72,28 @@ struct Part {
   __device__ __forceinline__ Entry entry(const void* indices, int word, int limit) const {
     const Spot at = spot(word);
     return load_if(word < limit,
-                   in<const Entry>(indices, place.z, shape.z_row_stride, at.row, at.position));
+                   in<const Entry>(indices, location.z, params.z_row_stride, at.row, at.position));
   }
 
   // The word of its row that an entry names, or a negative number for a fill
   __device__ __forceinline__ int named(Entry entry, int word) const {
-    const int index = Lookup::template place_of<int>(entry, shape);
+    const int index = Lookup::template position_of<int>(entry, params);
     return SLICES ? index * tile.slice_words.value + spot(word).within : index;
   }
 
   // Without an assertion, nothing uses the answer.
   __device__ __forceinline__ bool is_right(Entry entry, int word) const {
     if constexpr (!CHECKS_ORDERS)
-      return Lookup::template place_of<int>(entry, shape) != OUT_OF_RANGE;
-    return seen.add<Lookup>(entry, spot(word).row * tile.row_words, shape);
+      return Lookup::template position_of<int>(entry, params) != OUT_OF_RANGE;
+    return seen.add<Lookup>(entry, spot(word).row * tile.row_words, params);
   }
 
   __device__ __forceinline__ Word* in_y(char* y, int word) const {
-    return in<Word>(y, place.y, shape.rows.y_row_stride, spot(word).row, spot(word).column);
+    return in<Word>(y, location.y, params.rows.y_row_stride, spot(word).row, spot(word).column);
   }
 
   __device__ __forceinline__ char* staging(const char* x) const {
-    return shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
+    return shared_memory() + (tile.x_is_unaligned ? ((u64)x + location.x) % 16 : 0);
   }
 
   // Each of these three says whether the thread's indices were right.
@@ -105,7 +106,7 @@ struct Part {
       for (int k = 0; k < ITEMS; ++k) entries[k] = entry(indices, first + k * WARP, end);
     };
     char* staged = staging(x);
-    load_tile<Word>(x, place.x, rows, staged, threadIdx.x, tile, shape.rows);
+    load_tile<Word>(x, location.x, rows, staged, threadIdx.x, tile, params.rows);
     fetch(begin + first_word<ITEMS>());
     if constexpr (CHECKS_ORDERS) seen.clear(words);
     wait_for_copies();
@@ -138,8 +139,9 @@ struct Part {
     char* staged = staging(x);
     const auto load_piece = [&](int start) {
       Tile piece = tile;
-      piece.x_row_words = min(shape.piece_words, tile.x_row_words - start);
-      load_tile<Word>(x, place.x + start * sizeof(Word), 1, staged, threadIdx.x, piece, shape.rows);
+      piece.x_row_words = min(params.piece_words, tile.x_row_words - start);
+      load_tile<Word>(x, location.x + start * sizeof(Word), 1, staged, threadIdx.x, piece,
+                      params.rows);
     };
     load_piece(0);
     u32 held[ITEMS], waiting = 0;
@@ -152,7 +154,7 @@ struct Part {
       waiting |= (u32)(!Lookup::FILLS || source >= 0) << k;
     }
 #pragma unroll 1
-    for (int start = 0; start < tile.x_row_words; start += shape.piece_words) {
+    for (int start = 0; start < tile.x_row_words; start += params.piece_words) {
       if (start > 0) {
         __syncthreads();
         load_piece(start);
@@ -161,7 +163,7 @@ struct Part {
       __syncthreads();
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) {
-        if (waiting >> k & 1 && held[k] < start + shape.piece_words) {
+        if (waiting >> k & 1 && held[k] < start + params.piece_words) {
           held[k] = ((const Word*)staged)[held[k] - start];
           waiting ^= 1u << k;
         }
@@ -189,15 +191,15 @@ struct Part {
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
         const Spot at = spot(word);
         entries[k] = entry(indices, word, words);
-        values[k] = load_if(word < words,
-                            in<const Word>(x, place.x, shape.rows.x_row_stride, at.row, at.column));
+        values[k] = load_if(word < words, in<const Word>(x, location.x, params.rows.x_row_stride,
+                                                         at.row, at.column));
       }
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
         const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
         if (word < words && target < end - begin) {
           staged[target] = values[k];
-          if (CHECKS_ORDERS && Lookup::unchecked(entries[k], shape) < (u64)shape.size)
+          if (CHECKS_ORDERS && Lookup::unchecked(entries[k], params) < (u64)params.size)
             seen.set(target);
         }
       }
@@ -217,8 +219,8 @@ struct Part {
 template <class Word, class Lookup, int RANK, int ITEMS, bool STACKED, bool SLICES, bool IN_PIECES>
 __global__ void __launch_bounds__(1024, 1)
     per_row(const char* x, char* y, const void* indices,
-               const __grid_constant__ RowOrdersShape<RANK> shape) {
-  const Part<Word, Lookup, RANK, STACKED, SLICES> part{shape};
+            const __grid_constant__ PerRowParams<RANK> params) {
+  const Part<Word, Lookup, RANK, STACKED, SLICES> part{params};
   bool are_right;
   if constexpr (Lookup::SCATTERS) are_right = part.template scatter<ITEMS>(x, y, indices);
   else if constexpr (IN_PIECES) are_right = part.template gather_in_pieces<ITEMS>(x, y, indices);

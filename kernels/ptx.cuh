@@ -71,7 +71,7 @@ __device__ __forceinline__ void wait_for_copies() {
 // The lanes of this warp whose digit equals this one's. A vote for each bit beats match.any, which
 // takes a turn for each different value.
 template <int BITS>
-__device__ __forceinline__ unsigned lanes_alike(unsigned digit) {
+__device__ __forceinline__ unsigned match_any(unsigned digit) {
   unsigned alike = ~0u;
 #pragma unroll
   for (int bit = 0; bit < BITS; ++bit) {
@@ -123,7 +123,7 @@ __device__ __forceinline__ void cluster_wait() {
 }
 
 // Counts the bytes that asynchronous writes bring into this block's shared memory, round by round.
-struct Delivery {
+struct Mbarrier {
   unsigned long long state;
 
   // Other threads may use it after the next cluster barrier.
@@ -166,7 +166,7 @@ struct Delivery {
         : "memory");
   }
 
-  // To another block of the cluster, where `to` and this Delivery are at the same offsets as here.
+  // To another block of the cluster, where `to` and this Mbarrier are at the same offsets as here.
   __device__ __forceinline__ void send(unsigned block, char* to, uint4 value) {
     asm volatile(
         "{ .reg .b32 to, counter;"
@@ -181,7 +181,7 @@ struct Delivery {
 
 // Orders earlier reads and writes of shared memory before the copy engine's next writes. After a
 // barrier, that covers the whole block's.
-__device__ __forceinline__ void fence_copy_engine() {
+__device__ __forceinline__ void fence_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -4,7 +4,7 @@
 
 // The sum of the values of the threads before this one. `totals` has a word of shared memory for
 // each warp, and must not be written again before another barrier.
-__device__ __forceinline__ u32 sum_before(u32 value, u32* totals) {
+__device__ __forceinline__ u32 exclusive_scan(u32 value, u32* totals) {
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   u32 sum = value;
 #pragma unroll

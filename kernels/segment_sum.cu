@@ -4,25 +4,26 @@
 // neighbouring threads then share a list and their loads coalesce. Each level of partial sums is a
 // launch of its own, which writes to scratch memory.
 //
-// A map's lists are a table from the host. Those of given indices are Sorted on the device.
+// A map's lists are a table from the host. Those of given indices are SortedSegments on the device.
+#include "accumulator.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 #include "sorted_segments.cuh"
-#include "accumulator.cuh"
 
 // cuperm/_planning/kernels/segment_sum.py describes the table.
 constexpr u32 OF_PARTIALS = 1u << 31;
 
 // The partial sums are the axes' third array.
 template <class Arguments, class Int, int RANK>
-struct AccumulateShape : Arguments {
+struct SegmentSumParams : Arguments {
   Int threads;
   Int x_step, z_step;  // from one entry to the next; the lists' axis has no such strides
-  Int first_list;      // of this launch, in the table; or for Sorted lists, its level
+  Int first_segment;   // of this launch, in the table; or for SortedSegments lists, its level
   Int units_at;        // in the table, in bytes
   Axis<Int> axes[RANK];
   Spread<Int> spread;
-  Int y_step, group_steps[RANK];  // for Sorted lists, of which each group of rows has its own
+  Int y_step,
+      group_steps[RANK];  // for SortedSegments lists, of which each group of rows has its own
 };
 
 // axes[AXIS] counts the lists, and axes[SPREAD] is the one that is spread.
@@ -32,52 +33,52 @@ struct AccumulateShape : Arguments {
 template <class Word, class Lookup, class Number, class Index, bool DEEP, class Int, int RANK,
           int AXIS, int SPREAD, int ROWS, bool PARTIAL, int BATCH>
 __global__ void segment_sum(const char* x, char* y, const void* given,
-                           const AccumulateShape<typename Lookup::Arguments, Int, RANK> shape,
-                           const char* partials) {
-  using Sums = Totals<Number, Word>;
+                            const SegmentSumParams<typename Lookup::Arguments, Int, RANK> params,
+                            const char* partials) {
+  using Sums = Accumulator<Number, Word>;
   const Int thread = (Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x;
-  if (thread >= shape.threads) return;
-  auto place = locate(thread, shape.axes);
-  const auto spread = [&](int row) { return shape.spread.at(place.coordinate[SPREAD], row); };
+  if (thread >= params.threads) return;
+  auto location = locate(thread, params.axes);
+  const auto spread = [&](int row) { return params.spread.at(location.coordinate[SPREAD], row); };
   const char* units;
-  List list;
+  Segment segment;
   u32 entry_mask = ~0u;
   if constexpr (Lookup::IS_TABLE) {
     const u32* starts =
-        (const u32*)Lookup::table(given) + shape.first_list + place.coordinate[AXIS];
+        (const u32*)Lookup::table(given) + params.first_segment + location.coordinate[AXIS];
     const u32 start = __ldg(starts);
-    units = (const char*)Lookup::table(given) + shape.units_at;
-    list = {DEEP ? start % OF_PARTIALS : start, __ldg(starts + 1) % OF_PARTIALS,
-            start >= OF_PARTIALS};
+    units = (const char*)Lookup::table(given) + params.units_at;
+    segment = {DEEP ? start % OF_PARTIALS : start, __ldg(starts + 1) % OF_PARTIALS,
+               start >= OF_PARTIALS};
   } else {
     Int group = 0;
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) group += place.coordinate[a] * shape.group_steps[a];
-    const Lookup sorted(given, group, shape);
-    units = (const char*)sorted.items, entry_mask = (1u << shape.place_bits) - 1;
+    for (int a = 0; a < RANK; ++a) group += location.coordinate[a] * params.group_steps[a];
+    const Lookup sorted(given, group, params);
+    units = (const char*)sorted.items, entry_mask = (1u << params.position_bits) - 1;
     i64 key = 0;
-    if (!(PARTIAL ? sorted.piece(shape.first_list, place.coordinate[AXIS], list)
-                  : sorted.whole(place.coordinate[AXIS], list, key)))
+    if (!(PARTIAL ? sorted.piece(params.first_segment, location.coordinate[AXIS], segment)
+                  : sorted.whole(location.coordinate[AXIS], segment, key)))
       return;
-    place.y += key * shape.y_step;
+    location.y += key * params.y_step;
   }
 
   Sums totals[ROWS] = {};
-  if (DEEP && list.is_of_partials) {
+  if (DEEP && segment.is_of_partials) {
     add_up<Index, BATCH, !Lookup::IS_TABLE>(
-        totals, units, list.first, list.end, [&](Int entry, int row) {
-          return *(const Sums*)(partials + (place.z + spread(row).z + entry * shape.z_step));
+        totals, units, segment.first, segment.end, [&](Int entry, int row) {
+          return *(const Sums*)(partials + (location.z + spread(row).z + entry * params.z_step));
         });
   } else {
-    add_up<Index, BATCH, false>(totals, units, list.first, list.end, [&](u32 entry, int row) {
-      const Int along = (Int)(entry & entry_mask) * shape.x_step;
-      return __ldg((const Word*)(x + (place.x + spread(row).x + along)));
+    add_up<Index, BATCH, false>(totals, units, segment.first, segment.end, [&](u32 entry, int row) {
+      const Int along = (Int)(entry & entry_mask) * params.x_step;
+      return __ldg((const Word*)(x + (location.x + spread(row).x + along)));
     });
   }
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    if (!shape.spread.has(place.coordinate[SPREAD], row)) return;
-    char* to = y + (place.y + spread(row).y);
+    if (!params.spread.has(location.coordinate[SPREAD], row)) return;
+    char* to = y + (location.y + spread(row).y);
     if constexpr (PARTIAL) {
       totals[row].store((Sums*)to);
     } else if constexpr (BATCH ==

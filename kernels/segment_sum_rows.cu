@@ -8,29 +8,29 @@
 // deals neighbouring lists into hands of 32 entries. A thread fetches one hand while the tile is
 // still in flight, and walks it with no branch, writing a total wherever a list ends. Partial sums
 // stay in shared memory, and each level of them is a phase of its own.
+#include "accumulator.cuh"
 #include "lookups.cuh"
 #include "staging.cuh"
-#include "accumulator.cuh"
 
 template <int RANK>
-struct AccumulateRowsShape {
-  RowsShape<RANK> rows;
-  i64 segment_stride;
-  Divisor<i32> row_words;
+struct SegmentSumRowsParams {
+  RowsParams<RANK> rows;
+  i64 fragment_stride;
+  FastDivmod<i32> row_words;
   i32 result_at, partials_at;  // in shared memory, in bytes
   i32 partial_words;           // for each row
   i32 ahead;                   // blocks that run at once, if a tile is one row; otherwise 0
-  Divisor<i32> segment_slots;
+  FastDivmod<i32> fragment_vectors;
 };
 
 // cuperm/_planning/kernels/segment_sum_rows.py describes the table.
 template <class Index>
-struct Hand {
+struct SegmentGroup {
   static constexpr int ENTRIES = 32, IN_PLANE = 16 / sizeof(Index), PLANES = ENTRIES / IN_PLANE;
   static constexpr int HEADER = 8;  // u32
 
-  Pack<u32, 4> planes[PLANES];
-  u32 terms, ends, first_list;
+  Vector<u32, 4> planes[PLANES];
+  u32 terms, ends, first_segment;
 
   __device__ __forceinline__ void fetch(const u32* table, int hand) {
     const uint4* from = (const uint4*)(table + HEADER) + hand;
@@ -38,7 +38,7 @@ struct Hand {
 #pragma unroll
     for (int p = 0; p < PLANES; ++p) planes[p].access[0] = __ldg(from + p * hands);
     const uint4 marks = __ldg(from + PLANES * hands);
-    terms = marks.x, ends = marks.y, first_list = marks.z;
+    terms = marks.x, ends = marks.y, first_segment = marks.z;
   }
 
   __device__ __forceinline__ u32 entry(int k) const {
@@ -56,7 +56,7 @@ struct Hand {
     keep_packed(terms);
     keep_packed(ends);
     Sums total = {};
-    to += first_list * step;
+    to += first_segment * step;
 #pragma unroll
     for (int first = 0; first < ENTRIES; first += BATCH) {
       Term batch[BATCH];
@@ -76,22 +76,22 @@ struct Hand {
 };
 
 // LEVELS: of partial sums.
-// PACK:   words in a store.
+// VECTOR:   words in a store.
 // SLICES: an index selects more than one word.
-// SEGMENTS: a row of x lies in several aligned runs.
-template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int PACK,
-          bool SLICES, bool SEGMENTS = false>
+// FRAGMENTS: a row of x lies in several aligned runs.
+template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int VECTOR,
+          bool SLICES, bool FRAGMENTS = false>
 __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y, const void* given,
-                                                        const AccumulateRowsShape<RANK> shape) {
-  using Sums = Totals<Number, Word>;
-  const Tile& tile = shape.rows.tile;
+                                                         const SegmentSumRowsParams<RANK> params) {
+  using Sums = Accumulator<Number, Word>;
+  const Tile& tile = params.rows.tile;
   const u32* table = (const u32*)Lookup::table(given);
-  const auto place = locate<i64>(blockIdx.x, shape.rows.tiles);
-  const int rows = min((i64)tile.rows, shape.rows.rows - place.coordinate[0] * tile.rows);
+  const auto location = locate<i64>(blockIdx.x, params.rows.tiles);
+  const int rows = min((i64)tile.rows, params.rows.rows - location.coordinate[0] * tile.rows);
   const int thread = threadIdx.x, step = SLICES ? tile.slice_words.value : 1;
-  char* staged = shared_memory() + (tile.x_is_ragged ? ((u64)x + place.x) % 16 : 0);
-  Word* result = (Word*)(shared_memory() + shape.result_at);
-  Sums* partials = (Sums*)(shared_memory() + shape.partials_at);
+  char* staged = shared_memory() + (tile.x_is_unaligned ? ((u64)x + location.x) % 16 : 0);
+  Word* result = (Word*)(shared_memory() + params.result_at);
+  Sums* partials = (Sums*)(shared_memory() + params.partials_at);
 
   // Each array comes with its distance from one row to the next.
   const auto run = [&](int phase, auto* from, int from_pitch, auto* to, int to_pitch) {
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y,
     const auto hand_of = [&](u32 column) {
       return SLICES ? tile.slice_words.quotient(column) : column;
     };
-    Hand<Index> hand;
+    SegmentGroup<Index> hand;
     hand.fetch(table, begin + hand_of(task % columns));
     if (phase == 0) wait_for_copies();
     if (phase != 1) __syncthreads();
@@ -118,20 +118,20 @@ __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y,
     }
   };
 
-  if constexpr (SEGMENTS) {
-    for (int i = thread; i < rows * tile.run_slots.value; i += tile.width) {
-      const int row = tile.run_slots.quotient(i), slot = tile.run_slots.remainder(i);
-      const i64 run =
-          row * shape.rows.x_row_stride + shape.segment_slots.quotient(slot) * shape.segment_stride;
+  if constexpr (FRAGMENTS) {
+    for (int i = thread; i < rows * tile.run_vectors.value; i += tile.width) {
+      const int row = tile.run_vectors.quotient(i), slot = tile.run_vectors.remainder(i);
+      const i64 run = row * params.rows.x_row_stride +
+                      params.fragment_vectors.quotient(slot) * params.fragment_stride;
       copy_async<16>(staged + row * tile.pitch + 16 * slot,
-                     x + place.x + run + 16 * shape.segment_slots.remainder(slot));
+                     x + location.x + run + 16 * params.fragment_vectors.remainder(slot));
     }
   } else {
-    load_tile<Word>(x, place.x, rows, staged, thread, tile, shape.rows);
+    load_tile<Word>(x, location.x, rows, staged, thread, tile, params.rows);
   }
   // Few such blocks fit on an SM, so while they add, DRAM gets on with their successors' rows.
-  if (shape.ahead && shape.ahead < gridDim.x - blockIdx.x) {
-    const char* next = x + locate<i64>(blockIdx.x + shape.ahead, shape.rows.tiles).x;
+  if (params.ahead && params.ahead < gridDim.x - blockIdx.x) {
+    const char* next = x + locate<i64>(blockIdx.x + params.ahead, params.rows.tiles).x;
     for (int byte = 128 * thread; byte < tile.x_row_words * (int)sizeof(Word);
          byte += 128 * tile.width)
       prefetch(next + byte);
@@ -139,22 +139,22 @@ __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y,
   const int pitch = tile.pitch / (int)sizeof(Word);
   run(0, (const Word*)staged, pitch, result, tile.row_words);
   if constexpr (LEVELS > 0) {
-    run(1, (const Word*)staged, pitch, partials, shape.partial_words);
+    run(1, (const Word*)staged, pitch, partials, params.partial_words);
 #pragma unroll 1
     for (int level = 2; level <= LEVELS; ++level)
-      run(level, partials, shape.partial_words, partials, shape.partial_words);
-    run(LEVELS + 1, partials, shape.partial_words, result, tile.row_words);
+      run(level, partials, params.partial_words, partials, params.partial_words);
+    run(LEVELS + 1, partials, params.partial_words, result, tile.row_words);
   }
   __syncthreads();
 
   // A pack spans two rows only where they follow each other in y.
   const int words = rows * tile.row_words;
   const auto out = [&](int word) {
-    const int row = shape.row_words.quotient(word);
-    return (Word*)(y + place.y + row * shape.rows.y_row_stride) + (word - row * tile.row_words);
+    const int row = params.row_words.quotient(word);
+    return (Word*)(y + location.y + row * params.rows.y_row_stride) + (word - row * tile.row_words);
   };
 #pragma unroll 2
-  for (int word = thread * PACK; word + PACK <= words; word += tile.width * PACK)
-    ((const Pack<Word, PACK>*)(result + word))->store(out(word));
-  if (thread < words % PACK) *out(words - 1 - thread) = result[words - 1 - thread];
+  for (int word = thread * VECTOR; word + VECTOR <= words; word += tile.width * VECTOR)
+    ((const Vector<Word, VECTOR>*)(result + word))->store(out(word));
+  if (thread < words % VECTOR) *out(words - 1 - thread) = result[words - 1 - thread];
 }

@@ -15,8 +15,8 @@
 
 // The axes' third array is the indices, if each row has its own.
 template <class Arguments, class Int, int RANK>
-struct SlicesShape : Arguments {
-  Int slots;
+struct SlicesParams : Arguments {
+  Int vectors;
   Int stride;            // the permuted axis's, in the array that is looked up; `axes` lacks it
   Axis<Int> axes[RANK];  // axes[0] counts the slots of a slice
   Int slice_bytes;
@@ -27,7 +27,7 @@ struct SlicesShape : Arguments {
 template <int ELEMENT, class Slot>
 __device__ __forceinline__ Slot mirrored(Slot slot) {
   constexpr int COUNT = 16 / ELEMENT;
-  Pack<typename WordOf<ELEMENT>::Type, COUNT> given, turned;
+  Vector<typename WordOf<ELEMENT>::Type, COUNT> given, turned;
   given.access[0] = slot.access[0];
 #pragma unroll
   for (int k = 0; k < COUNT; ++k) turned.word[k] = given.word[COUNT - 1 - k];
@@ -41,10 +41,10 @@ __device__ __forceinline__ Slot mirrored(Slot slot) {
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
           bool SLABS = false>
 __global__ void slices(const char* x, char* y, const void* indices,
-                       const SlicesShape<typename Lookup::Arguments, Int, RANK> shape) {
-  constexpr int WORD = sizeof(Word), PACK = 16 / WORD;
+                       const SlicesParams<typename Lookup::Arguments, Int, RANK> params) {
+  constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
   if constexpr (CHECKING_BLOCKS<Lookup>) {
-    if (blockIdx.x == 0) return assert_permutation<Lookup>(indices, shape);
+    if (blockIdx.x == 0) return assert_permutation<Lookup>(indices, params);
   }
   const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
   const Int first = block * ITEMS * threads + threadIdx.x;
@@ -54,41 +54,41 @@ __global__ void slices(const char* x, char* y, const void* indices,
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
-    auto place = locate(min(first + item * threads, shape.slots - 1), shape.axes);
-    Int index[1] = {}, slot = place.coordinate[0];
+    auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
+    Int index[1] = {}, slot = location.coordinate[0];
     if constexpr (AXIS >= 0) {
-      look_up<Lookup>(indices, place.coordinate[AXIS], shape.axes[AXIS].extent.value, index,
-                      place.z, shape);
+      look_up<Lookup>(indices, location.coordinate[AXIS], params.axes[AXIS].extent.value, index,
+                      location.z, params);
     }
     are_right &= index[0] != OUT_OF_RANGE;
-    if constexpr (SLABS) slot += place.coordinate[AXIS + 1] * shape.axes[0].extent.value;
-    (Lookup::SCATTERS ? place.y : place.x) += index[0] * shape.stride;
-    const int skew = PACK > 1 ? ((u64)y + place.y) % 16 : 0;
-    from[item] = place.x + (MIRRORED ? skew + MIRRORED - 16 : -skew);
-    to[item] = place.y - skew;
-    within[item] = 16 * slot - skew;
+    if constexpr (SLABS) slot += location.coordinate[AXIS + 1] * params.axes[0].extent.value;
+    (Lookup::SCATTERS ? location.y : location.x) += index[0] * params.stride;
+    const int misalignment = VECTOR > 1 ? ((u64)y + location.y) % 16 : 0;
+    from[item] = location.x + (MIRRORED ? misalignment + MIRRORED - 16 : -misalignment);
+    to[item] = location.y - misalignment;
+    within[item] = 16 * slot - misalignment;
     is_filled[item] =
-        (Lookup::FILLS && index[0] < 0) || (SLABS && within[item] >= shape.slice_bytes);
+        (Lookup::FILLS && index[0] < 0) || (SLABS && within[item] >= params.slice_bytes);
   }
-  Pack<Word, PACK> slots[ITEMS];
+  Vector<Word, VECTOR> vectors[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)
-    slots[item] =
-        is_filled[item] ? Pack<Word, PACK>{} : load_slot<Word>(x, from[item], shape.x_span);
+    vectors[item] = is_filled[item] ? Vector<Word, VECTOR>{}
+                                    : load_16_bytes<Word>(x, from[item], params.x_span);
 
-  const Span<Int> slice{0, shape.slice_bytes};
+  const Span<Int> slice{0, params.slice_bytes};
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    if (first + item * threads >= shape.slots) break;
-    if constexpr (MIRRORED > 0) slots[item] = mirrored<MIRRORED>(slots[item]);
-    if ((PACK == 1 && !SLABS) || slice.holds(within[item], 16)) {
-      if constexpr (SLABS) __stcs((uint4*)(y + to[item]), slots[item].access[0]);
-      else slots[item].store(y + to[item]);
-    } else if constexpr (PACK > 1) {
+    if (first + item * threads >= params.vectors) break;
+    if constexpr (MIRRORED > 0) vectors[item] = mirrored<MIRRORED>(vectors[item]);
+    if ((VECTOR == 1 && !SLABS) || slice.holds(within[item], 16)) {
+      if constexpr (SLABS) __stcs((uint4*)(y + to[item]), vectors[item].access[0]);
+      else vectors[item].store(y + to[item]);
+    } else if constexpr (VECTOR > 1) {
 #pragma unroll
-      for (int k = 0; k < PACK; ++k) {
+      for (int k = 0; k < VECTOR; ++k) {
         if (slice.holds(within[item] + k * WORD, WORD))
-          ((Word*)(y + to[item]))[k] = slots[item].word[k];
+          ((Word*)(y + to[item]))[k] = vectors[item].word[k];
       }
     }
   }

@@ -1,4 +1,5 @@
-// Sorts given indices for the sums of a backward pass, which then read them as sorted_segments.cuh says.
+// Sorts given indices for the sums of a backward pass, which then read them as sorted_segments.cuh
+// says.
 //
 // An item is an index, its key, above the number of its place. A group's items start in the order
 // of their places, and a stable radix sort of the keys keeps that order among equal ones, which is
@@ -13,16 +14,16 @@
 
 constexpr int BITS = 8, DIGITS = 1 << BITS;
 
-enum Step { WHOLE, COUNT, DEAL };
+enum Step { WHOLE, HISTOGRAM, SCATTER };
 
 // The axes are those of the places and then of the groups, and their x is the indices.
 template <class Arguments, class Int, int RANK>
-struct SortShape : Arguments {
+struct SortParams : Arguments {
   Int items;
-  Divisor<Int> places;  // in a group
-  Divisor<Int> blocks;  // for a group, unless it is sorted whole
-  Int share;            // of the items, for a block
-  Int place_bits, key_bits;
+  FastDivmod<Int> positions;  // in a group
+  FastDivmod<Int> blocks;     // for a group, unless it is sorted whole
+  Int share;                  // of the items, for a block
+  Int position_bits, key_bits;
   Int first_bit, end_bit;  // of what this launch sorts by
   Axis<Int> axes[RANK];
 };
@@ -53,7 +54,7 @@ struct Sorter {
     u32 ranks[ITEMS];
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const u32 digit = (items[k] >> bit) % DIGITS, alike = lanes_alike<BITS>(digit);
+      const u32 digit = (items[k] >> bit) % DIGITS, alike = match_any<BITS>(digit);
       __syncwarp();
       ranks[k] = own[digit] + __popc(alike & ((1u << lane) - 1));
       __syncwarp();
@@ -71,7 +72,7 @@ struct Sorter {
         run.length += count;
       }
     }
-    run.start = sum_before(run.length, totals);
+    run.start = exclusive_scan(run.length, totals);
     if (threadIdx.x < DIGITS) starts[threadIdx.x] = run.start;
     __syncthreads();
 #pragma unroll
@@ -88,13 +89,14 @@ struct Sorter {
 template <class Item, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
 __global__ void __launch_bounds__(1024, 1)
     sort(const char* x, char* y, const void*,
-         const SortShape<typename Lookup::Arguments, Int, RANK> shape, u32* counts) {
+         const SortParams<typename Lookup::Arguments, Int, RANK> params, u32* counts) {
   const Sorter<Item, ITEMS> sorter;
-  const int thread = threadIdx.x, threads = blockDim.x, bit = shape.first_bit;
-  const Int group = STEP == WHOLE ? 0 : shape.blocks.quotient(blockIdx.x);
-  const Int block = blockIdx.x - group * shape.blocks.value;
-  const Int origin = group * shape.places.value, begin = block * shape.share;
-  const int count = min(shape.share, (STEP == WHOLE ? shape.items : shape.places.value) - begin);
+  const int thread = threadIdx.x, threads = blockDim.x, bit = params.first_bit;
+  const Int group = STEP == WHOLE ? 0 : params.blocks.quotient(blockIdx.x);
+  const Int block = blockIdx.x - group * params.blocks.value;
+  const Int origin = group * params.positions.value, begin = block * params.share;
+  const int count =
+      min(params.share, (STEP == WHOLE ? params.items : params.positions.value) - begin);
 
   // Spare items have every bit set, and so stay last.
   Item items[ITEMS];
@@ -103,13 +105,14 @@ __global__ void __launch_bounds__(1024, 1)
     for (int k = 0; k < ITEMS; ++k) {
       const int at = done + first_item<ITEMS>() + k * WARP;
       const Int number = begin + min(at, count - 1);
-      if constexpr (Lookup::IS_GIVEN) {
+      if constexpr (Lookup::IS_ON_DEVICE) {
         const i64 index =
-            Lookup::template at<Int>(x + locate(origin + number, shape.axes).x, 0, shape);
+            Lookup::template at<Int>(x + locate(origin + number, params.axes).x, 0, params);
         // Above the key stands the group's number in the tile.
-        const Int in_tile = STEP == WHOLE ? shape.places.quotient(at) : 0;
-        const Item key = (Item)in_tile << shape.key_bits | (index < 0 ? shape.size : index);
-        items[k] = key << shape.place_bits | (STEP == WHOLE ? shape.places.remainder(at) : number);
+        const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
+        const Item key = (Item)in_tile << params.key_bits | (index < 0 ? params.size : index);
+        items[k] =
+            key << params.position_bits | (STEP == WHOLE ? params.positions.remainder(at) : number);
       } else {
         items[k] = __ldg((const Item*)x + origin + number);
       }
@@ -120,18 +123,18 @@ __global__ void __launch_bounds__(1024, 1)
   if constexpr (STEP == WHOLE) {
     load(0);
 #pragma unroll 1
-    for (int by = bit; by < shape.end_bit; by += BITS) {
+    for (int by = bit; by < params.end_bit; by += BITS) {
       sorter.sort(items, by);
       __syncthreads();
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) items[k] = sorter.tile[first_item<ITEMS>() + k * WARP];
     }
-    const Item kept = ~Item{} >> (8 * sizeof(Item) - shape.key_bits - shape.place_bits);
+    const Item kept = ~Item{} >> (8 * sizeof(Item) - params.key_bits - params.position_bits);
 #pragma unroll
     for (int k = 0, at = first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
       if (at < count) ((Item*)y)[begin + at] = items[k] & kept;
     }
-  } else if constexpr (STEP == COUNT) {
+  } else if constexpr (STEP == HISTOGRAM) {
     if (thread < DIGITS) sorter.counts[thread] = 0;
     __syncthreads();
 #pragma unroll 1
@@ -151,13 +154,13 @@ __global__ void __launch_bounds__(1024, 1)
     u32 next = 0, in_group = 0;
     if (thread < DIGITS) {
 #pragma unroll 16
-      for (Int other = 0; other < shape.blocks.value; ++other) {
+      for (Int other = 0; other < params.blocks.value; ++other) {
         const u32 theirs = __ldg(counts + (i64)(blockIdx.x - block + other) * DIGITS + thread);
         in_group += theirs;
         if (other < block) next += theirs;
       }
     }
-    next += sum_before(in_group, sorter.totals);
+    next += exclusive_scan(in_group, sorter.totals);
 #pragma unroll 1
     for (int done = 0; done < count; done += ITEMS * threads) {
       const auto run = sorter.sort(items, bit);

@@ -4,39 +4,42 @@
 // follow from where it starts. On level l there is one for every 32^l / 2 items. A list that needs
 // that level is longer than 32^l, so it covers enough of them for its pieces.
 #pragma once
-#include "lookups.cuh"
 #include "accumulator.cuh"
+#include "lookups.cuh"
 
-constexpr u32 LONGEST_LIST = 32;
+constexpr u32 MAX_SEGMENT = 32;
 
-struct SortedShape {
-  i64 places, size, place_bits;  // a group's items, its lists, and the bits below a key
-  i64 starts_at;                 // in bytes: where each list of each group starts, and one more
+struct SortedParams {
+  i64 positions, size, position_bits;  // a group's items, its lists, and the bits below a key
+  i64 starts_at;  // in bytes: where each list of each group starts, and one more
 };
 
 // Without HAS_STARTS a thread has an item rather than a list, and takes the list that starts
 // there. The lists that are empty then have no thread.
 template <class Item, bool HAS_STARTS>
-struct Sorted : Defaults {
-  using Arguments = SortedShape;
+struct SortedSegments : Defaults {
+  using Arguments = SortedParams;
 
   const Item* items;
   const u32* starts;
-  u32 places;
-  int place_bits;
+  u32 positions;
+  int position_bits;
   Item size;
 
-  __device__ __forceinline__ Sorted(const void* table, i64 group, const SortedShape& shape)
-      : items((const Item*)table + group * shape.places),
-        starts((const u32*)((const char*)table + shape.starts_at) + group * (shape.size + 1)),
-        places(shape.places),
-        place_bits(shape.place_bits),
-        size(shape.size) {}
+  __device__ __forceinline__ SortedSegments(const void* table, i64 group,
+                                            const SortedParams& params)
+      : items((const Item*)table + group * params.positions),
+        starts((const u32*)((const char*)table + params.starts_at) + group * (params.size + 1)),
+        positions(params.positions),
+        position_bits(params.position_bits),
+        size(params.size) {}
 
-  __device__ __forceinline__ Item key_at(u32 at) const { return __ldg(items + at) >> place_bits; }
+  __device__ __forceinline__ Item key_at(u32 at) const {
+    return __ldg(items + at) >> position_bits;
+  }
 
   __device__ __forceinline__ bool has(u32 at, Item key) const {
-    return at < places && key_at(at) == key;
+    return at < positions && key_at(at) == key;
   }
 
   // The first item from `low` on whose key is at least this one, or else `high`
@@ -54,43 +57,43 @@ struct Sorted : Defaults {
     if constexpr (HAS_STARTS) return __ldg(starts + key + 1);
     u32 step = 1;
     for (; has(at + step, key); step *= 2) at += step;
-    return search(key + 1, at + 1, min(at + step, places));
+    return search(key + 1, at + 1, min(at + step, positions));
   }
 
   // From a list on one level to that of its pieces' sums on the next
-  __device__ __forceinline__ List deeper(const List& terms, u32 first_item, int level) const {
+  __device__ __forceinline__ Segment deeper(const Segment& terms, u32 first_item, int level) const {
     u32 first = first_item >> (5 * level - 1);
-    for (int below = 1; below < level; ++below) first += places >> (5 * below - 1);
-    return {first, first + (terms.end - terms.first + LONGEST_LIST - 1) / LONGEST_LIST, true};
+    for (int below = 1; below < level; ++below) first += positions >> (5 * below - 1);
+    return {first, first + (terms.end - terms.first + MAX_SEGMENT - 1) / MAX_SEGMENT, true};
   }
 
   // The list that gives a place of the result, if this thread has one.
   template <class Int>
-  __device__ __forceinline__ bool whole(Int number, List& list, i64& key) const {
+  __device__ __forceinline__ bool whole(Int number, Segment& segment, i64& key) const {
     if constexpr (HAS_STARTS) {
-      list = {__ldg(starts + number), __ldg(starts + number + 1), false};
+      segment = {__ldg(starts + number), __ldg(starts + number + 1), false};
     } else {
       key = key_at(number);
       if (key == size || has(number - 1, key)) return false;
-      list = {(u32)number, end_of(key, number), false};
+      segment = {(u32)number, end_of(key, number), false};
     }
-    const u32 first_item = list.first;
-    for (int level = 1; list.end - list.first > LONGEST_LIST; ++level)
-      list = deeper(list, first_item, level);
+    const u32 first_item = segment.first;
+    for (int level = 1; segment.end - segment.first > MAX_SEGMENT; ++level)
+      segment = deeper(segment, first_item, level);
     return true;
   }
 
   // The list that gives a partial sum of a level, if any list needs that one.
-  __device__ __forceinline__ bool piece(int level, u32 number, List& list) const {
+  __device__ __forceinline__ bool piece(int level, u32 number, Segment& segment) const {
     const u32 covered = 1u << (5 * level - 1), last = number * covered + covered - 1;
     const Item key = key_at(last);
     if (key == size || !(has(last - covered, key) | has(last + covered, key))) return false;
     const u32 first_item = HAS_STARTS ? __ldg(starts + key) : search(key, 0, last);
-    list = {first_item, end_of(key, last), false};
-    if (list.end - list.first <= 2 * covered) return false;
-    for (int below = 1; below < level; ++below) list = deeper(list, first_item, below);
-    list.first += (number - first_item / covered) * LONGEST_LIST;
-    list.end = min(list.end, list.first + LONGEST_LIST);
-    return list.first < list.end;
+    segment = {first_item, end_of(key, last), false};
+    if (segment.end - segment.first <= 2 * covered) return false;
+    for (int below = 1; below < level; ++below) segment = deeper(segment, first_item, below);
+    segment.first += (number - first_item / covered) * MAX_SEGMENT;
+    segment.end = min(segment.end, segment.first + MAX_SEGMENT);
+    return segment.first < segment.end;
   }
 };

@@ -9,16 +9,16 @@ struct Tile {
   i32 rows, row_words;  // a row of y
   i32 pitch;            // of a row in shared memory; equal to its stride in x modulo 16
   i32 band_rows;
-  i32 x_is_dense;            // a tile is one run of x; otherwise each row is one
-  i32 x_is_ragged;           // runs do not all start and end on a multiple of 16 bytes
-  Divisor<i32> run_slots;    // aligned 16-byte slots that may cover a run
-  Divisor<i32> length;       // of the indices
-  Divisor<i32> slice_words;  // that one index selects
+  i32 x_is_dense;               // a tile is one run of x; otherwise each row is one
+  i32 x_is_unaligned;           // runs do not all start and end on a multiple of 16 bytes
+  FastDivmod<i32> run_vectors;  // aligned 16-byte slots that may cover a run
+  FastDivmod<i32> length;       // of the indices
+  FastDivmod<i32> slice_words;  // that one index selects
   i32 x_row_words;
 };
 
 template <int RANK>
-struct RowsShape {
+struct RowsParams {
   Axis<i64> tiles[RANK];  // a tile's rows are neighbours along tiles[0]
   i64 rows;               // along tiles[0]; the last tile may be short
   i64 x_row_stride, y_row_stride;
@@ -30,26 +30,26 @@ struct RowsShape {
 template <class Word, int RANK>
 __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged,
                                           int thread, const Tile& tile,
-                                          const RowsShape<RANK>& shape) {
+                                          const RowsParams<RANK>& params) {
   const int threads = tile.width * tile.height, row_bytes = tile.x_row_words * sizeof(Word);
   const auto start_slot = [&](i64 run, int slot, int run_bytes, char* to) {
-    const int within = 16 * slot - (tile.x_is_ragged ? (int)(((u64)x + run) % 16) : 0);
+    const int within = 16 * slot - (tile.x_is_unaligned ? (int)(((u64)x + run) % 16) : 0);
     if (within >= run_bytes) return;
-    if (!tile.x_is_ragged || shape.x_span.holds(run + within, 16)) {
+    if (!tile.x_is_unaligned || params.x_span.holds(run + within, 16)) {
       return copy_async<16>(to + within, x + run + within);
     }
-    shape.x_span.template copy_part<Word>(to + within, x, run + within);
+    params.x_span.template copy_part<Word>(to + within, x, run + within);
   };
   if (tile.x_is_dense) {
 #pragma unroll 1
-    for (int slot = thread; slot < tile.run_slots.value; slot += threads) {
+    for (int slot = thread; slot < tile.run_vectors.value; slot += threads) {
       start_slot(origin, slot, rows * row_bytes, staged);
     }
   } else {
 #pragma unroll 1
-    for (int i = thread; i < rows * tile.run_slots.value; i += threads) {
-      const int row = tile.run_slots.quotient(i), slot = i - row * tile.run_slots.value;
-      start_slot(origin + row * shape.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+    for (int i = thread; i < rows * tile.run_vectors.value; i += threads) {
+      const int row = tile.run_vectors.quotient(i), slot = i - row * tile.run_vectors.value;
+      start_slot(origin + row * params.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
     }
   }
 }
@@ -59,27 +59,27 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
 template <class Word, int RANK>
 __device__ __forceinline__ void load_picked(const char* x, i64 origin, int rows, const i64* picks,
                                             int apart, char* staged, int thread, const Tile& tile,
-                                            const RowsShape<RANK>& shape) {
+                                            const RowsParams<RANK>& params) {
   constexpr int ITEMS = 4;  // whose loads are in flight at once
-  const int threads = tile.width * tile.height, slots = rows * tile.run_slots.value;
+  const int threads = tile.width * tile.height, slots = rows * tile.run_vectors.value;
 #pragma unroll 1
   for (int first = thread; first < slots; first += ITEMS * threads) {
     i64 picked[ITEMS];
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads)
-      picked[k] = i < slots ? __ldg(picks + tile.run_slots.quotient(i) * apart) : -1;
+      picked[k] = i < slots ? __ldg(picks + tile.run_vectors.quotient(i) * apart) : -1;
     uint4 held[ITEMS] = {};
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
-      const i64 from = origin + tile.run_slots.quotient(i) * shape.x_row_stride +
+      const i64 from = origin + tile.run_vectors.quotient(i) * params.x_row_stride +
                        picked[k] * (tile.slice_words.value * (int)sizeof(Word)) +
-                       16 * tile.run_slots.remainder(i);
-      if (!tile.x_is_ragged) copy_async<16>(staged + 16 * i, x + from, picked[k] >= 0);
-      else if (picked[k] >= 0) held[k] = load_slot<Word>(x, from, shape.x_span).access[0];
+                       16 * tile.run_vectors.remainder(i);
+      if (!tile.x_is_unaligned) copy_async<16>(staged + 16 * i, x + from, picked[k] >= 0);
+      else if (picked[k] >= 0) held[k] = load_16_bytes<Word>(x, from, params.x_span).access[0];
     }
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
-      if (i < slots && (tile.x_is_ragged || picked[k] < 0)) *(uint4*)(staged + 16 * i) = held[k];
+      if (i < slots && (tile.x_is_unaligned || picked[k] < 0)) *(uint4*)(staged + 16 * i) = held[k];
     }
   }
 }

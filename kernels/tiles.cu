@@ -23,34 +23,34 @@ struct Group {
 // How threads walk a tile on one side: along its own group in packs, then along the other group,
 // then along M; or along M before the other, if that is the nearer in memory. A pack may span rows
 // if they follow each other in memory.
-template <int PACK_, bool M_FIRST_>
+template <int VECTOR_, bool M_FIRST_>
 struct Walk {
-  static constexpr int PACK = PACK_;
+  static constexpr int VECTOR = VECTOR_;
   static constexpr bool M_FIRST = M_FIRST_;
 };
 
 template <class Int, int RANK>
-struct GroupShape {
+struct GroupParams {
   Int extent;
   Axis<Int> axes[RANK];
 };
 
 template <class Int, class A, class B, class M>
-struct TilesShape {
+struct TilesParams {
   // Blocks go along A for a few tiles, then along B, then on along A, then along M. Those in flight
   // so cover a patch that has long runs in both arrays.
-  Divisor<Int> patch_tiles, b_tiles, a_patches;
+  FastDivmod<Int> patch_tiles, b_tiles, a_patches;
   Int step;  // the permuted axis's stride on the side that the table applies to
-  GroupShape<Int, A::RANK> a;
-  GroupShape<Int, B::RANK> b;
-  GroupShape<Int, M::RANK> m;
+  GroupParams<Int, A::RANK> a;
+  GroupParams<Int, B::RANK> b;
+  GroupParams<Int, M::RANK> m;
   Span<Int> x_span;
 };
 
 // The part of a group that this block's tile covers.
 template <class G, class Lookup, class Int, bool SCATTERS = false>
 struct Edge {
-  const GroupShape<Int, G::RANK>& group;
+  const GroupParams<Int, G::RANK>& group;
   Int first, step;
   const void* indices;
   Offsets<Int>* table;
@@ -62,14 +62,14 @@ struct Edge {
   __device__ __forceinline__ Offsets<Int> locate_at(u32 i) const {
     // Past the group's end, the result only has to be harmless.
     const bool is_linear = G::RANK == 1 && G::PERMUTED < 0;
-    auto place =
+    auto location =
         locate(is_linear ? first + (Int)i : min(first + (Int)i, group.extent - 1), group.axes);
     if constexpr (G::PERMUTED >= 0) {
       const Int length = group.axes[G::PERMUTED].extent.value;
-      (SCATTERS ? place.y : place.x) +=
-          step * Lookup::at(indices, place.coordinate[G::PERMUTED], length);
+      (SCATTERS ? location.y : location.x) +=
+          step * Lookup::at(indices, location.coordinate[G::PERMUTED], length);
     }
-    return place;
+    return location;
   }
 
   __device__ __forceinline__ void tabulate(u32 thread, u32 threads) const {
@@ -107,45 +107,47 @@ __device__ __forceinline__ void load_if(bool exists, Access& value, const char* 
 
 // PAD:       bytes after each set of staged rows that one pack of y reads across. It makes the sets
 //            an odd number of accesses apart, so that neighbouring threads use different banks.
-// RAGGED:    rows of x start anywhere, so a row is staged as the aligned 16-byte slots that cover
+// UNALIGNED:    rows of x start anywhere, so a row is staged as the aligned 16-byte slots that
+// cover
 //            it, and lies in them at the same skew as in x.
 // IN_STRIPS: a warp writes 128 bytes of each of several rows of y, whose words lie side by side in
 //            the tile. This must not split sectors, whose halves would then be written far apart.
 // PREFETCH:  see copy_async.
 // Z_STAGED:  an addend is laid out like x and staged beside it; otherwise it is read in y's order.
-template <class Word, class Lookup, class Finish, class Int, class A, class B, class M, int RUN,
-          class In, class Out, int PAD, bool RAGGED, bool IN_STRIPS, bool PREFETCH, bool Z_STAGED,
-          int THREADS>
+template <class Word, class Lookup, class Epilogue, class Int, class A, class B, class M, int RUN,
+          class In, class Out, int PAD, bool UNALIGNED, bool IN_STRIPS, bool PREFETCH,
+          bool Z_STAGED, int THREADS>
 __global__ void __launch_bounds__(THREADS)
     tiles(const char* x, char* y, const void* indices,
-          const __grid_constant__ TilesShape<Int, A, B, M> shape, const char* z) {
+          const __grid_constant__ TilesParams<Int, A, B, M> params, const char* z) {
   constexpr int WORD = sizeof(Word);
   constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, X_ROWS = B::TILE * M::TILE;
-  constexpr u32 PITCH = RAGGED ? (X_ROW + 2 * In::PACK - 2) / In::PACK * In::PACK : X_ROW;  // words
-  constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::PACK == 0;  // a pack of y, in the tile
-  constexpr u32 SET = IS_COLUMN ? Out::PACK : 1;
+  constexpr u32 PITCH =
+      UNALIGNED ? (X_ROW + 2 * In::VECTOR - 2) / In::VECTOR * In::VECTOR : X_ROW;  // words
+  constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::VECTOR == 0;  // a pack of y, in the tile
+  constexpr u32 SET = IS_COLUMN ? Out::VECTOR : 1;
   constexpr u32 TILE_BYTES = (X_ROWS * PITCH * WORD + X_ROWS / SET * PAD + 15) / 16 * 16;
-  constexpr u32 LOADS = X_ROWS * PITCH / In::PACK, STORES = X_ROWS * X_ROW / Out::PACK;
+  constexpr u32 LOADS = X_ROWS * PITCH / In::VECTOR, STORES = X_ROWS * X_ROW / Out::VECTOR;
   constexpr int LOAD_ITEMS = (LOADS + THREADS - 1) / THREADS;
   constexpr int STORE_ITEMS = (STORES + THREADS - 1) / THREADS;
-  constexpr bool ADDS_DIRECT = Finish::ADDS && !Z_STAGED;
-  using InPack = Pack<Word, In::PACK>;
-  using OutPack = Pack<Word, Out::PACK>;
+  constexpr bool ADDS_DIRECT = Epilogue::ADDS && !Z_STAGED;
+  using InVector = Vector<Word, In::VECTOR>;
+  using OutVector = Vector<Word, Out::VECTOR>;
 
   const u32 thread = threadIdx.x;
   __builtin_assume(thread < THREADS);
-  const Int block = blockIdx.x, line = shape.patch_tiles.quotient(block);
-  const Int patch = shape.b_tiles.quotient(line);
-  const Int a_tile = shape.a_patches.remainder(patch) * shape.patch_tiles.value +
-                     shape.patch_tiles.remainder(block);
-  if (a_tile * A::TILE >= shape.a.extent) return;
+  const Int block = blockIdx.x, line = params.patch_tiles.quotient(block);
+  const Int patch = params.b_tiles.quotient(line);
+  const Int a_tile = params.a_patches.remainder(patch) * params.patch_tiles.value +
+                     params.patch_tiles.remainder(block);
+  if (a_tile * A::TILE >= params.a.extent) return;
 
   char* staged = shared_memory();
   auto* tables = (Offsets<Int>*)(staged + TILE_BYTES * (1 + Z_STAGED));
-  const Edge<A, Lookup, Int, true> a{shape.a, a_tile * A::TILE, shape.step, indices, tables};
-  const Edge<B, Lookup, Int> b{shape.b, shape.b_tiles.remainder(line) * B::TILE, shape.step,
+  const Edge<A, Lookup, Int, true> a{params.a, a_tile * A::TILE, params.step, indices, tables};
+  const Edge<B, Lookup, Int> b{params.b, params.b_tiles.remainder(line) * B::TILE, params.step,
                                indices, a.table + A::ENTRIES};
-  const Edge<M, Lookup, Int> m{shape.m, shape.a_patches.quotient(patch) * M::TILE, shape.step,
+  const Edge<M, Lookup, Int> m{params.m, params.a_patches.quotient(patch) * M::TILE, params.step,
                                indices, b.table + B::ENTRIES};
   if constexpr (A::ENTRIES + B::ENTRIES + M::ENTRIES > 0) {
     b.tabulate(thread, THREADS);
@@ -161,15 +163,15 @@ __global__ void __launch_bounds__(THREADS)
   const auto x_row = [&](u32 in_b, u32 in_m) {
     return b[in_b].x + m[in_m].x + a.first * RUN * WORD;
   };
-  const auto skew = [&](u32 in_b, u32 in_m) -> u32 {
-    return RAGGED ? ((u64)x + x_row(in_b, in_m)) % 16 : 0;
+  const auto misalignment = [&](u32 in_b, u32 in_m) -> u32 {
+    return UNALIGNED ? ((u64)x + x_row(in_b, in_m)) % 16 : 0;
   };
   const auto store_order = [](u32 i) {
-    constexpr u32 STRIP = 128 / OutPack::BYTES, ROWS = A::TILE * M::TILE;
-    if constexpr (IN_STRIPS && IS_COLUMN && STRIP < 32 && Y_ROW % (STRIP * Out::PACK) == 0) {
-      return i / STRIP % ROWS * Y_ROW + (i / STRIP / ROWS * STRIP + i % STRIP) * Out::PACK;
+    constexpr u32 STRIP = 128 / OutVector::BYTES, ROWS = A::TILE * M::TILE;
+    if constexpr (IN_STRIPS && IS_COLUMN && STRIP < 32 && Y_ROW % (STRIP * Out::VECTOR) == 0) {
+      return i / STRIP % ROWS * Y_ROW + (i / STRIP / ROWS * STRIP + i % STRIP) * Out::VECTOR;
     } else {
-      return i * Out::PACK;
+      return i * Out::VECTOR;
     }
   };
   const auto each_store = [&](auto visit) {
@@ -185,57 +187,59 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int item = 0; item < LOAD_ITEMS; ++item) {
       const u32 i = item * THREADS + thread;
-      const Cell cell = cell_of<In, PITCH, B::TILE, M::TILE>(i * In::PACK);
+      const Cell cell = cell_of<In, PITCH, B::TILE, M::TILE>(i * In::VECTOR);
       if (i < LOADS) visit(item, cell, a.has(cell.word / RUN) & b.has(cell.other) & m.has(cell.m));
     }
   };
   const auto stage = [&](const char* array, Int Offsets<Int>::* offset, Int stride, char* tile) {
-    InPack held[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
+    InVector held[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
     each_load([&](int item, Cell cell, bool exists) {
       const Int row = b[cell.other].*offset + m[cell.m].*offset;
       const char* from = array + (row + a.template along<RUN, WORD>(cell.word, stride));
       char* to = tile + slot(cell.word, cell.other, cell.m);
-      if constexpr (InPack::BYTES < 4) load_if(exists, held[item].access[0], from);
-      else copy_async<InPack::BYTES, PREFETCH>(to, from, exists);
+      if constexpr (InVector::BYTES < 4) load_if(exists, held[item].access[0], from);
+      else copy_async<InVector::BYTES, PREFETCH>(to, from, exists);
     });
-    if constexpr (InPack::BYTES < 4) {
+    if constexpr (InVector::BYTES < 4) {
       each_load([&](int item, Cell cell, bool) {
         held[item].store(tile + slot(cell.word, cell.other, cell.m));
       });
     }
   };
-  const auto stage_ragged = [&] {
-    const int row_bytes = min((Int)A::TILE, shape.a.extent - a.first) * RUN * WORD;
+  const auto stage_unaligned = [&] {
+    const int row_bytes = min((Int)A::TILE, params.a.extent - a.first) * RUN * WORD;
     each_load([&](int, Cell cell, bool) {
-      const int within = cell.word * WORD - skew(cell.other, cell.m);
+      const int within = cell.word * WORD - misalignment(cell.other, cell.m);
       const Int from = x_row(cell.other, cell.m) + within;
       const bool exists = (within < row_bytes) & b.has(cell.other) & m.has(cell.m);
-      const bool is_whole = shape.x_span.holds(from, 16);
+      const bool is_whole = params.x_span.holds(from, 16);
       char* to = staged + slot(cell.word, cell.other, cell.m);
       copy_async<16, PREFETCH>(to, x + from, exists & is_whole);
-      if (exists & !is_whole) shape.x_span.template copy_part<Word>(to, x, from);
+      if (exists & !is_whole) params.x_span.template copy_part<Word>(to, x, from);
     });
   };
   const auto unstage = [&](const char* tile, u32 word, Cell cell) {
-    OutPack pack;
+    OutVector vector;
 #pragma unroll
-    for (int k = 0; k < Out::PACK; ++k) {
+    for (int k = 0; k < Out::VECTOR; ++k) {
       const Cell at = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word + k);
       const u32 byte = IS_COLUMN ? slot(cell.other, cell.word, cell.m) + k * PITCH * WORD
                                  : slot(at.other * RUN + at.word % RUN, at.word / RUN, at.m);
-      const u32 skewed = IS_COLUMN ? skew(cell.word + k, cell.m) : skew(at.word / RUN, at.m);
-      pack.word[k] = *(const Word*)(tile + byte + skewed);
+      const u32 skewed =
+          IS_COLUMN ? misalignment(cell.word + k, cell.m) : misalignment(at.word / RUN, at.m);
+      vector.word[k] = *(const Word*)(tile + byte + skewed);
     }
-    return pack;
+    return vector;
   };
 
-  OutPack addends[STORE_ITEMS] = {};
-  if constexpr (RAGGED) stage_ragged();
-  else stage(x, &Offsets<Int>::x, shape.a.axes[0].x_stride, staged);
-  if constexpr (Z_STAGED) stage(z, &Offsets<Int>::z, shape.a.axes[0].z_stride, staged + TILE_BYTES);
+  OutVector addends[STORE_ITEMS] = {};
+  if constexpr (UNALIGNED) stage_unaligned();
+  else stage(x, &Offsets<Int>::x, params.a.axes[0].x_stride, staged);
+  if constexpr (Z_STAGED)
+    stage(z, &Offsets<Int>::z, params.a.axes[0].z_stride, staged + TILE_BYTES);
   if constexpr (ADDS_DIRECT) {
     each_store([&](int item, u32, Cell cell, bool exists) {
-      const Int along = b.template along<RUN, WORD>(cell.word, shape.b.axes[0].z_stride);
+      const Int along = b.template along<RUN, WORD>(cell.word, params.b.axes[0].z_stride);
       load_if(exists, addends[item].access[0], z + (a[cell.other].z + m[cell.m].z + along));
     });
   }
@@ -243,10 +247,11 @@ __global__ void __launch_bounds__(THREADS)
   __syncthreads();
 
   each_store([&](int item, u32 word, Cell cell, bool exists) {
-    OutPack pack = unstage(staged, word, cell);
-    if constexpr (Z_STAGED) pack = Finish::sum(pack, unstage(staged + TILE_BYTES, word, cell));
-    if constexpr (ADDS_DIRECT) pack = Finish::sum(pack, addends[item]);
-    const Int along = b.template along<RUN, WORD>(cell.word, shape.b.axes[0].y_stride);
-    store_if(exists, y + (a[cell.other].y + m[cell.m].y + along), pack.access[0]);
+    OutVector vector = unstage(staged, word, cell);
+    if constexpr (Z_STAGED)
+      vector = Epilogue::sum(vector, unstage(staged + TILE_BYTES, word, cell));
+    if constexpr (ADDS_DIRECT) vector = Epilogue::sum(vector, addends[item]);
+    const Int along = b.template along<RUN, WORD>(cell.word, params.b.axes[0].y_stride);
+    store_if(exists, y + (a[cell.other].y + m[cell.m].y + along), vector.access[0]);
   });
 }

@@ -14,7 +14,7 @@
 
 // cuperm/_planning/kernels/two_pass.py describes the tables.
 template <int RANK>
-struct PassesShape {
+struct TwoPassParams {
   LongRows<RANK> rows;
   i64 sends_at, marks_at, firsts_at, shifts_at;  // bytes into the tables, which start with takes
   i32 length;
@@ -22,7 +22,7 @@ struct PassesShape {
   i32 lead;   // deals before the first settle
   // Tasks go through a band of rows, then along the row, then on to the next band. A band's rows
   // so share one read of the tables from DRAM.
-  Divisor<i32> band, chunks;
+  FastDivmod<i32> band, chunks;
   i32 unused;
 };
 
@@ -37,22 +37,23 @@ constexpr int MOST_IN_FLIGHT = 2;
 
 // Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
 // STREAMS tells L2 to evict them first. That takes a way through registers.
-template <class Word, int THREADS, int STEPS, bool RAGGED, bool STREAMS>
+template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS>
 __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset, int bytes,
                                                   Span<i64> span, char* stage) {
   const char* from = array + offset;
-  const int skew = RAGGED ? (u64)from % 16 : 0, first = 16 * (int)threadIdx.x - skew;
-  char* staged = stage + skew;
-  const auto is_whole = [&](int at) { return !RAGGED || span.holds(offset + at, 16); };
-  uint4 slots[STEPS + RAGGED];
+  const int misalignment = UNALIGNED ? (u64)from % 16 : 0,
+            first = 16 * (int)threadIdx.x - misalignment;
+  char* staged = stage + misalignment;
+  const auto is_whole = [&](int at) { return !UNALIGNED || span.holds(offset + at, 16); };
+  uint4 slots[STEPS + UNALIGNED];
 #pragma unroll
-  for (int step = 0, at = first; step < STEPS + RAGGED; ++step, at += 16 * THREADS) {
+  for (int step = 0, at = first; step < STEPS + UNALIGNED; ++step, at += 16 * THREADS) {
     if (!is_whole(at)) copy_words<Word>(staged, from, max(at, 0), min(at + 16, bytes));
     else if (!STREAMS) copy_async<16>(staged + at, from + at, at < bytes);
     else if (at < bytes) slots[step] = __ldcs((const uint4*)(from + at));
   }
 #pragma unroll
-  for (int step = 0, at = first; step < STEPS + RAGGED; ++step, at += 16 * THREADS) {
+  for (int step = 0, at = first; step < STEPS + UNALIGNED; ++step, at += 16 * THREADS) {
     if (STREAMS && at < bytes && is_whole(at)) *(uint4*)(staged + at) = slots[step];
   }
   return staged;
@@ -60,16 +61,16 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
 
 // CHUNK:  in words.
 // ROWS:   that a block takes together, for one read of the tables. They are a stack.
-// RAGGED: rows of x or y do not all start and end on a multiple of 16 bytes.
+// UNALIGNED: rows of x or y do not all start and end on a multiple of 16 bytes.
 // STREAMS_TABLES: L2 evicts them first, to keep the intermediate.
 // `counters` are zero at the launch: the tickets, then the chunks dealt in each stack.
-template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, int ROWS, bool RAGGED,
+template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, int ROWS, bool UNALIGNED,
           bool STREAMS_TABLES>
 __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     two_pass(const char* x, char* y, const void* planned,
-           const __grid_constant__ PassesShape<RANK> shape, u32* counters) {
+             const __grid_constant__ TwoPassParams<RANK> params, u32* counters) {
   constexpr int WORD = sizeof(Word), STEPS = CHUNK * WORD / 16 / THREADS;
-  constexpr int HANDS = CHUNK / HAND / THREADS, STAGE_BYTES = CHUNK * WORD + 16;
+  constexpr int LOADS = CHUNK / ITEMS_PER_LOAD / THREADS, STAGE_BYTES = CHUNK * WORD + 16;
   const char* tables = (const char*)Lookup::table(planned);
   const int thread = threadIdx.x;
 
@@ -78,33 +79,33 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
   __syncthreads();
   const int mine = *ticket;
   // After the lead, the passes take turns until every chunk is dealt.
-  const int turn = mine - shape.lead, turns = 2 * (shape.tasks - shape.lead);
+  const int turn = mine - params.lead, turns = 2 * (params.tasks - params.lead);
   const bool settles = turn >= turns || (turn >= 0 && turn % 2 == 0);
-  const int task = turn >= turns ? mine - shape.tasks
+  const int task = turn >= turns ? mine - params.tasks
                    : turn < 0    ? mine
-                                 : turn / 2 + (settles ? 0 : shape.lead);
-  const int line = shape.band.quotient(task), start = shape.chunks.remainder(line) * CHUNK;
-  const i64 stack = shape.chunks.quotient(line) * shape.band.value + shape.band.remainder(task);
-  if (stack * ROWS >= shape.rows.count) return;
+                                 : turn / 2 + (settles ? 0 : params.lead);
+  const int line = params.band.quotient(task), start = params.chunks.remainder(line) * CHUNK;
+  const i64 stack = params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
+  if (stack * ROWS >= params.rows.count) return;
   // A short stack repeats its last row.
-  const auto place = [&](int row) {
-    return locate(min(stack * ROWS + row, shape.rows.count - 1), shape.rows.axes);
+  const auto location = [&](int row) {
+    return locate(min(stack * ROWS + row, params.rows.count - 1), params.rows.axes);
   };
-  const auto out = [&](int row) { return (Word*)(y + place(row).y); };
-  const int words = min(CHUNK, shape.length - start);
+  const auto out = [&](int row) { return (Word*)(y + location(row).y); };
+  const int words = min(CHUNK, params.length - start);
   u32* dealt = counters + 1 + stack;
   const char* staged[ROWS];
 
   if (settles) {
-    Takes<Word, THREADS, STEPS, RAGGED, STREAMS_TABLES> takes;
+    Takes<Word, THREADS, STEPS, UNALIGNED, STREAMS_TABLES> takes;
     const auto head = [&](int row) { return takes.head(out(row) + start, words); };
     takes.fetch((const u16*)tables + start, head(0), words);
-    if (thread == 0) wait_for_count(dealt, shape.chunks.value);
+    if (thread == 0) wait_for_count(dealt, params.chunks.value);
     __syncthreads();
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      staged[row] = load_chunk<Word, THREADS, STEPS, RAGGED, false>(
-          y, place(row).y + (i64)start * WORD, words * WORD, shape.rows.y_span,
+      staged[row] = load_chunk<Word, THREADS, STEPS, UNALIGNED, false>(
+          y, location(row).y + (i64)start * WORD, words * WORD, params.rows.y_span,
           shared_memory() + row * STAGE_BYTES);
     }
     wait_for_copies();
@@ -118,50 +119,51 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     return;
   }
 
-  // A warp deals HAND rounds of 32 neighbouring words of the sorted chunk at a time. A thread finds
-  // its word's run by counting the marks before it, and the run says how far its words move.
+  // A warp deals ITEMS_PER_LOAD rounds of 32 neighbouring words of the sorted chunk at a time. A
+  // thread finds its word's run by counting the marks before it, and the run says how far its words
+  // move.
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    staged[row] = load_chunk<Word, THREADS, STEPS, RAGGED, true>(
-        x, place(row).x + (i64)start * WORD, words * WORD, shape.rows.x_span,
+    staged[row] = load_chunk<Word, THREADS, STEPS, UNALIGNED, true>(
+        x, location(row).x + (i64)start * WORD, words * WORD, params.rows.x_span,
         shared_memory() + row * STAGE_BYTES);
   }
-  const int lane = thread % WARP, first = thread / WARP * WARP * HAND + lane;
-  constexpr int BATCH = HANDS < MOST_IN_FLIGHT ? HANDS : MOST_IN_FLIGHT;
+  const int lane = thread % WARP, first = thread / WARP * WARP * ITEMS_PER_LOAD + lane;
+  constexpr int BATCH = LOADS < MOST_IN_FLIGHT ? LOADS : MOST_IN_FLIGHT;
 #pragma unroll 1
-  for (int done = 0; done < HANDS; done += BATCH) {
-    Pack<u16, HAND> sends[BATCH];
-    i32 shifts[BATCH][HAND];
+  for (int done = 0; done < LOADS; done += BATCH) {
+    Vector<u16, ITEMS_PER_LOAD> sends[BATCH];
+    i32 shifts[BATCH][ITEMS_PER_LOAD];
 #pragma unroll
     for (int hand = 0; hand < BATCH; ++hand) {
-      const int at = start / HAND + (done + hand) * THREADS + thread;
-      const auto marks = Pack<u32, HAND>::load<STREAMS_TABLES>(
-          (const u32*)(tables + shape.marks_at) + at / WARP * HAND);
-      u32 run = __ldg((const u32*)(tables + shape.firsts_at) + at / WARP);
+      const int at = start / ITEMS_PER_LOAD + (done + hand) * THREADS + thread;
+      const auto marks = Vector<u32, ITEMS_PER_LOAD>::load<STREAMS_TABLES>(
+          (const u32*)(tables + params.marks_at) + at / WARP * ITEMS_PER_LOAD);
+      u32 run = __ldg((const u32*)(tables + params.firsts_at) + at / WARP);
 #pragma unroll
-      for (int k = 0; k < HAND; ++k) {
-        shifts[hand][k] = __ldg((const i32*)(tables + shape.shifts_at) +
+      for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
+        shifts[hand][k] = __ldg((const i32*)(tables + params.shifts_at) +
                                 (run + __popc(marks.word[k] << (WARP - 1 - lane))));
         run += __popc(marks.word[k]);
       }
     }
 #pragma unroll
     for (int hand = 0; hand < BATCH; ++hand) {
-      const int at = start / HAND + (done + hand) * THREADS + thread;
+      const int at = start / ITEMS_PER_LOAD + (done + hand) * THREADS + thread;
       sends[hand] = sends[hand].template load<STREAMS_TABLES>(
-          (const u16*)(tables + shape.sends_at) + (i64)at * HAND);
+          (const u16*)(tables + params.sends_at) + (i64)at * ITEMS_PER_LOAD);
     }
     if (done == 0) __syncthreads();
 #pragma unroll
     for (int hand = 0; hand < BATCH; ++hand) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const auto pack = gather_pack<Word>(staged[row], sends[hand]);
+        const auto vector = gather_vector<Word>(staged[row], sends[hand]);
 #pragma unroll
-        for (int k = 0; k < HAND; ++k) {
-          const int word = (done + hand) * THREADS * HAND + k * WARP;
+        for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
+          const int word = (done + hand) * THREADS * ITEMS_PER_LOAD + k * WARP;
           store_if(first + word < words, (char*)(out(row) + first + shifts[hand][k] + word),
-                   pack.word[k]);
+                   vector.word[k]);
         }
       }
     }

@@ -14,19 +14,20 @@ enum Marks { NONE, IN_BLOCK, IN_MEMORY };
 
 // In the axes, x is the indices, and y the first mark of their row.
 template <class Int, int RANK>
-struct ValidateShape : Bounds {
+struct ValidateParams : IndexBounds {
   Int count;
   Int share;  // of a block; whole rows if it keeps their marks
   Axis<Int> axes[RANK];
 };
 
-// `verdict` is in the host's memory. It and `marks` are zero at the launch.
+// `error_flag` is in the host's memory. It and `marks` are zero at the launch.
 // PADS: there is an index that stands for zero.
 template <class Word, class Lookup, class Int, int RANK, Marks MARKS, bool PADS>
-__global__ void __launch_bounds__(1024) validate(const char* given, char* verdict, const void*,
-                                                 const ValidateShape<Int, RANK> shape, u32* marks) {
-  const Int threads = blockDim.x, begin = (Int)blockIdx.x * shape.share;
-  const Int count = min(shape.share, shape.count - begin);
+__global__ void __launch_bounds__(1024)
+    validate(const char* given, char* error_flag, const void*,
+             const ValidateParams<Int, RANK> params, u32* marks) {
+  const Int threads = blockDim.x, begin = (Int)blockIdx.x * params.share;
+  const Int count = min(params.share, params.count - begin);
   const Bitmap seen{MARKS == IN_BLOCK ? (u32*)shared_memory() : marks};
   if constexpr (MARKS == IN_BLOCK) {
     seen.clear(count);
@@ -39,20 +40,20 @@ __global__ void __launch_bounds__(1024) validate(const char* given, char* verdic
     Int rows[ITEMS];
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-      const auto place = locate(begin + min(first + item * threads, count - 1), shape.axes);
-      entries[item] = __ldg((const typename Lookup::Entry*)(given + place.x));
-      rows[item] = place.y - (MARKS == IN_BLOCK ? begin : 0);
+      const auto location = locate(begin + min(first + item * threads, count - 1), params.axes);
+      entries[item] = __ldg((const typename Lookup::Entry*)(given + location.x));
+      rows[item] = location.y - (MARKS == IN_BLOCK ? begin : 0);
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       if constexpr (MARKS == NONE) {
-        are_right &= Lookup::unchecked(entries[item], shape) < (u64)shape.size ||
-                     (PADS && Lookup::is_pad(entries[item], shape));
+        are_right &= Lookup::unchecked(entries[item], params) < (u64)params.size ||
+                     (PADS && Lookup::is_pad(entries[item], params));
       } else if (first + item * threads < count) {
-        are_right &= seen.add<Lookup>(entries[item], rows[item], shape);
+        are_right &= seen.add<Lookup>(entries[item], rows[item], params);
       }
     }
   }
   assert_indices<Lookup>(are_right);
-  if (!Lookup::ASSERTS && !are_right) *(Word*)verdict = 1;
+  if (!Lookup::ASSERTS && !are_right) *(Word*)error_flag = 1;
 }

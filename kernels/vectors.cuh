@@ -47,7 +47,7 @@ __device__ __forceinline__ Word load_if(bool wanted, const Word* from) {
 
 // COUNT words that move to and from memory in the widest accesses their size allows.
 template <class Word, int COUNT>
-struct Pack {
+struct Vector {
   static constexpr int BYTES = COUNT * sizeof(Word);
   using Access = typename WordOf<BYTES>::Type;
   static constexpr int ACCESSES = BYTES / sizeof(Access);
@@ -62,14 +62,14 @@ struct Pack {
   // For bytes that no thread of this launch writes before this one has read them. STREAMS tells
   // the caches to evict them first.
   template <bool STREAMS = false>
-  static __device__ __forceinline__ Pack load(const void* from) {
-    Pack pack;
+  static __device__ __forceinline__ Vector load(const void* from) {
+    Vector vector;
 #pragma unroll
     for (int i = 0; i < ACCESSES; ++i) {
-      if constexpr (STREAMS) pack.access[i] = __ldcs((const Access*)from + i);
-      else pack.access[i] = __ldg((const Access*)from + i);
+      if constexpr (STREAMS) vector.access[i] = __ldcs((const Access*)from + i);
+      else vector.access[i] = __ldg((const Access*)from + i);
     }
-    return pack;
+    return vector;
   }
 
   __device__ __forceinline__ void store(void* to) const {
@@ -81,24 +81,24 @@ struct Pack {
 // A pack at any address, as the aligned accesses that cover it and the one after them. Shifting it
 // into place is a step of its own, so that other work can fill the wait for the loads.
 template <class Word, int COUNT>
-struct UnalignedPack {
-  using Aligned = Pack<Word, COUNT>;
+struct UnalignedVector {
+  using Aligned = Vector<Word, COUNT>;
   static constexpr int ACCESS = sizeof(typename Aligned::Access), SPARE = ACCESS / 4;
   static constexpr int REGISTERS = Aligned::BYTES / 4 + SPARE;
 
-  Pack<u32, SPARE> parts[REGISTERS / SPARE];
-  u32 skew;
+  Vector<u32, SPARE> parts[REGISTERS / SPARE];
+  u32 misalignment;
 
   template <bool STREAMS = false>
-  static __device__ __forceinline__ UnalignedPack load(const void* from) {
-    UnalignedPack pack;
-    pack.skew = (u64)from % ACCESS;
+  static __device__ __forceinline__ UnalignedVector load(const void* from) {
+    UnalignedVector vector;
+    vector.misalignment = (u64)from % ACCESS;
 #pragma unroll
     for (int i = 0; i < REGISTERS / SPARE; ++i) {
-      pack.parts[i] =
-          Pack<u32, SPARE>::template load<STREAMS>((const char*)from - pack.skew + i * ACCESS);
+      vector.parts[i] = Vector<u32, SPARE>::template load<STREAMS>(
+          (const char*)from - vector.misalignment + i * ACCESS);
     }
-    return pack;
+    return vector;
   }
 
   __device__ __forceinline__ Aligned shifted() const {
@@ -110,14 +110,14 @@ struct UnalignedPack {
     for (int step = SPARE / 2; step > 0; --step) {
 #pragma unroll
       for (int i = 0; i < REGISTERS; ++i) {
-        if (i + step < REGISTERS) r[i] = pick(skew & 4 * step, r[i + step], r[i]);
+        if (i + step < REGISTERS) r[i] = pick(misalignment & 4 * step, r[i + step], r[i]);
       }
     }
-    Aligned pack;
+    Aligned vector;
 #pragma unroll
     for (int i = 0; i < Aligned::BYTES / 4; ++i) {
-      pack.reg[i] = sizeof(Word) < 4 ? __funnelshift_r(r[i], r[i + 1], 8 * skew) : r[i];
+      vector.reg[i] = sizeof(Word) < 4 ? __funnelshift_r(r[i], r[i + 1], 8 * misalignment) : r[i];
     }
-    return pack;
+    return vector;
   }
 };

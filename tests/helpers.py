@@ -56,7 +56,7 @@ def shuffled(n, specialize=True, seed=0):
 
 
 def families(case, gpu):
-    return [launch.plan.family for launch in case.program(gpu).launches]
+    return [launch.config.family for launch in case.program(gpu).launches]
 
 
 def random_cases(count, seed, max_bytes):

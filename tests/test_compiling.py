@@ -81,7 +81,7 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         program = case.program(gpu, op)
         for each in filter(None, (program, program.check)):
             for kernel, launch in zip(source.kernels(each, op.applied), each.launches, strict=True):
-                launches[kernel.family, launch.plan.block, kernel.expression[-24:]] = kernel
+                launches[kernel.family, launch.config.block, kernel.expression[-24:]] = kernel
     for (family, block, _), kernel in launches.items():
         code = source.family_source(family) + kernel.declaration
         assert driver.compile_errors(code, [kernel.expression], architecture) is None
@@ -104,7 +104,7 @@ def test_headers_are_pasted_in_once():
     for file in source.KERNELS.glob("*.cu"):
         text = source.family_source(file.stem)
         assert "#include" not in text
-        assert text.count("struct Pack {") == (file.stem != "probe")
+        assert text.count("struct Vector {") == (file.stem != "probe")
 
 
 def test_python_and_cuda_pad_tables_alike():

@@ -15,10 +15,10 @@ from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.options import DTYPES
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import op as operations
 from cuperm._planning.builders import APART
-from cuperm._planning.symbolic import Batch, followed
+from cuperm._planning.symbolic import ShapeEnv, symbolic
 from cuperm._runtime import executor
 from cuperm._runtime.patterns import Family
 from cuperm.nn import Permute
@@ -54,7 +54,13 @@ class Dry(SimulatedNumpy):
         has_out = bool(case.out or (isinstance(case, GivenCase) and case.adjoint))
         for each in (x, *z, *[y] * has_out):
             own = np.dtype(case.entry) if each in z and not case.add else dtype
-            key += each.layout.shape, each.layout.strides, own, self._device, each.offset % SLOT
+            key += (
+                each.layout.shape,
+                each.layout.strides,
+                own,
+                self._device,
+                each.offset % VECTOR_BYTES,
+            )
             if each is x and (case.module or case.one_off):
                 key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
         return (*key, (0, None) if case.out == "x" else APART) if has_out else key
@@ -62,7 +68,13 @@ class Dry(SimulatedNumpy):
 
 def described(program, op, library, device, is_fresh):
     launches = (
-        (kernel, *each.plan.grid, *each.plan.block, each.plan.shared_bytes, each.plan.shape)
+        (
+            kernel,
+            *each.config.grid,
+            *each.config.block,
+            each.config.shared_bytes,
+            each.config.params,
+        )
         for kernel, each in zip(
             executor.source.kernels(program, op.applied), program[0], strict=True
         )
@@ -105,8 +117,10 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
         family.pattern_for(library.key(resized(case, {n: n + 16 for n in chosen})))
         if not (pattern := family.pattern_for(key)):
             continue
-        batch = Batch(*pattern.sizes_of(key))
-        pattern.formulas.append(batch.formula(executor._bound(library, op, pattern.varying(batch))))
+        env = ShapeEnv(*pattern.sizes_of(key))
+        pattern.guarded_calls.append(
+            env.guarded(executor._bound(library, op, pattern.symbolic_key(env)))
+        )
         for steps in ([0], [1], [2], [16], [0, 16, 32], [2**12], [2**20], range(-50, 50)):
             sizes = {n: max(2, n + draw.choice(steps)) for n in chosen}
             other = library.key(resized(case, sizes))
@@ -155,12 +169,12 @@ def test_a_branch_narrows_a_formula_to_the_sizes_that_take_it():
     def planner(n):
         if 3 * n + 1 < 20 or n == 40:
             return (-n,)
-        return (abs(50 - n) // 7, n.bit_length()) if n % 3 else followed(max)(n * n, 900)
+        return (abs(50 - n) // 7, n.bit_length()) if n % 3 else symbolic(max)(n * n, 900)
 
     for first in range(2, 70):
-        batch = Batch(first)
-        formula = batch.formula(planner(batch.times(1)))
-        answers = {n: formula(n) for n in range(2, 200) if formula(n) is not None}
+        env = ShapeEnv(first)
+        guarded = env.guarded(planner(env.times(1)))
+        answers = {n: guarded(n) for n in range(2, 200) if guarded(n) is not None}
         assert answers == {n: planner(n) for n in {*answers, first}}
         assert len(answers) > 1 or first == 40
 
@@ -200,7 +214,7 @@ def test_a_formula_does_not_excuse_a_bad_call():
 @pytest.mark.usefixtures("simulated")
 def test_a_full_cache_drops_only_its_oldest_call(monkeypatch, plans):
     monkeypatch.setattr(_cache, "MAX_CACHED", 3)
-    monkeypatch.setattr(executor, "MAX_FORMULAS", 0)
+    monkeypatch.setattr(executor, "MAX_GUARDED_CALLS", 0)
     p = shuffled(5, seed=11)
     for rows, planned in [(1, 1), (2, 2), (3, 3), (4, 4), (2, 4), (3, 4), (4, 4), (1, 5)]:
         p(numbered(rows, 5))

@@ -312,8 +312,10 @@ def test_it_is_a_function_like_its_own():
 
 def test_its_cache_is_bounded_and_its_tables_go_with_it(simulated, monkeypatch):
     monkeypatch.setattr(_fuse, "MAX_LEARNED", 2)
-    orders, make = weakref.WeakSet(), routes.Order
-    monkeypatch.setattr(routes, "Order", lambda *how: orders.add(order := make(*how)) or order)
+    orders, make = weakref.WeakSet(), routes.StaticIndices
+    monkeypatch.setattr(
+        routes, "StaticIndices", lambda *how: orders.add(order := make(*how)) or order
+    )
     gc.disable()
     try:
         fused = fuse(lambda x: x.roll(1))

@@ -10,7 +10,7 @@ from cuperm import IndexMap, Permutation, permute, take, take_along_axis
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.check.given_cases import ENTRIES
 from cuperm._ops.op import Dtypes
-from cuperm._planning.builders import schedule
+from cuperm._planning.builders import build_program
 from cuperm.nn import Permute
 from tests.gpus import H100
 from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path, scaled
@@ -256,7 +256,7 @@ def test_only_a_check_waits_and_none_can_be_captured(simulated):
 
 
 def test_a_verdict_that_is_not_this_calls_is_no_error(simulated, monkeypatch):
-    monkeypatch.setattr(type(simulated.verdict()), "is_set", lambda _: True)
+    monkeypatch.setattr(type(simulated.error_flag()), "is_set", lambda _: True)
     x, perm = numbered(4, 6), orders(4, 6)
     assert_same_bits(permute(x, perm, out=torch.empty_like(x)), x.gather(1, perm))
 
@@ -276,7 +276,7 @@ def test_expanded_indices_cost_what_their_storage_does(adjoint):
     )
     given = wide.lookup.given
     given = given._replace(layout=given.layout.broadcast((64, 49, 768)))
-    assert schedule(
+    assert build_program(
         wide._replace(lookup=wide.lookup._replace(given=given)), H100
     ) == stored.program(H100)
 

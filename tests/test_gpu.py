@@ -163,8 +163,8 @@ def test_libraries_do_not_mix(cupy):
         (3, True, "Literal<2, 1, 0>"),
         (1024, True, "Literal<1023, 1022,"),
         (1025, True, "Named<order_"),
-        (65537, True, "Identity"),
-        (65537, False, "Identity"),
+        (65537, True, "NoLookup"),
+        (65537, False, "NoLookup"),
         (3, False, "RunTime<u16>"),
     ],
 )

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from cuperm._commands.check.case import Case
 from cuperm._layout import Layout, overlap, overlaps_itself
-from cuperm._planning.builders import schedule
+from cuperm._planning.builders import build_program
 from cuperm._planning.params import divisor
 from cuperm._planning.problem import simplify
-from cuperm._runtime.source import Indices
-from cuperm._task import Finish, Lookup, Piece
+from cuperm._runtime.source import TableSource
+from cuperm._task import Epilogue, Lookup, Task
 from tests.gpus import H100, T4
 from tests.helpers import families
 
@@ -112,16 +112,16 @@ def test_every_plan_is_within_cudas_limits(case, gpu):
 def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
     shape, axes = transposition
     x = Layout(shape, shape, itemsize, 0).fresh().transposed(axes)
-    finish = Finish(x, "Float32") if operands == 2 else None
-    assert_within_limits(schedule(Piece(x, x.fresh(), finish=finish), T4), T4)
+    epilogue = Epilogue(x, "Float32") if operands == 2 else None
+    assert_within_limits(build_program(Task(x, x.fresh(), epilogue=epilogue), T4), T4)
 
 
 def assert_within_limits(program, gpu):
-    for plan, *_ in program.launches:
-        assert 1 <= plan.grid[0] < 2**31
-        assert 1 <= plan.grid[1] < 2**16
-        assert 32 <= plan.block[0] * plan.block[1] <= 1024
-        assert plan.shared_bytes <= gpu.shared_bytes
+    for config, *_ in program.launches:
+        assert 1 <= config.grid[0] < 2**31
+        assert 1 <= config.grid[1] < 2**16
+        assert 32 <= config.block[0] * config.block[1] <= 1024
+        assert config.shared_bytes <= gpu.shared_bytes
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_temporary_only_where_memory_is_truly_shared():
     assert Case((9, 4096), 2, out="shifted").program(H100).scratch
     assert len(Case((9, 2**21), 2, out="x").program(H100).launches) == 2
     half = Layout((100, 8), (64, 4), 4, 0)
-    assert not schedule(Piece(half, half, Lookup(1)), H100, (32, None)).scratch
+    assert not build_program(Task(half, half, Lookup(1)), H100, (32, None)).scratch
 
 
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
@@ -206,7 +206,7 @@ def test_a_short_group_is_not_cut_to_make_room():
 @pytest.mark.parametrize("itemsize", [1, 2])
 def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsize):
     case = Case((4096, 2**17), itemsize)
-    takes = Indices.of(case.op().applied, case.program(H100).tables[0]).values().view("u2")
+    takes = TableSource.of(case.op().applied, case.program(H100).tables[0]).values().view("u2")
     gathers = takes[: 2**17].reshape(-1, 32, 16 // itemsize).swapaxes(1, 2).reshape(-1, 32)
     ways = [np.bincount(np.unique(each.astype(int) * itemsize // 4) % 32).max() for each in gathers]
     assert np.mean(ways) < 2.5  # at random, 3.5
@@ -218,7 +218,7 @@ def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsiz
 def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     case = Case((4096, n), itemsize)
     (table,) = case.program(gpu).tables
-    assert Indices.of(case.op().applied, table).values().nbytes <= 8 * n
+    assert TableSource.of(case.op().applied, table).values().nbytes <= 8 * n
     assert replace(case, shape=(301, n), x="offset").program(gpu).tables == (table,)
 
 
@@ -230,7 +230,7 @@ def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
 def test_a_maps_tables_are_small(take, size):
     case, count = Case((64, size), 4, take=f"{take} {2**17}", dtype="float32"), 2**17
     ops = [(each.op(), each) for each in (case, replace(case, adjoint=True))]
-    tables = [Indices.of(op.applied, each.program(H100).tables[0]) for op, each in ops]
+    tables = [TableSource.of(op.applied, each.program(H100).tables[0]) for op, each in ops]
     assert sum(table.values().nbytes for table in tables) <= 12 * count + 4 * size * ops[1][0].sums
 
 

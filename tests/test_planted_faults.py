@@ -8,8 +8,8 @@ from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._ops.op import Formulas, Op
-from cuperm._planning.builders import schedule
+from cuperm._ops.op import Families, Op
+from cuperm._planning.builders import build_program
 from cuperm._runtime import executor as executor
 from cuperm._runtime import source
 from tests import test_hard_inputs
@@ -71,57 +71,57 @@ PADDED = (
     ChainCase((3, 301), 4, steps=(("pad", 1, 3, 3, "edge"),), dtype="float32", adjoint=True),
     TINY,
 )
-SEGMENTS = replace(SECTIONS[0], adjoint=True), TINY
+FRAGMENTS = replace(SECTIONS[0], adjoint=True), TINY
 
 OFF_BY_ONE = [
-    ("segment_sum_runs", PADDED, "first + k < shape.size) to", "first + k <= shape.size) to"),
+    ("segment_sum_runs", PADDED, "first + k < params.size) to", "first + k <= params.size) to"),
     ("rows", PICKED, "picked[k] >= 0) held", "picked[k] > 0) held"),
     ("rows", SECTIONS, "(length + TABLE_PADDING)", "(length + TABLE_PADDING + 8)"),
     (
         "segment_sum_rows",
-        SEGMENTS,
-        "i < rows * tile.run_slots.value; i += tile.width",
-        "i + 1 < rows * tile.run_slots.value; i += tile.width",
+        FRAGMENTS,
+        "i < rows * tile.run_vectors.value; i += tile.width",
+        "i + 1 < rows * tile.run_vectors.value; i += tile.width",
     ),
-    ("columns", COLUMNS, "first + k < shape.row_words) to", "first + k <= shape.row_words) to"),
+    ("columns", COLUMNS, "first + k < params.row_words) to", "first + k <= params.row_words) to"),
     ("columns", SPARSE, "((1u << k) - 1)", "((2u << k) - 1)"),
     ("segment_sum", SUMS, "unit < end;", "unit + 1 < end;"),
-    ("segment_sum_rows", STAGED_SUMS, "word + PACK <= words", "word + PACK < words"),
+    ("segment_sum_rows", STAGED_SUMS, "word + VECTOR <= words", "word + VECTOR < words"),
     ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
     ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
     ("tiles", RAGGED, "(within < row_bytes)", "(within + WORD < row_bytes)"),
     ("tiles", RAGGED, "x_span.holds(from, 16)", "x_span.holds(from, WORD)"),
     ("boxes", BOXES, "if (word < stop)", "if (word + 1 < stop)"),
-    ("boxes", BOXES, "shape.line_reads - box.in_line", "shape.line_reads - box.in_line + 1"),
-    ("boxes", BOXES, "shape.inner.holds(box.from, 0)", "true"),
-    ("boxes", BOXES, "next(shape.own_words, SECTOR)", "next(shape.own_words - 1, SECTOR)"),
+    ("boxes", BOXES, "params.line_reads - box.in_line", "params.line_reads - box.in_line + 1"),
+    ("boxes", BOXES, "params.inner.holds(box.from, 0)", "true"),
+    ("boxes", BOXES, "next(params.own_words, SECTOR)", "next(params.own_words - 1, SECTOR)"),
     ("segment_sum_sorted", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
-    ("slices", SLICES, "{0, shape.slice_bytes}", "{0, shape.slice_bytes + WORD}"),
-    ("slices", MIRRORED, "skew + MIRRORED - 16", "skew - 16"),
-    ("gather", GATHER, "threads, shape.packs - 1)", "threads, shape.packs - 2)"),
-    ("build_plain", TABULATE, "position >= shape.length)", "position >= shape.length - 1)"),
+    ("slices", SLICES, "{0, params.slice_bytes}", "{0, params.slice_bytes + WORD}"),
+    ("slices", MIRRORED, "misalignment + MIRRORED - 16", "misalignment - 16"),
+    ("gather", GATHER, "threads, params.vectors - 1)", "threads, params.vectors - 2)"),
+    ("build_plain", TABULATE, "position >= params.length)", "position >= params.length - 1)"),
     ("per_row", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
     ("per_row", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
     ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
-    ("slices", SLABS, "within[item] >= shape.slice_bytes", "within[item] > shape.slice_bytes"),
+    ("slices", SLABS, "within[item] >= params.slice_bytes", "within[item] > params.slice_bytes"),
     ("build_cluster", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
     ("build_two_pass", BUILT_DEAL, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
     ("sort", SORTED_IN_PASSES, "other < block", "other <= block"),
     ("segment_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
     ("segment_sum", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
-    ("validate", CHECKED, "count - 1), shape.axes)", "count), shape.axes)"),
+    ("validate", CHECKED, "count - 1), params.axes)", "count), params.axes)"),
     ("gather", ASSERTED, "first + k * threads < length)", "first + k * threads <= length)"),
     (
         "per_row",
         ASSERTED_ROWS,
-        ".row * tile.row_words, shape",
-        ".row * (tile.row_words - 1), shape",
+        ".row * tile.row_words, params",
+        ".row * (tile.row_words - 1), params",
     ),
-    ("cluster", CLUSTER, "shape.length - start)", "shape.length - start + 1)"),
+    ("cluster", CLUSTER, "params.length - start)", "params.length - start + 1)"),
     ("two_pass", PASSES, "first + word < words", "first + word <= words"),
-    ("two_pass", PASSES, "dealt, shape.chunks.value)", "dealt, shape.chunks.value - 1)"),
+    ("two_pass", PASSES, "dealt, params.chunks.value)", "dealt, params.chunks.value - 1)"),
 ]
 
 # The barrier is the last line of each text.
@@ -155,10 +155,10 @@ BARRIERS = [
     ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
     ("cluster", CLUSTER, "if (inbox_bytes) received.wait(round);"),
     ("two_pass", PASSES, "take_ticket(counters);\n  __syncthreads();"),
-    ("two_pass", PASSES, "shape.chunks.value);\n    __syncthreads();"),
+    ("two_pass", PASSES, "params.chunks.value);\n    __syncthreads();"),
     ("two_pass", PASSES, "wait_for_copies();\n    __syncthreads();"),
     ("two_pass", PASSES, "if (done == 0) __syncthreads();"),
-    ("two_pass", PASSES, "pack.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
+    ("two_pass", PASSES, "vector.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]
@@ -189,17 +189,17 @@ def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
             alike = (k for k in self if (k[:4], k[5:9]) == (key[:4], key[5:9]))
             return next((self[k] for k in alike), None)
 
-    monkeypatch.setattr(Op, "caches", (Forgetful(), Formulas()))
+    monkeypatch.setattr(Op, "caches", (Forgetful(), Families()))
     with pytest.raises(KernelError, match="misaligned"):
         test_hard_inputs.test_alignment_is_not_cached_with_the_shape("cpu", "table", (9000, 48))
 
 
 def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):
     def forgetful(*how):
-        program = schedule(*how)
+        program = build_program(*how)
         return program._replace(launches=program.launches[:1])
 
     case = Case((9, 64), 4, out="shifted")
     assert fault(programs, case, TINY) is None
-    monkeypatch.setattr(executor, "schedule", forgetful)
+    monkeypatch.setattr(executor, "build_program", forgetful)
     assert fault(programs, case, TINY)

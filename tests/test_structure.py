@@ -96,12 +96,12 @@ def test_explain_says_what_was_found(indices, found):
 @pytest.mark.parametrize(
     ("perm", "n", "families", "shown"),
     [
-        ("bit_reversal", 2**17, ["tiles"], "Identity"),
-        ("bit_reversal", 4096, ["tiles"], "Identity"),
-        ("interleave", 2**17, ["tiles"], "Identity"),
+        ("bit_reversal", 2**17, ["tiles"], "NoLookup"),
+        ("bit_reversal", 4096, ["tiles"], "NoLookup"),
+        ("interleave", 2**17, ["tiles"], "NoLookup"),
         ("interleave", 4096, ["rows"], "Named<"),
-        ("reverse", 70_001, ["slices"], "Identity"),
-        ("roll", 70_001, ["slices", "slices"], "Identity"),
+        ("reverse", 70_001, ["slices"], "NoLookup"),
+        ("roll", 70_001, ["slices", "slices"], "NoLookup"),
         ("blocks", 76_800, ["slices"], "Literal<"),
     ],
 )
@@ -114,5 +114,5 @@ def test_a_pattern_needs_no_table(gpu, perm, n, families, shown):
 @pytest.mark.parametrize("perm", ["bit_reversal", "interleave", "reverse", "roll", "blocks"])
 def test_two_indices_away_is_another_permutation(perm):
     program = Case((512, 2**17), 4, perm=f"nearly {perm}").program(H100)
-    assert [launch.plan.family for launch in program.launches] == ["cluster"]
+    assert [launch.config.family for launch in program.launches] == ["cluster"]
     assert not program.tables[0].by_runs

@@ -11,7 +11,7 @@ import torch
 from cuperm._backends.torch import tensors
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._planning.kernels import build_tables
-from cuperm._planning.kernels.device_indices import Reading
+from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.program import Program, X, Y
 from cuperm._planning.tables.cluster import NOWHERE, RECEIVER, SEND
 from cuperm._planning.tables.two_pass import HAND
@@ -25,8 +25,8 @@ pytestmark = pytest.mark.parametrize(
 
 
 def built(tables, targets, device):
-    plan, nbytes = build_tables.plan(tables)
-    launch = Reading("Permuting", "i64", 8, len(targets)).launch(plan, X, Y)
+    config, nbytes = build_tables.plan(tables)
+    launch = IndexReader("PermuteIndices", "i64", 8, len(targets)).launch(config, X, Y)
     arrays = torch.tensor(targets, device=device), torch.zeros(nbytes, device=device).byte()
     (*_, index, x, _), (*_, y, _) = map(tensors.library.describe, arrays)
     op = GivenCase((1,), 1).op()
@@ -38,7 +38,7 @@ def built(tables, targets, device):
 def planned(device, word, length, small):
     gpu, length = (H100, length) if device == "cuda" else (small, 21_003 // word)
     case = GivenCase((1000, length), word, given=(length,))
-    return case.program(gpu).launches[-1].plan.tables
+    return case.program(gpu).launches[-1].config.tables
 
 
 def sections(table, starts, *dtypes):
@@ -49,12 +49,15 @@ def sections(table, starts, *dtypes):
 def exchanged(tables, table):
     """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
     takes, sends, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
-    pack, addresses = 16 // tables.word, addresses[: tables.blocks * tables.pieces * tables.packs]
-    sends = sends[: len(addresses) * pack] if pack > 1 else addresses % RECEIVER // SEND
+    vector, addresses = (
+        16 // tables.word,
+        addresses[: tables.blocks * tables.pieces * tables.vectors],
+    )
+    sends = sends[: len(addresses) * vector] if vector > 1 else addresses % RECEIVER // SEND
     sent = np.flatnonzero(addresses != NOWHERE)
-    sends = sends.reshape(-1, pack)[sent].astype(np.int64)
-    sender, piece = np.divmod(sent // tables.packs, tables.pieces)
-    inboxes = np.full((tables.blocks, tables.inbox_bytes // 16, pack), -1)
+    sends = sends.reshape(-1, vector)[sent].astype(np.int64)
+    sender, piece = np.divmod(sent // tables.vectors, tables.pieces)
+    inboxes = np.full((tables.blocks, tables.inbox_bytes // 16, vector), -1)
     landed = addresses[sent] // RECEIVER, addresses[sent] % SEND // 16
     inboxes[landed] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
     receivers = np.arange(tables.length) // tables.chunk

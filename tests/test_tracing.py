@@ -86,7 +86,7 @@ def test_a_compiled_call_is_the_first_use(device):
 
 
 def test_compiling_while_modules_are_being_imported():
-    def import_something(phase, info):  # as another thread might, at any moment
+    def import_something(misalignment, info):  # as another thread might, at any moment
         added.append(f"imported_{len(added)}")
         sys.modules[added[-1]] = gc
 

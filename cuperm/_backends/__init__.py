@@ -23,14 +23,14 @@ class Ops:
     def apply(self, key: Any, x: Array, operand: Any, out: Any) -> Array:
         y: Array
         if is_compiling():  # the compiler would guard on the caches, and start over as they fill
-            y = adapter_for(x).apply(self.make(key), x, operand, out)
+            y = backend_for(x).apply(self.make(key), x, operand, out)
         else:
-            apply = appliers.get(type(x)) or appliers.setdefault(type(x), adapter_for(x).apply)
+            apply = appliers.get(type(x)) or appliers.setdefault(type(x), backend_for(x).apply)
             y = apply(self._made.get(key) or self._made.add(key, self.make(key)), x, operand, out)
         return y
 
 
-def adapter_for(x: object) -> Any:
+def backend_for(x: object) -> Any:
     """It has `apply(op, x, operand, out)`, for indices in any form, and `explain(op, x)`.
 
     For `fuse` it has `situation(x)`, `examples(x)` and `itself`, which runs the function.

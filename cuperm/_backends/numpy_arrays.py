@@ -12,7 +12,7 @@ from cuperm._indices.device import stored_part
 from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.device import ByBuffer, ByIndices
+from cuperm._ops.device import DeviceIndexed, DevicePermute
 from cuperm._ops.op import Op
 
 
@@ -67,12 +67,12 @@ class _Primitives:
 
 @untraced
 def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
-    if isinstance(op, ByIndices):
+    if isinstance(op, DeviceIndexed):
         operand = op.through_host(x, operand)
     _check(op, x, operand, out)
-    if isinstance(op, ByBuffer):
+    if isinstance(op, DevicePermute):
         operand = op.in_bounds(_Primitives(), x, operand)
-    y = op.eager(_Primitives(), x, operand)
+    y = op.reference(_Primitives(), x, operand)
     if out is None:
         return y
     out[...] = y

@@ -22,7 +22,7 @@ TORCH_ONLY_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
 @dataclass(frozen=True)
-class Reordering:
+class Request:
     """A permutation or a map of `axis`, or if there is none, a transposition by `axes`."""
 
     shape: tuple[int, ...]
@@ -31,11 +31,11 @@ class Reordering:
     axes: tuple[int, ...] = ()
 
 
-def parse_transposition(shape: tuple[int, ...] | None, axes: tuple[int, ...]) -> Reordering:
+def parse_transposition(shape: tuple[int, ...] | None, axes: tuple[int, ...]) -> Request:
     if shape is None and len(axes) != len(REFERENCE_SHAPE):
         raise ValueError(f"--transpose names {len(axes)} axes; give a --shape with as many")
     shape = shape or REFERENCE_SHAPE
-    return Reordering(shape, axes=rules.checked_axes(len(shape), axes))
+    return Request(shape, axes=rules.checked_axes(len(shape), axes))
 
 
 def index_count(shape: tuple[int, ...] | None, axis: int) -> int:
@@ -46,7 +46,7 @@ def index_count(shape: tuple[int, ...] | None, axis: int) -> int:
 
 def parse_permutation(
     shape: tuple[int, ...] | None, axis: int, perm: str, seed: int, one_based: bool
-) -> Reordering:
+) -> Request:
     named = {
         "random": lambda n: Permutation.random(n, seed),
         "reverse": Permutation.reverse,
@@ -67,17 +67,15 @@ def parse_permutation(
         if shape is None:
             extents[axis] = len(permutation)
     rules.check_axis(extents, axis, len(permutation))
-    return Reordering(tuple(extents), permutation, axis)
+    return Request(tuple(extents), permutation, axis)
 
 
-def parse_map(shape: tuple[int, ...] | None, axis: int, count: int, seed: int) -> Reordering:
+def parse_map(shape: tuple[int, ...] | None, axis: int, count: int, seed: int) -> Request:
     shape = shape or REFERENCE_SHAPE
     axis = rules.axis_within(len(shape), axis)
     if count and not shape[axis]:
         raise ValueError(f"--take is {count}, but axis {axis} has no place to take; use 0")
-    return Reordering(
-        shape, map_of(f"random {count}", shape[axis], np.random.default_rng(seed)), axis
-    )
+    return Request(shape, map_of(f"random {count}", shape[axis], np.random.default_rng(seed)), axis)
 
 
 def largest_shape(shape: tuple[int, ...] | None, axis: int, count: int) -> tuple[int, ...]:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import cuperm
-from cuperm._backends import adapter_for
+from cuperm._backends import backend_for
 from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
 from cuperm._commands.indices import needed_bytes
 from cuperm._commands.machine import Machine
-from cuperm._commands.options import Reordering
+from cuperm._commands.options import Request
 from cuperm._commands.timing import Work, wall_times
 from cuperm._ops.copy import Transpose
 
@@ -20,7 +20,7 @@ LARGE_BYTES = 1_000_000  # below this, a call's time says nothing about bandwidt
 
 
 def run(
-    machine: Machine, backend_name: str, asked: Reordering, dtype: torch.dtype, seed: int
+    machine: Machine, backend_name: str, asked: Request, dtype: torch.dtype, seed: int
 ) -> dict[str, Any]:
     kind = TorchBackend if backend_name == "torch" else NumpyLikeBackend
     backend: Backend = kind(machine.device)
@@ -41,7 +41,7 @@ def run(
             "cuperm": lambda: cuperm.transpose(x, asked.axes),
             "reference": lambda: backend.transpose(plain, asked.axes),
         }
-        explanation = adapter_for(x).explain(Transpose(asked.axes), x)
+        explanation = backend_for(x).explain(Transpose(asked.axes), x)
 
     wait: Work = torch.cuda.synchronize if machine.gpu else lambda: None
     wait()

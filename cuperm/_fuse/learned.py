@@ -14,7 +14,7 @@ from cuperm._fuse.rearranging import adjoint_route, fitted_route, inverse_of
 from cuperm._fuse.routes import forward_route
 from cuperm._fuse.tracing.sandbox import Called
 from cuperm._indices.statistics import FILL
-from cuperm._ops.chains import ByChain, Chain
+from cuperm._ops.chains import Chain, ChainOp
 from cuperm._runtime.tables import captured
 
 Strides = tuple[int, ...] | None  # in items; None if C-contiguous
@@ -37,8 +37,8 @@ class Way(NamedTuple):
 class Learned:
     """It holds no array of the caller's. With a `doubt`, the function itself must run."""
 
-    def __init__(self, arrays: Examples, adapter: Any) -> None:
-        self._arrays, self._adapter, self.refund, self.doubt = arrays, adapter, 0.0, ""
+    def __init__(self, arrays: Examples, backend: Any) -> None:
+        self._arrays, self._backend, self.refund, self.doubt = arrays, backend, 0.0, ""
         self.ways = Cache(MAX_WAYS)  # for each layout and need of a gradient, or None
         self._guards: list[tuple[Any, object]] = []
         self._shape: Any = None
@@ -103,8 +103,8 @@ class Learned:
             on_gpu = self._arrays.has_kernels
             why = "the function itself is faster" if on_gpu else "x is on no NVIDIA GPU"
             lines.append(f"no kernel: {why}, so the function runs")
-        elif isinstance(way.how, ByChain):
-            lines.append(self._adapter.explain(way.how, x))
+        elif isinstance(way.how, ChainOp):
+            lines.append(self._backend.explain(way.how, x))
         else:
             lines.append(f"it runs as a take, by a flat table of {nbytes:,} bytes")
         return "\n".join(lines)
@@ -114,11 +114,11 @@ class Learned:
         if not chain or (differentiates and not chain.backward):
             return Way(partial(_by_flat_table, self._arrays), self._flat)
         route = fitted_route(chain, strides, self._arrays) if strides else None
-        return Way(self._adapter.apply, ByChain(chain, False, route))
+        return Way(self._backend.apply, ChainOp(chain, False, route))
 
     def _sums(self) -> bool:
         if self._chain and self._chain.backward:
-            return ByChain(self._chain, True).sums
+            return ChainOp(self._chain, True).sums
         assert self._flat is not None
         return inverse_of(self._flat.reshape(-1), prod(self._arrays.shape), self._arrays) is None
 
@@ -142,7 +142,7 @@ class Learned:
 
         rivals = (
             self._way(None, differentiates).run,
-            lambda x: self._adapter.itself(function, x, (), {}, True),
+            lambda x: self._backend.itself(function, x, (), {}, True),
         )
         ours, theirs = (min(seconds(each) for _ in range(3)) for each in rivals)
         return ours > MARGIN * theirs

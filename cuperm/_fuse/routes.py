@@ -6,8 +6,8 @@ from math import gcd, inf, prod
 import numpy as np
 
 from cuperm._indices.factors import Factor, Factors, Offsets, as_one_table, summed
-from cuperm._indices.static import Order
-from cuperm._indices.statistics import FILL, mapping_of
+from cuperm._indices.static import StaticIndices
+from cuperm._indices.statistics import FILL, stats_of
 from cuperm._layout import dense_strides
 from cuperm._ops.chains import Route
 from cuperm._ops.static import SEARCHED_LENGTH
@@ -17,7 +17,7 @@ MAX_ENTRIES = 2**22  # of a table that the host handles, so that learning stays 
 # Up to here two tables become one. That is as fast while a plane fits in shared memory, and for
 # longer unless the inner one is scattered along both arrays, since more kernels take one table.
 MERGED_ROWS, MERGED_ENTRIES = 2**14, 2**18
-MERGED_SEGMENTS = 2**15
+MERGED_FRAGMENTS = 2**15
 
 
 def forward_route(factors: Factors, origin: int = 0, is_dense: bool = True) -> Route | None:
@@ -53,13 +53,13 @@ def forward_route(factors: Factors, origin: int = 0, is_dense: bool = True) -> R
     axis, size = tables[0][0], x[tables[0][0]][0]
     if max(x[at][0] for at, _ in tables) >= 2**31:
         return None
-    order = Order(np.concatenate(indices), False, max(x[at][0] for at, _ in tables))
+    order = StaticIndices(np.concatenate(indices), False, max(x[at][0] for at, _ in tables))
     if outer := outer or (Outer(tables[1][0], "picks") if len(tables) > 1 else None):
-        mapping = mapping_of(indices[0][: extents[axis]])
-        mapping = mapping._replace(fills=bool((order.indices == FILL).any()))
-        lookup = Lookup(axis, mapping=mapping, outer=outer)
-    elif order.mapping:
-        lookup = Lookup(axis, mapping=order.mapping)
+        stats = stats_of(indices[0][: extents[axis]])
+        stats = stats._replace(fills=bool((order.indices == FILL).any()))
+        lookup = Lookup(axis, stats=stats, outer=outer)
+    elif order.stats:
+        lookup = Lookup(axis, stats=order.stats)
     else:
         lookup = Lookup(axis, order.structure if size > SEARCHED_LENGTH else None)
     return Route(tuple(x), y, origin, lookup, order, is_dense)
@@ -76,9 +76,7 @@ def _with_few_tables(each: list[Factor]) -> list[Factor] | None:
         sizes = [prod(factor.extent for factor in pair) for pair in pairs]
         first = sizes.index(least := min(sizes))
         inner = each[-1].table
-        is_scattered = (
-            inner is not None and _unit(inner) == 1 and not mapping_of(inner[0]).is_in_runs
-        )
+        is_scattered = inner is not None and _unit(inner) == 1 and not stats_of(inner[0]).is_in_runs
         limit = MERGED_ROWS if is_scattered else MERGED_ENTRIES
         if len(at) == 2 and least > limit and all(each[a].steps == 1 for a in at):
             break
@@ -105,7 +103,7 @@ def summing_route(factors: Factors, size: int) -> Route | None:
         whole = prod(extents[groups[0][0] : groups[-1][-1] + 1]) if groups else 1
         if len(gaps) > 1:
             free -= {at for at in free if gaps[0][1] < digits[at].stride < gaps[-1][1]}
-        elif len(groups) > 2 or (between and whole <= MERGED_SEGMENTS):
+        elif len(groups) > 2 or (between and whole <= MERGED_FRAGMENTS):
             free -= between
         else:
             break
@@ -121,15 +119,15 @@ def summing_route(factors: Factors, size: int) -> Route | None:
         elif is_sectioned:
             terms.append(factor._replace(steps=1).terms())
         at += 3 if is_sectioned else 1
-    order = Order(summed(terms) // unit, False, places)
-    assert order.mapping
+    order = StaticIndices(summed(terms) // unit, False, places)
+    assert order.stats
 
     x = [(extents[at], y_strides[at]) for at in sorted(free)]
     y = [(extents[at], digits[at].stride) for at in sorted(free)]
     x += [(count, y_strides[group[-1]]) for count, group in zip(counts, groups, strict=True)]
     y += [(1, 0)] * (len(groups) - 1) + [(places, unit)]
-    outer = Outer(len(x) - 2, "segments") if len(groups) > 1 else None
-    lookup = Lookup(len(x) - 1, inverse=True, mapping=order.mapping.inverted(places), outer=outer)
+    outer = Outer(len(x) - 2, "fragments") if len(groups) > 1 else None
+    lookup = Lookup(len(x) - 1, inverse=True, stats=order.stats.inverted(places), outer=outer)
     return Route(tuple(x), tuple(y), 0, lookup, order)
 
 

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._cache import Cache
-from cuperm._indices.statistics import FILL, mapping_of
+from cuperm._indices.statistics import FILL, stats_of
 from cuperm._indices.structure import Structure, structure_of
 from cuperm._indices.validation import checked_indices, checked_length, checked_map
 
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
-_by_name: WeakValueDictionary[str, "Order"] = WeakValueDictionary()
+_by_name: WeakValueDictionary[str, "StaticIndices"] = WeakValueDictionary()
 
 
-class Order:
+class StaticIndices:
     """What the layers below `Permutation` and `IndexMap` work with.
 
     Without a `size` the indices are a permutation. With one they may be, and may hold FILL.
@@ -28,9 +28,9 @@ class Order:
         self.indices.flags.writeable = False
         self.length, self.specialize = len(indices), specialize
         self.size = self.length if size is None else size
-        self.mapping = None if size is None else mapping_of(self.indices)  # None for a permutation
-        if self.mapping and self.mapping.used == self.length == size:
-            self.mapping = None
+        self.stats = None if size is None else stats_of(self.indices)  # None for a permutation
+        if self.stats and self.stats.used == self.length == size:
+            self.stats = None
         # Two ways for a traced program to name this order; see `named`.
         digest = hashlib.sha256(self.indices.data).hexdigest()[:32]
         self.key = f"key:{int(specialize)}{digest}:{self.size}"
@@ -49,36 +49,38 @@ class Order:
         return hash(self.indices.tobytes())
 
     @cached_property
-    def inverse(self) -> "Order":
+    def inverse(self) -> "StaticIndices":
         """Of indices with no repeats. It holds no way back, so that tables are freed without
         waiting for the collector."""
         inverted = np.full(self.size + 1, FILL)  # a FILL writes the spare place
         inverted[self.indices] = np.arange(self.length)
-        return Order(inverted[:-1], self.specialize, self.length if self.mapping else None)
+        return StaticIndices(inverted[:-1], self.specialize, self.length if self.stats else None)
 
     @cached_property
-    def of_runs(self) -> "Order":
+    def of_runs(self) -> "StaticIndices":
         run = self.structure.run
-        return Order(self.indices[::run] // run, self.specialize)
+        return StaticIndices(self.indices[::run] // run, self.specialize)
 
     def spell_out(self) -> str:
         """Stored data: see "Exported programs" in docs/torch.md before changing this."""
         if not self.text:
-            dtype = "i4" if self.mapping else "u2" if self.length <= 2**16 else "u4"
+            dtype = "i4" if self.stats else "u2" if self.length <= 2**16 else "u4"
             encoded = base64.b64encode(self.indices.astype(f"<{dtype}").tobytes()).decode()
-            start = f"map1:{self.size}" if self.mapping else "v1"
+            start = f"map1:{self.size}" if self.stats else "v1"
             self.text = f"{start}:{'constant' if self.specialize else 'table'}:{dtype}:{encoded}"
             _by_name[self.text] = self
         return self.text
 
 
-def shared_order(indices: NDArray[np.int64], specialize: bool, size: int | None = None) -> Order:
+def shared_indices(
+    indices: NDArray[np.int64], specialize: bool, size: int | None = None
+) -> StaticIndices:
     """The one live Order with these indices, so that equal permutations share their calls."""
-    order = Order(indices, specialize, size)
+    order = StaticIndices(indices, specialize, size)
     return _by_name.setdefault(order.key, order)
 
 
-def named(name: str) -> Order:
+def named(name: str) -> StaticIndices:
     """The order with this `key`, which must be alive, or this `text`, which stands for itself."""
     if order := _by_name.get(name):
         return order
@@ -90,14 +92,14 @@ def named(name: str) -> Order:
 
 
 @lru_cache(maxsize=256)  # in place of an owner, which a loaded program cannot be
-def _parsed(text: str) -> Order:
+def _parsed(text: str) -> StaticIndices:
     match text.split(":"):
         case ["v1", "constant" | "table" as kind, "u2" | "u4" as dtype, encoded]:
             indices = np.frombuffer(base64.b64decode(encoded, validate=True), f"<{dtype}")
-            return shared_order(checked_indices(indices, "order"), kind == "constant")
+            return shared_indices(checked_indices(indices, "order"), kind == "constant")
         case ["map1", digits, "constant" | "table" as kind, "i4", encoded]:
             indices = np.frombuffer(base64.b64decode(encoded, validate=True), "<i4")
             size = checked_length(int(digits), "size")
             checked = checked_map(indices, size, indices != FILL)
-            return shared_order(checked, kind == "constant", size)
+            return shared_indices(checked, kind == "constant", size)
     raise ValueError(f"order is {text!r:.40}, which this version of cuperm cannot read")

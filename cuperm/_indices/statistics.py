@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 FILL = -1  # the index of a place that gets zero
-LONGEST_LIST = 32  # terms that one thread adds in a row; this is part of a sum's result
+MAX_SEGMENT = 32  # terms that one thread adds in a row; this is part of a sum's result
 NEAR = 64  # places between neighbours that still tend to share a cache line or two
 
 
-class Mapping(NamedTuple):
+class IndexStats(NamedTuple):
     fills: bool
     repeats: bool
     used: int  # places that are read
@@ -19,7 +19,7 @@ class Mapping(NamedTuple):
     levels: tuple[int, ...] = ()  # of the adjoint's partial sums: how many each has
     is_in_runs: bool = False  # few repeat, and most are one past the one before
 
-    def inverted(self, size: int) -> "Mapping":
+    def inverted(self, size: int) -> "IndexStats":
         """Of the adjoint, which is a map too if nothing repeats. It reads all of its input."""
         return self._replace(fills=self.used < size, read=())
 
@@ -29,15 +29,15 @@ class Mapping(NamedTuple):
         return " and ".join([f"a map that reads {self.used:,} {kind} places", *does])
 
 
-def mapping_of(indices: NDArray[np.int64]) -> Mapping:
+def stats_of(indices: NDArray[np.int64]) -> IndexStats:
     taken = indices[indices != FILL]
     rising = np.sort(taken)
     firsts = np.flatnonzero(np.diff(rising, prepend=FILL))
     used, counts = rising[firsts], np.diff(firsts, append=len(rising))
     steps, levels = np.diff(taken), []
-    while len(counts := -(-counts[counts > LONGEST_LIST] // LONGEST_LIST)):
+    while len(counts := -(-counts[counts > MAX_SEGMENT] // MAX_SEGMENT)):
         levels.append(int(counts.sum()))
-    return Mapping(
+    return IndexStats(
         fills=len(taken) < len(indices),
         repeats=len(used) < len(taken),
         used=len(used),

@@ -55,10 +55,10 @@ class Structure:
 
 MAX_STRETCHES = 4  # each takes a launch
 BATCH = 2**16  # indices that are compared at once
-Indices = NDArray[np.int64]
+IndexArray = NDArray[np.int64]
 
 
-def structure_of(indices: Indices) -> Structure:
+def structure_of(indices: IndexArray) -> Structure:
     if len(indices) < 2:
         return Structure()
     if view := _one_view(indices):
@@ -68,7 +68,7 @@ def structure_of(indices: Indices) -> Structure:
     return Structure(run=_run_length(indices))
 
 
-def _one_view(indices: Indices) -> Strided | None:
+def _one_view(indices: IndexArray) -> Strided | None:
     """An axis ends where its stride first fails: one that went on would have merged with it."""
     axes, corners = [], indices
     while len(corners) > 1:
@@ -89,7 +89,7 @@ def _one_view(indices: Indices) -> Strided | None:
     return Strided(int(indices[0]), tuple(axes))
 
 
-def _stretches(indices: Indices) -> tuple[Strided, ...]:
+def _stretches(indices: IndexArray) -> tuple[Strided, ...]:
     """A few stretches of rising or falling neighbours, as in a roll; or nothing."""
     found: list[Strided] = []
     while len(indices) and len(found) < MAX_STRETCHES:
@@ -99,7 +99,7 @@ def _stretches(indices: Indices) -> tuple[Strided, ...]:
     return () if len(indices) else tuple(found)
 
 
-def _run_length(indices: Indices) -> int:
+def _run_length(indices: IndexArray) -> int:
     """The greatest that divides the length, and every place where neighbours part."""
     run = len(indices)
     for start in range(0, len(indices), BATCH):
@@ -110,7 +110,7 @@ def _run_length(indices: Indices) -> int:
     return run
 
 
-def _progression(indices: Indices, stride: int) -> int:
+def _progression(indices: IndexArray, stride: int) -> int:
     """How many of the first indices are each `stride` past the one before."""
     for start in range(0, len(indices), BATCH):
         misses = np.diff(indices[start : start + BATCH + 1]) != stride

@@ -12,12 +12,12 @@ import numpy as np
 
 from cuperm._cache import Cache
 from cuperm._indices.factors import Factor, Factors, Offsets, summed
-from cuperm._indices.static import Order
+from cuperm._indices.static import StaticIndices
 from cuperm._indices.statistics import FILL
-from cuperm._layout import SLOT, Layout
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._ops.epilogue import check_aligned, number_type
-from cuperm._ops.op import Array, Dtypes, Formulas, Op, Primitives
-from cuperm._task import Finish, Lookup, Piece, Views
+from cuperm._ops.op import Array, Dtypes, Families, Op, Primitives
+from cuperm._task import Epilogue, Lookup, Task, Views
 
 Shape = tuple[int, ...]
 Axes = tuple[tuple[int, int], ...]  # an extent and a stride in items for each
@@ -36,9 +36,9 @@ class Route:
     y: Axes
     origin: int = 0  # the item of the input at which `x` starts
     lookup: Lookup | None = None
-    order: Order | None = None
+    order: StaticIndices | None = None
     is_dense: bool = True  # the input must be C-contiguous, and is first copied if it is not
-    caches: tuple[Cache, Formulas] = field(default_factory=lambda: (Cache(), Formulas()))
+    caches: tuple[Cache, Families] = field(default_factory=lambda: (Cache(), Families()))
 
 
 class Chain:
@@ -80,7 +80,7 @@ class Chain:
         return inverse[:-1]
 
 
-class ByChain(Op):
+class ChainOp(Op):
     """Its inverse is the adjoint. A `route` stands for the chain's own, for another layout."""
 
     def __init__(self, chain: Chain, inverse: bool, route: Route | None = None) -> None:
@@ -102,19 +102,21 @@ class ByChain(Op):
             number_type(x.dtype, "the gradient", _SUM, with_complex=True)
         return self.chain.shapes[not self.inverse]
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
-        route, size, finish = self.route, x.itemsize, None
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
+        route, size, epilogue = self.route, x.itemsize, None
         x_view, y_view = (
-            Layout(tuple(n for n, _ in axes), tuple(size * s for _, s in axes), size, phase)
-            for axes, phase in ((route.x, size * route.origin % SLOT), (route.y, 0))
+            Layout(tuple(n for n, _ in axes), tuple(size * s for _, s in axes), size, misalignment)
+            for axes, misalignment in ((route.x, size * route.origin % VECTOR_BYTES), (route.y, 0))
         )
         if self.sums:
             check_aligned(_SUM, x, y)
-            finish = Finish(None, number_type(dtypes.x, "the gradient", _SUM, with_complex=True))
+            epilogue = Epilogue(
+                None, number_type(dtypes.x, "the gradient", _SUM, with_complex=True)
+            )
         views = Views(x_view, y_view, size * route.origin, route.is_dense)
-        return Piece(x, y, route.lookup, finish, views)
+        return Task(x, y, route.lookup, epilogue, views)
 
-    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
         (rows, size, run), indices = self.chain.as_take
         if not self.inverse:
             y = library.take_or_fill(x.reshape(rows, size, run), indices, 1)
@@ -125,7 +127,7 @@ class ByChain(Op):
         return y.reshape(self.chain.shapes[not self.inverse])
 
     def adjoint(self, shape: Sequence[int]) -> Op:
-        return ByChain(self.chain, not self.inverse)
+        return ChainOp(self.chain, not self.inverse)
 
     def batched(self, rank: int) -> Op:
         raise NotImplementedError("under a transform, fuse runs the function itself")

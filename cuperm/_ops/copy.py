@@ -7,7 +7,7 @@ from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import check_aligned, number_type
 from cuperm._ops.op import Array, Dtypes, Op, Primitives
-from cuperm._task import Finish, Piece
+from cuperm._task import Epilogue, Task
 
 
 class Transpose(Op):
@@ -20,10 +20,10 @@ class Transpose(Op):
     def result(self, x: Array, operand: None) -> tuple[int, ...]:
         return tuple([x.shape[axis] for axis in rules.checked_axes(len(x.shape), self.axes)])
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
-        return Piece(x.transposed(self.axes), y)
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
+        return Task(x.transposed(self.axes), y)
 
-    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
         return library.transpose(x, self.axes)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
@@ -43,11 +43,11 @@ class Add(Op):
         number_type(a.dtype, "a", "add")
         return tuple(a.shape)
 
-    def lower(self, a: Layout, b: Layout, y: Layout, dtypes: Dtypes) -> Piece:
+    def lower(self, a: Layout, b: Layout, y: Layout, dtypes: Dtypes) -> Task:
         check_aligned("add", a, b, y)
-        return Piece(a, y, finish=Finish(b, number_type(dtypes.x, "a", "add")))
+        return Task(a, y, epilogue=Epilogue(b, number_type(dtypes.x, "a", "add")))
 
-    def eager(self, library: Primitives, a: Any, b: Any) -> Any:
+    def reference(self, library: Primitives, a: Any, b: Any) -> Any:
         return library.add(a, b)
 
     def adjoint(self, shape: Sequence[int]) -> None:

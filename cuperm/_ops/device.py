@@ -16,7 +16,7 @@ from cuperm._ops.epilogue import check_aligned, number_type
 from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
 from cuperm._ops.op import Array, Dtypes, Op, Primitives
 from cuperm._ops.static import AlongAxis
-from cuperm._task import Finish, Given, Lookup, Piece
+from cuperm._task import DeviceIndices, Epilogue, Lookup, Task
 
 Shape = tuple[int, ...]
 
@@ -38,7 +38,7 @@ def _is_lone_index(value: Any) -> bool:
     return type(value) is not int and hasattr(value, "numel") and value.shape in ((), (1,))
 
 
-class ByIndices(Op):
+class DeviceIndexed(Op):
     operand = "indices"
     name: ClassVar[str] = "indices"  # of that argument
     permutes: ClassVar[bool] = False
@@ -52,7 +52,7 @@ class ByIndices(Op):
         """Raises if the shapes do not suit it."""
 
     @abstractmethod
-    def stacked(self, frame: Frame, count: int) -> "ByIndices":
+    def stacked(self, frame: Frame, count: int) -> "DeviceIndexed":
         """The same for stacks of arrays in a frame's shapes."""
 
     def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
@@ -63,8 +63,10 @@ class ByIndices(Op):
         return self.checks or self.asserts
 
     @cached_property
-    def unchecked(self) -> "ByIndices":
-        return (ByBuffer if self.permutes else Take)(*self.settings) if self.validates else self
+    def unchecked(self) -> "DeviceIndexed":
+        return (
+            (DevicePermute if self.permutes else Take)(*self.settings) if self.validates else self
+        )
 
     def as_meant(self, indices: Any) -> Any:
         """Indices in any form, nested as deep as they count."""
@@ -83,19 +85,19 @@ class ByIndices(Op):
     def result(self, x: Array, indices: Array) -> Shape:
         return self.frame(tuple(x.shape), tuple(indices.shape)).result
 
-    def lower(self, x: Layout, indices: Layout, y: Layout, dtypes: Dtypes, /) -> Piece:
+    def lower(self, x: Layout, indices: Layout, y: Layout, dtypes: Dtypes, /) -> Task:
         check_aligned("reading the indices", indices)
         frame, is_signed = self.frame(x.shape, indices.shape), "uint" not in str(dtypes.operand)
         facts = (is_signed, self.permutes, self.pad, self.checks, self.asserts, self.keeps)
-        given = Given(indices.reshaped(frame.indices), *facts)
+        given = DeviceIndices(indices.reshaped(frame.indices), *facts)
         lookup = Lookup(frame.axis, given=given, inverse=self.inverse)
-        return Piece(x.reshaped(frame.x), y.reshaped(frame.y), lookup)
+        return Task(x.reshaped(frame.x), y.reshaped(frame.y), lookup)
 
     def batched(self, rank: int) -> Op:
         raise NotImplementedError("its indices get a leading axis too; see `stacked`")
 
 
-class ByBuffer(AlongAxis, ByIndices):
+class DevicePermute(AlongAxis, DeviceIndexed):
     """Permutes all rows by one order, or each by its own."""
 
     name, permutes = "perm", True
@@ -115,7 +117,7 @@ class ByBuffer(AlongAxis, ByIndices):
             raise ValueError(f"perm has shape {indices}, which does not broadcast to x's, {x}")
         return Frame(x, indices, x, axis, x)
 
-    def stacked(self, frame: Frame, count: int) -> ByIndices:
+    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
         return type(self)(frame.axis + 1, self.inverse)
 
     def as_meant(self, indices: Any) -> Any:
@@ -131,34 +133,34 @@ class ByBuffer(AlongAxis, ByIndices):
         return values
 
     def in_bounds(self, library: Primitives, x: Any, indices: Any) -> Any:
-        """What `eager` needs, unless it is only traced for ONNX."""
+        """What `reference` needs, unless it is only traced for ONNX."""
         return library.places(indices, x.shape[self.axis], None).clip(0, None)
 
-    def eager(self, library: Primitives, x: Any, places: Any) -> Any:
+    def reference(self, library: Primitives, x: Any, places: Any) -> Any:
         frame = self.frame(tuple(x.shape), tuple(places.shape))
         if self.inverse:
             places = library.inverted(places, frame.axis if places.ndim > 1 else 0)
         return (library.take if places.ndim == 1 else library.take_along)(x, places, frame.axis)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
-        return ByBuffer(self.axis, not self.inverse)
+        return DevicePermute(self.axis, not self.inverse)
 
     def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         check_orders(indices, self.axis)
 
     @cached_property
-    def keeping(self) -> "ByBuffer":
+    def keeping(self) -> "DevicePermute":
         """The same, but it also copies its indices."""
         op = type(self)(*self.settings)
         op.keeps, op.caches = True, self.caches_for((*self.settings, "keeps"))
         return op
 
 
-class ByChecked(ByBuffer):
+class ByChecked(DevicePermute):
     checks = True
 
 
-class ByAsserted(ByBuffer):
+class ByAsserted(DevicePermute):
     asserts = True
 
 
@@ -176,7 +178,7 @@ class ByModule(ByAsserted):
             ) from None
 
 
-class Take(ByIndices):
+class Take(DeviceIndexed):
     """As `numpy.take_along_axis` if `along`, otherwise as `numpy.take`."""
 
     def __init__(self, axis: int, along: bool, pad: int | None) -> None:
@@ -210,7 +212,7 @@ class Take(ByIndices):
                 )
         return Frame(x, indices, tuple(y), axis, tuple(y))
 
-    def stacked(self, frame: Frame, count: int) -> ByIndices:
+    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
         return type(self)(frame.axis + 1, True, self.pad)
 
     def as_meant(self, indices: Any) -> Any:
@@ -222,7 +224,7 @@ class Take(ByIndices):
             return indices.data
         return indices
 
-    def eager(self, library: Primitives, x: Any, indices: Any) -> Any:
+    def reference(self, library: Primitives, x: Any, indices: Any) -> Any:
         axis, shape = self.axis % x.ndim, self.result(x, indices)
         places = library.places(
             indices if self.along else indices.flatten(), x.shape[axis], self.pad
@@ -246,7 +248,7 @@ class AssertedTake(Take):
     asserts = True
 
 
-class TakeAdjoint(ByIndices):
+class TakeAdjoint(DeviceIndexed):
     """Adds each place of a take's result to the place of x that it came from. `shape` is x's."""
 
     sums = inverse = True
@@ -266,7 +268,7 @@ class TakeAdjoint(ByIndices):
             raise ValueError(f"y has shape {y}; it must have the take's, {taken.result}")
         return Frame(taken.y, taken.indices, taken.x, taken.axis, self.shape)
 
-    def stacked(self, frame: Frame, count: int) -> ByIndices:
+    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
         return TakeAdjoint(frame.axis + 1, True, self.pad, (count, *frame.y))
 
     def into(self, shape: Shape) -> Op:
@@ -276,17 +278,17 @@ class TakeAdjoint(ByIndices):
         number_type(y.dtype, "the gradient", _SUM, with_complex=True)
         return super().result(y, indices)
 
-    def lower(self, y: Layout, indices: Layout, x: Layout, dtypes: Dtypes, /) -> Piece:
+    def lower(self, y: Layout, indices: Layout, x: Layout, dtypes: Dtypes, /) -> Task:
         check_aligned(_SUM, y, x)
-        piece = super().lower(y, indices, x, dtypes)
-        assert piece.lookup
-        size = piece.y.shape[piece.lookup.axis]
+        task = super().lower(y, indices, x, dtypes)
+        assert task.lookup
+        size = task.y.shape[task.lookup.axis]
         if x.nbytes and (places := y.nbytes * size // x.nbytes) > min(MAX_LENGTH, 2**62 // size):
             raise ValueError(f"{_SUM} cannot sort {places:,} indices for one axis of {size:,}")
         number = number_type(dtypes.x, "the gradient", _SUM, with_complex=True)
-        return piece._replace(finish=Finish(None, number))
+        return task._replace(epilogue=Epilogue(None, number))
 
-    def eager(self, library: Any, y: Any, indices: Any) -> Any:
+    def reference(self, library: Any, y: Any, indices: Any) -> Any:
         frame = self.frame(tuple(y.shape), tuple(indices.shape))
         places = library.places(indices.reshape(frame.indices), frame.y[frame.axis], self.pad)
         return library.add_along(y.reshape(frame.x), places, frame.y, frame.axis).reshape(
@@ -298,8 +300,8 @@ class TakeAdjoint(ByIndices):
 
 
 # By the argument `check`
-PERMUTES: dict[bool | str, type[ByBuffer]] = {
-    False: ByBuffer,
+PERMUTES: dict[bool | str, type[DevicePermute]] = {
+    False: DevicePermute,
     True: ByChecked,
     "assert": ByAsserted,
 }

@@ -21,5 +21,5 @@ def number_type(dtype: object, name: str, function: str, *, with_complex: bool =
 
 
 def check_aligned(function: str, *arrays: Layout) -> None:
-    if any(at % each.itemsize for each in arrays for at in (each.phase, *each.strides)):
+    if any(at % each.itemsize for each in arrays for at in (each.misalignment, *each.strides)):
         raise ValueError(f"{function} needs its arrays to be aligned to their item size")

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from cuperm._cache import Cache
-from cuperm._indices.static import Order
+from cuperm._indices.static import StaticIndices
 from cuperm._layout import Layout
-from cuperm._task import Piece
+from cuperm._task import Task
 
 Array = Any  # an array, or anything with its shape, dtype and device
 
@@ -39,7 +39,7 @@ class Primitives(Protocol):
     def take_along_or_fill(self, x: Any, places: Any, axis: int) -> Any: ...
 
 
-class Formulas(Cache):
+class Families(Cache):
     """By family of calls. `latest` is the executor's note of the pattern that served last."""
 
     latest: Any = None
@@ -52,7 +52,7 @@ class Op(ABC):
     """A linear function of x, or of x and an addend. torch.compile traces making one."""
 
     operand: ClassVar[Literal["addend", "indices", None]] = None  # what a second array is to it
-    order: Order | None = None  # its fixed indices
+    order: StaticIndices | None = None  # its fixed indices
     sums = False  # whether it needs to know the dtype
     keeps = False  # whether it also copies its operand
     shape: tuple[int, ...] | None = None  # of the result, if the arrays do not decide it
@@ -63,11 +63,11 @@ class Op(ABC):
         """The result's shape. Raises if the arrays do not suit it."""
 
     @abstractmethod
-    def lower(self, x: Layout, operand: Any, y: Layout, dtypes: Dtypes, /) -> Piece:
+    def lower(self, x: Layout, operand: Any, y: Layout, dtypes: Dtypes, /) -> Task:
         """The work for the kernels, given the layouts of arrays that suit it."""
 
     @abstractmethod
-    def eager(self, library: Primitives, x: Any, operand: Any, /) -> Any: ...
+    def reference(self, library: Primitives, x: Any, operand: Any, /) -> Any: ...
 
     @abstractmethod
     def adjoint(self, shape: Sequence[int], /) -> "Op | None":
@@ -82,7 +82,7 @@ class Op(ABC):
         return self
 
     @property
-    def applied(self) -> Order | None:
+    def applied(self) -> StaticIndices | None:
         """The indices that its piece's lookup stands for."""
         return self.order
 
@@ -92,10 +92,10 @@ class Op(ABC):
         return self.order is not None and any(calls for calls, _ in [*self.order.caches.values()])
 
     @cached_property
-    def caches(self) -> tuple[Cache, Formulas]:
+    def caches(self) -> tuple[Cache, Families]:
         """The executor's calls and formulas. Equal operations share them, until the indices go."""
         return self.caches_for(self.settings)
 
-    def caches_for(self, settings: tuple[Any, ...]) -> tuple[Cache, Formulas]:
+    def caches_for(self, settings: tuple[Any, ...]) -> tuple[Cache, Families]:
         owner, key = self.order.caches if self.order else _caches, (type(self), settings)
-        return owner.get(key) or owner.add(key, (Cache(), Formulas()))  # type: ignore[no-any-return]
+        return owner.get(key) or owner.add(key, (Cache(), Families()))  # type: ignore[no-any-return]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cuperm._indices.static import Order
+from cuperm._indices.static import StaticIndices
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import check_aligned, number_type
 from cuperm._ops.op import Array, Dtypes, Op, Primitives
-from cuperm._task import Finish, Lookup, Piece
+from cuperm._task import Epilogue, Lookup, Task
 
 SEARCHED_LENGTH = 1024  # up to here, no structure beats the plain indices
 
@@ -29,12 +29,12 @@ class AlongAxis(Op):
         return type(self)(axis, inverse)
 
 
-class ByOrder(AlongAxis):
+class StaticPermute(AlongAxis):
     """Permutes by fixed indices."""
 
-    order: Order
+    order: StaticIndices
 
-    def __init__(self, order: Order, axis: int, inverse: bool) -> None:
+    def __init__(self, order: StaticIndices, axis: int, inverse: bool) -> None:
         super().__init__(axis, inverse)
         self.order = order
 
@@ -42,35 +42,35 @@ class ByOrder(AlongAxis):
         return type(self)(self.order, axis, inverse)
 
     @property
-    def applied(self) -> Order:
+    def applied(self) -> StaticIndices:
         return self.order.inverse if self.inverse else self.order
 
     def result(self, x: Array, operand: None) -> tuple[int, ...]:
-        if self.order.mapping:
+        if self.order.stats:
             raise ValueError("order holds the indices of a map; it must be a permutation")
         rules.check_axis(x.shape, self.axis, self.order.length)
         return tuple(x.shape)
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
         structure = self.applied.structure if self.order.length > SEARCHED_LENGTH else None
-        return Piece(x, y, Lookup(self.axis % len(x.shape), structure))
+        return Task(x, y, Lookup(self.axis % len(x.shape), structure))
 
-    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
         return library.take(x, self.applied.indices, self.axis)
 
 
-class ByMap(ByOrder):
+class StaticTake(StaticPermute):
     """Picks by fixed indices that may drop, repeat or pad. Its inverse is the adjoint."""
 
-    def __init__(self, order: Order, axis: int, inverse: bool) -> None:
+    def __init__(self, order: StaticIndices, axis: int, inverse: bool) -> None:
         super().__init__(order, axis, inverse)
-        if order.mapping is None:
+        if order.stats is None:
             raise ValueError("order holds a permutation; it must be the indices of a map")
-        self.mapping = order.mapping
-        self.sums = inverse and self.mapping.repeats
+        self.stats = order.stats
+        self.sums = inverse and self.stats.repeats
 
     @property
-    def applied(self) -> Order:
+    def applied(self) -> StaticIndices:
         return self.order  # the planner picks the form of its inverse
 
     def result(self, x: Array, operand: None) -> tuple[int, ...]:
@@ -84,20 +84,20 @@ class ByMap(ByOrder):
         shape[self.axis] = size if self.inverse else length
         return tuple(shape)
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Piece:
-        mapping = self.mapping.inverted(self.order.size) if self.inverse else self.mapping
-        lookup = Lookup(self.axis % len(x.shape), inverse=self.inverse, mapping=mapping)
+    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
+        stats = self.stats.inverted(self.order.size) if self.inverse else self.stats
+        lookup = Lookup(self.axis % len(x.shape), inverse=self.inverse, stats=stats)
         if not self.sums:
-            return Piece(x, y, lookup)
+            return Task(x, y, lookup)
         check_aligned(_SUM, x, y)
-        return Piece(
-            x, y, lookup, Finish(None, number_type(dtypes.x, "y", _SUM, with_complex=True))
+        return Task(
+            x, y, lookup, Epilogue(None, number_type(dtypes.x, "y", _SUM, with_complex=True))
         )
 
-    def eager(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
         axis = self.axis % x.ndim
         if self.sums:
             return library.add_at(x, self.order.indices, self.order.size, axis)
         order = self.order.inverse if self.inverse else self.order
-        fills = order.mapping and order.mapping.fills
+        fills = order.stats and order.stats.fills
         return (library.take_or_fill if fills else library.take)(x, order.indices, axis)

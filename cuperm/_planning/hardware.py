@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cuperm._planning.symbolic import followed
+from cuperm._planning.symbolic import symbolic
 
 WARP = 32
 BANKS = 32  # of shared memory, each 4 bytes wide
@@ -21,17 +21,17 @@ class Gpu:
     # How many clusters of so many blocks run at once, if each block has an SM to itself. It is a
     # function because the answer takes a compilation, which only long rows are worth.
     clusters: Callable[[int], int] = lambda blocks: 0
-    pace: float = 1.0  # of its memory for each SM, over an H100's; at least 1
+    bandwidth_per_sm: float = 1.0  # of its memory for each SM, over an H100's; at least 1
     generation: int = 9  # the major number of its compute capability
 
     @property
     def has_fast_memory(self) -> bool:
         """Then kernels are bound by their instructions and their latency, not by DRAM."""
-        return self.pace > 1.2
+        return self.bandwidth_per_sm > 1.2
 
     def resident(self, bytes_in_flight: int, block_bytes: int) -> int:
         """Blocks on an SM that keep as many bytes in flight as suit an H100, at this one's pace."""
-        return max(2, round(bytes_in_flight * self.pace / block_bytes))
+        return max(2, round(bytes_in_flight * self.bandwidth_per_sm / block_bytes))
 
     def claim(self, resident: int) -> int:
         """Asking for this much shared memory is the way to limit an SM to so many blocks."""
@@ -64,5 +64,5 @@ def gcd(*numbers: int) -> int:
     common = math.gcd(*[number for number in numbers if isinstance(number, int)])
     for number in numbers:
         if not isinstance(number, int) and common > 1:
-            common = int(followed(math.gcd)(common, number))
+            common = int(symbolic(math.gcd)(common, number))
     return common

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuperm._planning.hardware import ceil_div, round_up
 from cuperm._planning.problem import Axis
-from cuperm._planning.symbolic import followed
+from cuperm._planning.symbolic import symbolic
 
 # Under this, a count or an offset still fits in an i32 after a block's worth is added to it.
 NARROW_LIMIT = 2**31 - 2**16
@@ -28,7 +28,7 @@ def packed(bits: int, fields: Iterable[int]) -> bytes:
         codes = f"{len(values)}{'i' if bits == 32 else 'q'}"
         form += f"{len(values) * bits // 8}s" if is_fixed else codes
         parts += [struct.pack(f"<{codes}", *values)] if is_fixed else values
-    return followed(struct.Struct(form).pack)(*parts)
+    return symbolic(struct.Struct(form).pack)(*parts)
 
 
 def joined(first: bytes, rest: bytes) -> bytes:
@@ -36,7 +36,7 @@ def joined(first: bytes, rest: bytes) -> bytes:
     return _concatenated(first, rest, bytes(-len(rest) % 8))
 
 
-@followed
+@symbolic
 def _concatenated(*parts: bytes) -> bytes:
     return b"".join(parts)
 
@@ -46,7 +46,7 @@ def divisor(value: int, bits: int) -> tuple[int, int, int]:
     return value, _magic(value, bits), (value - 1).bit_length()
 
 
-@followed
+@symbolic
 @lru_cache(1024)
 def _magic(value: int, bits: int) -> int:
     """Granlund and Montgomery's multiplier, less its top bit."""

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from cuperm._indices.statistics import Mapping
-from cuperm._layout import SLOT, Layout
+from cuperm._indices.statistics import IndexStats
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning.hardware import ceil_div, gcd
 from cuperm._planning.symbolic import least
-from cuperm._task import Finish
+from cuperm._task import Epilogue
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class Problem:
     batch: tuple[Axis, ...]  # y's fastest first
     permuted: Axis  # a unit axis in a copy or a sum
     slice_bytes: int  # contiguous in all arrays
-    x_phase: int
-    y_phase: int
-    z_phase: int
+    x_misalignment: int
+    y_misalignment: int
+    z_misalignment: int
     spans: tuple[tuple[int, int], ...]  # of x, y and any z
-    finish: str = "Store"  # a type of kernels/epilogues.cuh
-    widest: int = SLOT  # word that a family wants
+    epilogue: str = "Identity"  # a type of kernels/epilogues.cuh
+    widest: int = VECTOR_BYTES  # word that a family wants
     x_extent: int = 1  # along `permuted`
-    mapping: Mapping | None = None  # unless the indices are a permutation
+    stats: IndexStats | None = None  # unless the indices are a permutation
     scatters: bool = False  # the indices name places of y instead
     pick_stride: int = 0  # in x, of the rows that a second table picks
 
@@ -53,7 +53,7 @@ class Problem:
 
     @property
     def adds(self) -> bool:
-        return self.finish.startswith("Plus")
+        return self.epilogue.startswith("Add")
 
     @property
     def has_row_orders(self) -> bool:
@@ -77,9 +77,9 @@ class Problem:
             self.widest,
             self.slice_bytes,
             self.pick_stride,
-            self.x_phase,
-            self.y_phase,
-            self.z_phase,
+            self.x_misalignment,
+            self.y_misalignment,
+            self.z_misalignment,
             *strides,
         )
 
@@ -98,10 +98,10 @@ class Problem:
 
     def read_bytes(self, block_bytes: int) -> int:
         """About what is read of a row of x, if memory comes in blocks of up to 64 bytes."""
-        if not (self.mapping and self.mapping.read):
+        if not (self.stats and self.stats.read):
             return self.x_row_bytes
         shift = int(max(1, block_bytes // self.slice_bytes)).bit_length() - 1
-        return (self.mapping.read[shift] << shift) * self.slice_bytes
+        return (self.stats.read[shift] << shift) * self.slice_bytes
 
     def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
         """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
@@ -121,43 +121,43 @@ def simplify(
     x: Layout,
     y: Layout,
     axis: int | None,
-    finish: Finish | None = None,
-    mapping: Mapping | None = None,
+    epilogue: Epilogue | None = None,
+    stats: IndexStats | None = None,
     indices: Layout | None = None,
 ) -> Problem:
     """The problem of moving x into non-empty y, looked up on `axis` and finished if given.
 
     `indices` has the strides from one row's to the next.
     """
-    z = finish and finish.addend
+    z = epilogue and epilogue.addend
     layouts = tuple(each for each in (x, y, z, indices) if each)
     axes = [Axis(*each) for each in zip(y.shape, *(a.strides for a in layouts), strict=True)]
     permuted, x_extent = (UNIT_AXIS, 1) if axis is None else (axes.pop(axis), x.shape[axis])
     axes = sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride))
     # An element is an axis of bytes: what merges with it is the slice.
     inner, *batch = merged([Axis(x.itemsize, 1, 1, 1 if z else 0), *axes])
-    if mapping:  # a single place has no stride to speak of, but must be looked up all the same
+    if stats:  # a single place has no stride to speak of, but must be looked up all the same
         x_stride = permuted.x_stride if x_extent > 1 else inner.extent
         y_stride = permuted.y_stride if permuted.extent > 1 else inner.extent
         permuted = Axis(permuted.extent, x_stride, y_stride)
     return Problem(
         batch=tuple(batch),
-        permuted=permuted if mapping or permuted.extent > 1 else UNIT_AXIS,
+        permuted=permuted if stats or permuted.extent > 1 else UNIT_AXIS,
         slice_bytes=inner.extent,
-        x_phase=x.phase,
-        y_phase=y.phase,
-        z_phase=z.phase if z else 0,
+        x_misalignment=x.misalignment,
+        y_misalignment=y.misalignment,
+        z_misalignment=z.misalignment if z else 0,
         spans=tuple(layout.span for layout in layouts),
-        finish=(f"Plus<{finish.number}>" if z else finish.number) if finish else "Store",
+        epilogue=(f"Add<{epilogue.number}>" if z else epilogue.number) if epilogue else "Identity",
         x_extent=x_extent,
-        mapping=mapping,
+        stats=stats,
     )
 
 
-def unknown_mapping(size: int, length: int) -> Mapping:
+def worst_case_stats(size: int, length: int) -> IndexStats:
     """What must be assumed of indices that are given on the device."""
     read = tuple(least(length, ceil_div(size, 2**k)) for k in range(7))
-    return Mapping(fills=True, repeats=True, used=read[0], read=read, is_local=False)
+    return IndexStats(fills=True, repeats=True, used=read[0], read=read, is_local=False)
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:

@@ -7,7 +7,7 @@ from cuperm._planning.tables import Format
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelConfig:
     """A family's answer: one launch, less its addresses and its indices."""
 
     family: str  # the kernel's name, and its file's
@@ -17,7 +17,7 @@ class Plan:
     grid: tuple[int, int]
     block: tuple[int, int]
     shared_bytes: int
-    shape: bytes  # the kernel's argument after the arrays and the indices
+    params: bytes  # the kernel's argument after the arrays and the indices
     fixed: tuple[int, ...] = ()  # further template arguments, if the indices are compiled in
     cluster: int = 1  # blocks in one
     counters: int = 0  # zeroed u32 that the kernel needs
@@ -57,7 +57,7 @@ class Table(NamedTuple):
 
 
 class Launch(NamedTuple):
-    plan: Plan
+    config: KernelConfig
     x: Ref
     y: Ref
     indices: Ref | None = None

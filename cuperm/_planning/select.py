@@ -12,14 +12,14 @@ from cuperm._planning.kernels import (
     two_pass,
 )
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import SHORT_LENGTH
 
 # Under this for each SM, the direct gather has finished before a staged tile is in (on an H100).
 SMALL_BYTES = 2048
 
 
-def choose(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> Plan:
+def select_kernel(problem: Problem, gpu: Gpu, *, may_plan: bool = False) -> KernelConfig:
     """`may_plan` allows the kernels whose tables are planned from the indices."""
     is_tiny = is_small(problem, gpu)
     if not is_tiny and tiles.suits(problem):
@@ -49,11 +49,11 @@ def is_small(problem: Problem, gpu: Gpu) -> bool:
     return problem.rows * problem.row_bytes < gpu.multiprocessors * SMALL_BYTES
 
 
-def fills_gpu(plan: Plan, gpu: Gpu) -> bool:
-    return plan.grid[0] * plan.grid[1] >= gpu.multiprocessors // 4
+def fills_gpu(config: KernelConfig, gpu: Gpu) -> bool:
+    return config.grid[0] * config.grid[1] >= gpu.multiprocessors // 4
 
 
-def in_place(problem: Problem, gpu: Gpu, *, may_plan: bool) -> Plan | None:
+def in_place(problem: Problem, gpu: Gpu, *, may_plan: bool) -> KernelConfig | None:
     """A plan that reads each row before it writes it, if there is one."""
     staged = rows.plan(problem, gpu, in_place=True)
     is_long = not staged or problem.permuted.extent > SHORT_LENGTH
@@ -62,7 +62,7 @@ def in_place(problem: Problem, gpu: Gpu, *, may_plan: bool) -> Plan | None:
     return staged
 
 
-def _planned(problem: Problem, gpu: Gpu, *, can_stage: bool) -> Plan | None:
+def _planned(problem: Problem, gpu: Gpu, *, can_stage: bool) -> KernelConfig | None:
     if not long_rows.are_contiguous_words(problem):
         return None
     if clustered := cluster.plan(problem, gpu):

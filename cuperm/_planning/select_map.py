@@ -1,7 +1,7 @@
 """Which kernel family takes a map, or its adjoint. The constants were measured on an H100."""
 
 from cuperm._indices.statistics import NEAR
-from cuperm._layout import SECTOR, SLOT
+from cuperm._layout import SECTOR, VECTOR_BYTES
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.kernels import (
     columns,
@@ -13,14 +13,14 @@ from cuperm._planning.kernels import (
     tiles,
 )
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.select import SMALL_BYTES, fills_gpu, is_small
 from cuperm._planning.symbolic import greatest
 
 LOCAL_BYTES = 49152  # in longer rows, L1 serves neighbouring indices better than staging does
 
 
-def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
+def select_kernel(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> KernelConfig:
     if is_small(problem, gpu):
         return gather.plan(problem, gpu, "there are too few rows for staging to pay")
     if has_plain_table and (tiled := _tiled(problem, gpu)):
@@ -37,9 +37,13 @@ def choose(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> Plan:
     return (columns.plan if columns.suits(problem) else gather.plan)(problem, gpu, reason)
 
 
-def choose_rowed(problem: Problem, gpu: Gpu) -> Plan:
+def choose_rowed(problem: Problem, gpu: Gpu) -> KernelConfig:
     """For a map that also depends on the row, which the problem's z counts."""
-    stages = not is_small(problem, gpu) and _reads_most(problem) and problem.x_row_bytes >= 2 * SLOT
+    stages = (
+        not is_small(problem, gpu)
+        and _reads_most(problem)
+        and problem.x_row_bytes >= 2 * VECTOR_BYTES
+    )
     staged = rows.plan(problem, gpu) if stages else None
     if slices.suits(problem, can_stage=staged is not None):
         return slices.plan(problem, gpu)
@@ -55,16 +59,16 @@ def needs_two_passes(problem: Problem, gpu: Gpu, *, has_plain_table: bool) -> bo
     return not (has_plain_table and _tiled(problem, gpu))
 
 
-def _tiled(problem: Problem, gpu: Gpu) -> Plan | None:
+def _tiled(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     """Tiles neither fill, nor look up the axis along which they read."""
-    if not tiles.suits(problem) or (problem.mapping and problem.mapping.fills):
+    if not tiles.suits(problem) or (problem.stats and problem.stats.fills):
         return None
     return None if (tiled := tiles.plan(problem, gpu)).scatters else tiled
 
 
-def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
+def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     """A plan for a sum with repeats, unless the general one is as fast."""
-    if problem.word == SLOT and problem.slice_bytes >= 256:
+    if problem.word == VECTOR_BYTES and problem.slice_bytes >= 256:
         return None
     if (
         problem.rows * max(problem.x_row_bytes, problem.row_bytes)
@@ -74,7 +78,7 @@ def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
     if in_runs := segment_sum_runs.plan(problem, gpu, is_frugal=is_frugal):
         return in_runs
     # L1 serves neighbours well, and hands of them would share banks. In a short row all are.
-    is_skewed = problem.mapping and problem.mapping.levels
+    is_skewed = problem.stats and problem.stats.levels
     if _is_local(problem) and not (is_skewed and problem.permuted.extent <= 4 * NEAR):
         return None
     staged = segment_sum_rows.plan(problem, gpu)
@@ -82,7 +86,7 @@ def quicker_sum(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
 
 
 def _is_local(problem: Problem) -> bool:
-    return bool(problem.mapping and problem.mapping.is_local)
+    return bool(problem.stats and problem.stats.is_local)
 
 
 def _reads_most(problem: Problem) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from cuperm._indices.structure import Strided, Structure
-from cuperm._layout import SLOT, Layout
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning.hardware import BANKS, WARP
 from cuperm._planning.problem import Problem, simplify
 
@@ -39,7 +39,9 @@ def crowds_banks(structure: Structure, problem: Problem) -> bool:
     word = problem.word
     if len(structure.views) != 1 or problem.slice_bytes != word:
         return False
-    cells = {structure.views[0].index_at(lane * SLOT // word) * word // 4 for lane in range(WARP)}
+    cells = {
+        structure.views[0].index_at(lane * VECTOR_BYTES // word) * word // 4 for lane in range(WARP)
+    }
     return max(Counter(cell % BANKS for cell in cells).values()) >= 4 * word
 
 
@@ -51,5 +53,5 @@ def _viewed(array: Layout, axis: int, view: Strided) -> Layout:
         (*array.shape[:axis], *extents, *array.shape[axis + 1 :]),
         (*array.strides[:axis], *strides, *array.strides[axis + 1 :]),
         array.itemsize,
-        (array.phase + view.first * step) % SLOT,
+        (array.misalignment + view.first * step) % VECTOR_BYTES,
     )

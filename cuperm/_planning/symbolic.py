@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _TEMPORARY = re.compile(r"\bt\d+")
 
 
-class Batch:
+class ShapeEnv:
     """The sizes that change, and the others that would have taken the same branches so far."""
 
     def __init__(self, *sizes: int) -> None:
@@ -33,14 +33,14 @@ class Batch:
         text = f"({text} + {base})" if base else f"({text})"
         value = slope * self.sizes[which] + base
         floor = 2 * slope + base if slope > 0 else -inf
-        return Varying(self, value, text, floor, slope, which) if slope else base
+        return SymbolicSize(self, value, text, floor, slope, which) if slope else base
 
-    def derived(self, value: Any, text: str, floor: float = -inf) -> "Varying":
+    def derived(self, value: Any, text: str, floor: float = -inf) -> "SymbolicSize":
         """Any other function of the sizes. A formula computes it once, however often it is used."""
         name = self._temporaries.setdefault(text, f"t{len(self._temporaries)}")
-        return Varying(self, value, name, floor)
+        return SymbolicSize(self, value, name, floor)
 
-    def formula(self, value: object) -> Any:
+    def guarded(self, value: object) -> Any:
         """A function from sizes to what `value` would have been, or None if a branch would differ.
 
         It is compiled, since walking a tree of operations would cost more than the launch.
@@ -62,7 +62,7 @@ class Batch:
         return eval(f"lambda {parameters}: {result} if {condition} else None", self._names)
 
     def text(self, value: Any) -> str:
-        if isinstance(value, Varying):
+        if isinstance(value, SymbolicSize):
             return value.text
         if type(value) is int:
             return f"({value})"
@@ -83,8 +83,8 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Any, 
             return a
         if type(a) is int and a == {"+": 0, "*": 1}.get(symbol):
             return b
-        first, value = a if type(a) is Varying else b, function(_plain(a), _plain(b))
-        batch, which = first.batch, first.which
+        first, value = a if type(a) is SymbolicSize else b, function(_plain(a), _plain(b))
+        env, which = first.env, first.which
         slopes = [0 if type(each) is int else getattr(each, "slope", None) for each in (a, b)]
         is_of_one_size = None not in slopes and getattr(b, "which", which) == which
         stays_linear = is_of_one_size and (
@@ -95,28 +95,28 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Any, 
         if not stays_linear:
             floors = _floor(a), _floor(b)
             floor = function(*floors) if symbol in "+*" and min(floors) >= 0 else -inf
-            return batch.derived(value, f"{batch.text(a)} {symbol} {batch.text(b)}", floor)
+            return env.derived(value, f"{env.text(a)} {symbol} {env.text(b)}", floor)
         slope = function(_plain(a) + slopes[0], _plain(b) + slopes[1]) - value
-        return batch.times(slope, value - slope * batch.sizes[which], which)
+        return env.times(slope, value - slope * env.sizes[which], which)
 
     return method, lambda b, a: method(a, b)
 
 
 @total_ordering
-class Varying:
+class SymbolicSize:
     """`floor` is a lower bound for all sizes, which settles many comparisons without a condition.
     `slope` is None unless the value is linear in one size, the one numbered `which`."""
 
     def __init__(
         self,
-        batch: Batch,
+        env: ShapeEnv,
         value: Any,
         text: str,
         floor: float,
         slope: int | None = None,
         which: int = 0,
     ) -> None:
-        self.batch, self.value, self.text = batch, value, text
+        self.env, self.value, self.text = env, value, text
         self.floor, self.slope, self.which = floor, slope, which
 
     __add__, __radd__ = _arithmetic("+", operator.add)
@@ -127,18 +127,18 @@ class Varying:
     __lshift__, __rlshift__ = _arithmetic("<<", operator.lshift)
 
     def __lt__(self, other: Any) -> bool:
-        if type(other) is not Varying and other <= self.floor:
+        if type(other) is not SymbolicSize and other <= self.floor:
             return False
-        batch, answer, excess = self.batch, bool(self.value < _plain(other)), self - other
-        if type(excess) is Varying and excess.slope is None:
-            batch.conditions[f"{self.text} {'<' if answer else '>='} {batch.text(other)}"] = None
-        elif type(excess) is Varying and excess.slope:
+        env, answer, excess = self.env, bool(self.value < _plain(other)), self - other
+        if type(excess) is SymbolicSize and excess.slope is None:
+            env.conditions[f"{self.text} {'<' if answer else '>='} {env.text(other)}"] = None
+        elif type(excess) is SymbolicSize and excess.slope:
             steps = (-1 - excess.value if answer else excess.value) // abs(excess.slope)
-            size = batch.sizes[which := excess.which]
+            size = env.sizes[which := excess.which]
             if answer == (excess.slope > 0):
-                batch.most[which] = min(batch.most[which], size + steps)
+                env.most[which] = min(env.most[which], size + steps)
             else:
-                batch.least[which] = max(batch.least[which], size - steps)
+                env.least[which] = max(env.least[which], size - steps)
         return answer
 
     def __gt__(self, other: Any) -> bool:
@@ -148,14 +148,14 @@ class Varying:
         return self < other + 1  # type: ignore[no-any-return]
 
     def __eq__(self, other: Any) -> bool:
-        if type(other) is not Varying and not (isinstance(other, int) and other >= self.floor):
+        if type(other) is not SymbolicSize and not (isinstance(other, int) and other >= self.floor):
             return False
         if self.text == getattr(other, "text", None):
             return True
         if getattr(self - other, "slope", 0) is not None:
             return not (self < other or self > other)
         symbol = "==" if self.value == _plain(other) else "!="
-        self.batch.conditions[f"{self.text} {symbol} {self.batch.text(other)}"] = None
+        self.env.conditions[f"{self.text} {symbol} {self.env.text(other)}"] = None
         return symbol == "=="
 
     def __bool__(self) -> bool:
@@ -186,29 +186,29 @@ class Varying:
         return -self if self < 0 else self
 
     def bit_length(self: Any) -> int:
-        return followed(int.bit_length)(self)
+        return symbolic(int.bit_length)(self)
 
 
 def _plain(value: Any) -> Any:
-    return value.value if type(value) is Varying else value
+    return value.value if type(value) is SymbolicSize else value
 
 
 def _floor(value: Any) -> Any:
     return value if type(value) is int else getattr(value, "floor", -inf)
 
 
-def followed(function: Function) -> Function:
+def symbolic(function: Function) -> Function:
     """A pure function whose result follows the batch size if an argument does."""
 
     def call(*arguments: Any) -> Any:
-        if Varying not in map(type, arguments):
+        if SymbolicSize not in map(type, arguments):
             return function(*arguments)
-        batch = next(each.batch for each in arguments if type(each) is Varying)
+        env = next(each.env for each in arguments if type(each) is SymbolicSize)
         value = function(*map(_plain, arguments))
-        return batch.derived(value, batch.text(function) + batch.text(arguments))
+        return env.derived(value, env.text(function) + env.text(arguments))
 
     return cast(Function, call)
 
 
 # Unlike `min` and `max` they take no branch, so one formula serves whichever size is greater.
-least, greatest = followed(min), followed(max)
+least, greatest = symbolic(min), symbolic(max)

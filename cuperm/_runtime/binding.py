@@ -29,7 +29,7 @@ def bind(
 ) -> tuple[Run, Any]:
     """What runs the program, and apart from that its sizes, which may follow the batch size."""
     run, sizes = _launching(program, op, library, device)
-    if (blocks := max((each.plan.cluster for each in program.launches), default=1)) > 1:
+    if (blocks := max((each.config.cluster for each in program.launches), default=1)) > 1:
         run = _if_clusters_fit(run, device, blocks)
     if not program.check:
         return run, sizes
@@ -41,16 +41,16 @@ def bind(
                 "checking the indices waits for the GPU, which a CUDA graph cannot capture; pass "
                 'check="assert" or check=False'
             )
-        verdict = device.verdict()
-        check(sizes[0], stream, indices, verdict.address, 0, 0)
-        verdict.mark(stream)
+        error_flag = device.error_flag()
+        check(sizes[0], stream, indices, error_flag.address, 0, 0)
+        error_flag.mark(stream)
         # Wrong indices can spoil only the result, so a fresh one is started before the wait.
-        if not is_fresh and verdict.is_set():
+        if not is_fresh and error_flag.is_set():
             raise RefusedError
         try:
             run(sizes[1], stream, x, y, indices, kept)
         finally:  # so that the word is used again
-            if is_fresh and verdict.is_set():
+            if is_fresh and error_flag.is_set():
                 raise RefusedError
 
     return run_checked, (check_sizes, sizes)
@@ -69,7 +69,7 @@ def _launching(program: Program, op: Op, library: Library, device: Device) -> tu
     launchers = [device.launcher(kernel) for kernel in source.kernels(program, op.applied)]
     tables: dict[int, DeviceTable] = {}
     for number, table in enumerate(program.tables):
-        if not (indices := source.Indices.of(op.applied, table)).are_compiled_in:
+        if not (indices := source.TableSource.of(op.applied, table)).are_compiled_in:
             tables[number] = table_on(device, indices, library, op.is_warm)
 
     if _is_one_launch(program):
@@ -125,4 +125,9 @@ def _is_one_launch(program: Program) -> bool:
 
 
 def _size(launch: Launch) -> Size:
-    return (*launch.plan.grid, *launch.plan.block, launch.plan.shared_bytes, launch.plan.shape)
+    return (
+        *launch.config.grid,
+        *launch.config.block,
+        launch.config.shared_bytes,
+        launch.config.params,
+    )

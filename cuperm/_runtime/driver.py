@@ -50,7 +50,9 @@ class CudaDevice:
         self._probe = cache(
             lambda blocks: self._load(source.Kernel("probe", "probe", cluster=blocks))
         )
-        self.spare_verdicts: deque[_Verdict] = deque()  # kept, since freeing one waits for the GPU
+        self.spare_error_flags: deque[_ErrorFlag] = (
+            deque()
+        )  # kept, since freeing one waits for the GPU
         self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
         multiprocessors = self._attribute(runtime.cudaDevAttrMultiProcessorCount)
         transfers = 2000 * self._attribute(runtime.cudaDevAttrMemoryClockRate)  # from kHz
@@ -60,7 +62,7 @@ class CudaDevice:
             shared_bytes=self._attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
             l2_bytes=self._attribute(runtime.cudaDevAttrL2CacheSize),
             clusters=cache(self._resident_clusters),
-            pace=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
+            bandwidth_per_sm=max(1.0, round(rate / multiprocessors / H100_RATE, 1)),
             generation=self._attribute(_GENERATION),
         )
         self._shared_bytes = self.gpu.shared_bytes
@@ -102,7 +104,7 @@ class CudaDevice:
         with self._primary():
             function, context = self._load(kernel), self._context
         self._functions.append(function)
-        handle, write = function.ptr, struct.Struct(f"PPPP{kernel.shape_bytes}s").pack_into
+        handle, write = function.ptr, struct.Struct(f"PPPP{kernel.params_bytes}s").pack_into
 
         def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
             across, down, width, height, shared, shape = size
@@ -162,20 +164,20 @@ class CudaDevice:
         # The default stream cannot be captured, and asking about it fails during another's capture.
         return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
 
-    def marker(self) -> "_Marker":
-        return _Marker(self)
+    def event(self) -> "_Event":
+        return _Event(self)
 
-    def verdict(self) -> "_Verdict":
+    def error_flag(self) -> "_ErrorFlag":
         try:
-            return self.spare_verdicts.pop()
+            return self.spare_error_flags.pop()
         except IndexError:
-            return _Verdict(self)
+            return _ErrorFlag(self)
 
 
 device = cache(CudaDevice)
 
 
-class _Marker:
+class _Event:
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
         with device.current():
@@ -189,7 +191,7 @@ class _Marker:
         return bool(self._event.done)
 
 
-class _Verdict(_Marker):
+class _ErrorFlag(_Event):
     def __init__(self, device: CudaDevice) -> None:
         super().__init__(device)
         with device.current():
@@ -198,12 +200,12 @@ class _Verdict(_Marker):
         self._word = ctypes.c_uint32.from_address(self.address)
         self._word.value = 0
 
-    mark = _Marker.place
+    mark = _Event.place
 
     def is_set(self) -> bool:
         runtime.eventSynchronize(self._event.ptr)
         is_set, self._word.value = bool(self._word.value), 0
-        self._device.spare_verdicts.append(self)
+        self._device.spare_error_flags.append(self)
         return is_set
 
 

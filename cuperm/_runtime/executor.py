@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cuperm._layout import SLOT, Layout, dense_strides
+from cuperm._layout import VECTOR_BYTES, Layout, dense_strides
 from cuperm._ops import rules
 from cuperm._ops.op import Dtypes, Op
-from cuperm._planning.builders import APART, schedule
-from cuperm._planning.symbolic import Batch
+from cuperm._planning.builders import APART, build_program
+from cuperm._planning.symbolic import ShapeEnv
 from cuperm._runtime import source
 from cuperm._runtime.binding import NoClusterError, RefusedError, Run, bind
-from cuperm._runtime.patterns import MAX_FORMULAS, Family, Key
+from cuperm._runtime.patterns import MAX_GUARDED_CALLS, Family, Key
 from cuperm._runtime.protocols import Library, Signature
-from cuperm._task import Piece
+from cuperm._task import Task
 
 _IN_PLACE = 0, None
 
@@ -46,14 +46,21 @@ def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
     Each Python frame is 1% of a small call, and torch's own indexing is the time to beat.
     """
     shape, strides, dtype, device, x_at, x_room = library.describe(x)
-    key: Key = shape, strides, dtype, device, x_at % SLOT
+    key: Key = shape, strides, dtype, device, x_at % VECTOR_BYTES
     z_at = z_room = y_room = 0
     if operand is not None:
         shape, strides, dtype, device, z_at, z_room = library.describe(operand)
-        key += shape, strides, dtype, device, z_at % SLOT
+        key += shape, strides, dtype, device, z_at % VECTOR_BYTES
     if out is not None:
         shape, strides, dtype, device, y_at, y_room = library.describe(out)
-        key += shape, strides, dtype, device, y_at % SLOT, _IN_PLACE if y_at == x_at else APART
+        key += (
+            shape,
+            strides,
+            dtype,
+            device,
+            y_at % VECTOR_BYTES,
+            _IN_PLACE if y_at == x_at else APART,
+        )
     call = op.caches[0].get(key) or _new_call(library, op, key)
     if not call or call.x_reach > x_room or call.operand_reach > z_room or call.out_reach > y_room:
         return library.irregular(op, x, operand, out)
@@ -88,8 +95,8 @@ def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
 
 def explain(library: Library, op: Op, x: Any) -> str:
     shape, strides, dtype, device, address, _ = library.describe(x)
-    piece, _ = _lowered(library, op, (shape, strides, dtype, device, address % SLOT))
-    return source.explain(schedule(piece, library.device(device).gpu), op.applied)
+    task, _ = _lowered(library, op, (shape, strides, dtype, device, address % VECTOR_BYTES))
+    return source.explain(build_program(task, library.device(device).gpu), op.applied)
 
 
 def _new_call(library: Library, op: Op, key: Key) -> Any:
@@ -108,18 +115,20 @@ def _new_call(library: Library, op: Op, key: Key) -> Any:
         return None
     pattern = (family or families.add(name, Family())).pattern_for(key)
     sizes = pattern and pattern.sizes_of(key)
-    if not sizes or min(sizes) < 2 or len(pattern.formulas) >= MAX_FORMULAS:
+    if not sizes or min(sizes) < 2 or len(pattern.guarded_calls) >= MAX_GUARDED_CALLS:
         return calls.add(key, _bound(library, op, key))
-    batch, families.latest = Batch(*sizes), pattern
-    pattern.formulas.append(formula := batch.formula(_bound(library, op, pattern.varying(batch))))
-    return calls.add(key, formula(*sizes))
+    env, families.latest = ShapeEnv(*sizes), pattern
+    pattern.guarded_calls.append(
+        guarded := env.guarded(_bound(library, op, pattern.symbolic_key(env)))
+    )
+    return calls.add(key, guarded(*sizes))
 
 
 def _bound(library: Library, op: Op, key: Key, may_cluster: bool = True) -> Call:
-    (x, operand, out), (piece, shape) = _signatures(op, key), _lowered(library, op, key)
+    (x, operand, out), (task, shape) = _signatures(op, key), _lowered(library, op, key)
     device = library.device(x.device)
     gpu = device.gpu if may_cluster else replace(device.gpu, clusters=lambda blocks: 0)
-    program = schedule(piece, gpu, key[-1] if out else APART)
+    program = build_program(task, gpu, key[-1] if out else APART)
     run, sizes = bind(program, op, library, device, is_fresh=not out)
     spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
     (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans
@@ -130,7 +139,7 @@ def _bound(library: Library, op: Op, key: Key, may_cluster: bool = True) -> Call
     return Call(run, sizes, allocate, result, kept, device.index, bounds, *reaches)
 
 
-def _lowered(library: Library, op: Op, key: Key) -> tuple[Piece, tuple[int, ...]]:
+def _lowered(library: Library, op: Op, key: Key) -> tuple[Task, tuple[int, ...]]:
     """Checks the arrays, and gives the work and the result's shape."""
     x, operand, out = _signatures(op, key)
     op = op.into(tuple(out.shape)) if out else op
@@ -151,4 +160,4 @@ def _signatures(op: Op, key: Key) -> tuple[Signature, Signature | None, Signatur
 def _layout(library: Library, array: Signature) -> Layout:
     unit = library.stride_unit(array.dtype)
     strides = tuple([unit * stride for stride in array.strides])
-    return Layout(tuple(array.shape), strides, array.dtype.itemsize, array.phase)
+    return Layout(tuple(array.shape), strides, array.dtype.itemsize, array.misalignment)

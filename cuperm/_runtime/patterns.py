@@ -5,10 +5,10 @@ from itertools import combinations
 from math import prod
 from typing import Any
 
-from cuperm._planning.symbolic import Batch
+from cuperm._planning.symbolic import ShapeEnv
 
 MAX_SIZES = 3  # that change at once
-MAX_FORMULAS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
+MAX_GUARDED_CALLS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
 
 # The Signature of x and then of any operand; with out, its own and how near to those it lies
 Key = tuple[Any, ...]
@@ -21,17 +21,17 @@ class Pattern:
     def __init__(self, key: Key, sizes: list[Position], terms: dict[Position, tuple[int, ...]]):
         """`terms` has the numbers of the sizes that each changing extent or stride follows."""
         self._key, self._sizes, self._terms = key, sizes, terms
-        self.formulas: list[Callable[..., Any]] = []
-        batch = Batch(*(key[field][axis] for field, axis in sizes))
+        self.guarded_calls: list[Callable[..., Any]] = []
+        env = ShapeEnv(*(key[field][axis] for field, axis in sizes))
         found = "".join(f"n{n} := key[{field}][{axis}], " for n, (field, axis) in enumerate(sizes))
-        holds = f"(sizes := ({found})) and key == {batch.text(self.varying(batch))}"
+        holds = f"(sizes := ({found})) and key == {env.text(self.symbolic_key(env))}"
         # A key's sizes, or None if it has another pattern. IndexError if it has other ranks.
-        self.sizes_of: Callable[[Key], Any] = batch.compiled("key", holds, "sizes")
+        self.sizes_of: Callable[[Key], Any] = env.compiled("key", holds, "sizes")
 
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def varying(self, batch: Batch) -> Key:
+    def symbolic_key(self, env: ShapeEnv) -> Key:
         """The key with these sizes, for the planner."""
         fields = [
             list(each) if _has_numbers(at, self._key) else each for at, each in enumerate(self._key)
@@ -39,7 +39,7 @@ class Pattern:
         first = [self._key[field][axis] for field, axis in self._sizes]
         for (field, axis), term in self._terms.items():
             multiple = fields[field][axis] // prod(first[n] for n in term)
-            fields[field][axis] = prod((batch.times(1, which=n) for n in term), start=multiple)
+            fields[field][axis] = prod((env.times(1, which=n) for n in term), start=multiple)
         return tuple(tuple(each) if isinstance(each, list) else each for each in fields)
 
     def call_for(self, key: Key) -> Any:
@@ -47,8 +47,8 @@ class Pattern:
             sizes = self.sizes_of(key)
         except IndexError:
             return None
-        for formula in self.formulas if sizes else ():
-            if call := formula(*sizes):
+        for guarded in self.guarded_calls if sizes else ():
+            if call := guarded(*sizes):
                 return call
         return None
 

@@ -20,7 +20,7 @@ class Signature(NamedTuple):
     strides: tuple[int, ...]
     dtype: Any
     device: int
-    phase: int  # its address modulo SLOT
+    misalignment: int  # its address modulo SLOT
 
 
 # What describes an array whose values are not in a device's memory as they are
@@ -30,7 +30,7 @@ IRREGULAR = (), (), None, None, 0, 0
 Launcher = Callable[[Size, int, int, int, int, int], None]
 
 
-class Verdict(Protocol):
+class ErrorFlag(Protocol):
     """A word of the host's memory, which a kernel sets if it finds a fault."""
 
     address: int
@@ -63,10 +63,10 @@ class Device(Protocol):
 
     def is_capturing(self, stream: int) -> bool: ...
 
-    def marker(self) -> Any:
+    def event(self) -> Any:
         """A point in a stream's work, with `place(stream)` and `is_passed()`."""
 
-    def verdict(self) -> Verdict:
+    def error_flag(self) -> ErrorFlag:
         """One that no other call is using, cleared."""
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.static import Order
+from cuperm._indices.static import StaticIndices
 from cuperm._planning.program import Launch, Program, Table
 from cuperm._planning.tables import index_type, plain_table
 
@@ -28,17 +28,17 @@ class Kernel(NamedTuple):
     expression: str
     declaration: str = ""  # what the source must have appended
     cluster: int = 1  # blocks in one
-    shape_bytes: int = 0  # of that argument
+    params_bytes: int = 0  # of that argument
 
 
-class Indices(NamedTuple):
+class TableSource(NamedTuple):
     """A program's table, with the indices that it is made from."""
 
-    order: Order
+    order: StaticIndices
     table: Table
 
     @classmethod
-    def of(cls, order: Order | None, table: Table) -> "Indices":
+    def of(cls, order: StaticIndices | None, table: Table) -> "TableSource":
         assert order
         order = order.of_runs if table.by_runs else order
         return cls(order.inverse if table.inverse else order, table)
@@ -51,7 +51,7 @@ class Indices(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        fills = bool(self.order.mapping and self.order.mapping.fills)
+        fills = bool(self.order.stats and self.order.stats.fills)
         return np.dtype("u2") if self.table.format else index_type(self.order.size, fills)
 
     def values(self) -> NDArray[Any]:
@@ -76,20 +76,21 @@ class Indices(NamedTuple):
         return name if entry == "u16" else f"As<{entry}, {name}>", declaration
 
 
-def kernels(program: Program, order: Order | None) -> list[Kernel]:
+def kernels(program: Program, order: StaticIndices | None) -> list[Kernel]:
     """One for each launch. `order` is what the program's tables are made from."""
     return [_kernel(launch, program, order) for launch in program.launches]
 
 
-def explain(program: Program, order: Order | None) -> str:
+def explain(program: Program, order: StaticIndices | None) -> str:
     lines = []
-    for (plan, *_), kernel in zip(program.launches, kernels(program, order), strict=True):
+    for (config, *_), kernel in zip(program.launches, kernels(program, order), strict=True):
         expression = re.sub(r"Literal<[^>]{200,}>", _shortened, kernel.expression)
         lines += [
-            f"kernel: {plan.family}, because {plan.reason}",
+            f"kernel: {config.family}, because {config.reason}",
             f"name expression: {expression}",
-            f"grid: {plan.grid[0]:,} x {plan.grid[1]}; block: {plan.block[0]} x {plan.block[1]}; "
-            f"shared memory: {plan.shared_bytes:,} bytes",
+            f"grid: {config.grid[0]:,} x {config.grid[1]}; "
+            f"block: {config.block[0]} x {config.block[1]}; "
+            f"shared memory: {config.shared_bytes:,} bytes",
         ]
     return "\n".join(lines) or "no kernel: the result is empty"
 
@@ -98,16 +99,16 @@ def _shortened(found: re.Match[str]) -> str:
     return textwrap.shorten(found[0], 80, placeholder=" ...>")
 
 
-def _kernel(launch: Launch, program: Program, order: Order | None) -> Kernel:
-    plan, lookup, declaration = launch.plan, launch.lookup or "Identity", ""
-    constants = plan.constants
+def _kernel(launch: Launch, program: Program, order: StaticIndices | None) -> Kernel:
+    config, lookup, declaration = launch.config, launch.lookup or "NoLookup", ""
+    constants = config.constants
     if launch.indices and launch.indices.space == "table" and not launch.lookup:
-        indices = Indices.of(order, program.tables[launch.indices.number])
+        indices = TableSource.of(order, program.tables[launch.indices.number])
         lookup, declaration = indices.lookup()
-        constants += plan.fixed if indices.are_compiled_in else ()
+        constants += config.fixed if indices.are_compiled_in else ()
     spelled = (str(c).lower() if isinstance(c, bool) else str(c) for c in constants)
-    expression = f"{plan.family}<{', '.join([f'u{8 * plan.word}', lookup, *spelled])}>"
-    return Kernel(plan.family, expression, declaration, plan.cluster, len(plan.shape))
+    expression = f"{config.family}<{', '.join([f'u{8 * config.word}', lookup, *spelled])}>"
+    return Kernel(config.family, expression, declaration, config.cluster, len(config.params))
 
 
 def _literal(indices: NDArray[np.int64]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from cuperm._runtime.protocols import Device, Library
-from cuperm._runtime.source import Indices
+from cuperm._runtime.source import TableSource
 
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
 
@@ -25,8 +25,10 @@ class DeviceTable:
 
     _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
 
-    def __init__(self, indices: Indices, library: Library, device: Device, is_warm: bool) -> None:
-        self._markers: dict[tuple[int, int], Any] = {}
+    def __init__(
+        self, indices: TableSource, library: Library, device: Device, is_warm: bool
+    ) -> None:
+        self._events: dict[tuple[int, int], Any] = {}
         self._device = device
         self._is_captured = False
         stream = library.stream(device.index)
@@ -55,17 +57,17 @@ class DeviceTable:
                 captured.append(self)
         elif stream != self._home:
             key = stream, threading.get_ident()
-            if key not in self._markers:
-                self._markers[key] = self._device.marker()
-            self._markers[key].place(stream)
+            if key not in self._events:
+                self._events[key] = self._device.event()
+            self._events[key].place(stream)
 
     def __del__(self) -> None:
         # No CUDA call here: the collector may run in the middle of a capture.
-        if self._markers:
-            self._retire((self._memory, list(self._markers.values())))
+        if self._events:
+            self._retire((self._memory, list(self._events.values())))
 
 
-def table_on(device: Device, indices: Indices, library: Library, is_warm: bool) -> DeviceTable:
+def table_on(device: Device, indices: TableSource, library: Library, is_warm: bool) -> DeviceTable:
     tables, key = indices.order.tables, (device, indices.table.format)
     found: DeviceTable | None = tables.get(key)
     return found or tables.setdefault(key, DeviceTable(indices, library, device, is_warm))
@@ -74,8 +76,8 @@ def table_on(device: Device, indices: Indices, library: Library, is_warm: bool) 
 def _free_retired() -> None:
     for _ in range(len(_retired)):
         try:
-            memory, markers = _retired.popleft()
+            memory, events = _retired.popleft()
         except IndexError:  # another thread got there first
             return
-        if not all(marker.is_passed() for marker in markers):
-            _retired.append((memory, markers))
+        if not all(event.is_passed() for event in events):
+            _retired.append((memory, events))

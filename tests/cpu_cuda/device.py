@@ -115,13 +115,13 @@ class CpuDevice:
     def is_capturing(self, stream):
         return self.capturing
 
-    def verdict(self):
-        verdict = _Verdict(self)
-        self.allow(verdict, verdict.address, verdict.address + 4)
-        return verdict
+    def error_flag(self):
+        error_flag = _ErrorFlag(self)
+        self.allow(error_flag, error_flag.address, error_flag.address + 4)
+        return error_flag
 
 
-class _Verdict:
+class _ErrorFlag:
     def __init__(self, device):
         self._device, self._word = device, np.zeros(1, np.uint32)
         self.address = self._word.ctypes.data

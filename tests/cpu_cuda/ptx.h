@@ -20,10 +20,10 @@ inline void assert_that(bool holds, const char* cause) { shim::require(holds, ca
 inline void prefetch(const char* from) { (void)*(volatile const char*)from; }
 inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}
-inline void fence_copy_engine() {}
+inline void fence_tma() {}
 
 template <int BITS>
-unsigned lanes_alike(unsigned digit) {
+unsigned match_any(unsigned digit) {
   const unsigned* digits = exchange_in_warp(digit);
   unsigned alike = 0;
   for (int lane = 0; lane < 32; ++lane) alike |= unsigned{digits[lane] == digit} << lane;
@@ -36,7 +36,7 @@ void wait_for_count(const unsigned* counter, unsigned wanted);
 void cluster_arrive();
 void cluster_wait();
 
-struct Delivery {
+struct Mbarrier {
   struct State;
   State* state;  // poison until it is opened
 

@@ -112,12 +112,12 @@ inline bool advance(Block& each, bool backwards) {
   return has_run;
 }
 
-inline void launch(Dimensions grid, Dimensions shape, size_t shared_bytes, unsigned at_once,
+inline void launch(Dimensions grid, Dimensions params, size_t shared_bytes, unsigned at_once,
                    bool backwards) {
-  const unsigned blocks = grid.x * grid.y, threads = shape.x * shape.y;
+  const unsigned blocks = grid.x * grid.y, threads = params.x * params.y;
   require(blocks > 0 && threads > 0 && threads <= 1024, "CUDA would refuse this grid or block");
   gridDim = grid;
-  blockDim = shape;
+  blockDim = params;
   together.resize(min(at_once, blocks));
   for (Block& each : together) {
     each.fibers.resize(threads);
@@ -210,7 +210,7 @@ void cluster_wait() {
 
 // A round ends as early as it can, as soon as its last write has started. The writes still land as
 // late as they can.
-struct Delivery::State {
+struct Mbarrier::State {
   std::vector<shim::Copy> copies, due;
   long long expected = -1;
   unsigned round = 0;
@@ -224,31 +224,31 @@ struct Delivery::State {
   }
 };
 
-void Delivery::open() { state = new State; }
+void Mbarrier::open() { state = new State; }
 
-void Delivery::expect(unsigned bytes) {
-  shim::require(state->expected < 0, "a delivery is expected twice in one round");
+void Mbarrier::expect(unsigned bytes) {
+  shim::require(state->expected < 0, "a mbarrier is expected twice in one round");
   state->expected = bytes;
   state->end_round_if_complete();
 }
 
 // As on the GPU, only the round's parity is compared.
-void Delivery::wait(unsigned round) {
+void Mbarrier::wait(unsigned round) {
   shim::wait_until([=] { return (state->round ^ round) % 2; });
   land(state->due);
 }
 
-void Delivery::load(char* to, const char* from, unsigned bytes) {
+void Mbarrier::load(char* to, const char* from, unsigned bytes) {
   shim::require(bytes % 16 == 0, "a bulk copy is not whole slots");
   for (unsigned k = 0; k < bytes; k += 16) start_copy(state->copies, to + k, from + k, 16);
   state->end_round_if_complete();
 }
 
-void Delivery::send(unsigned block, char* to, uint4 value) {
+void Mbarrier::send(unsigned block, char* to, uint4 value) {
   shim::Block& peer = shim::together.at(block);
   shim::require(peer.ended == 0, "a block has ended before a write to it");
   const auto there = [&](void* here) { return peer.shared + ((char*)here - shared_memory()); };
-  State* theirs = ((Delivery*)there(this))->state;
+  State* theirs = ((Mbarrier*)there(this))->state;
   start_copy(theirs->copies, there(to), &value, 16);
   theirs->end_round_if_complete();
 }
@@ -258,7 +258,7 @@ void Delivery::send(unsigned block, char* to, uint4 value) {
 struct Request {
   long long kernel, across, down, width, height, shared_bytes, cluster, waits, backwards;
   long long x, y, indices, extra;  // offsets in the arena; an absent one is in a guard
-  long long arena_bytes, shape_bytes, spans;
+  long long arena_bytes, params_bytes, spans;
 };
 
 struct Span {
@@ -282,8 +282,8 @@ int main() {
                      arena + r.y,
                      arena + r.indices,
                      arena + r.extra,
-                     read_bytes(r.shape_bytes),
-                     (size_t)r.shape_bytes};
+                     read_bytes(r.params_bytes),
+                     (size_t)r.params_bytes};
   ASAN_POISON_MEMORY_REGION(arena, r.arena_bytes);
   for (const Span* span = spans; span < spans + r.spans; ++span)
     ASAN_UNPOISON_MEMORY_REGION(arena + span->begin, span->end - span->begin);

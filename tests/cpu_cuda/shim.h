@@ -74,8 +74,8 @@ inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned by) {
 namespace shim {
 
 struct Arguments {
-  char *x, *y, *indices, *extra, *shape;
-  size_t shape_bytes;
+  char *x, *y, *indices, *extra, *params;
+  size_t params_bytes;
 };
 
 using Launcher = void (*)(const Arguments&);
@@ -87,12 +87,12 @@ void require(bool condition, const char* message);
 
 inline void __builtin_assume(bool fact) { shim::require(fact, "an assumption is false"); }
 
-template <class Shape, class... Extra>
-void call(void (*kernel)(const char*, char*, const void*, Shape, Extra...),
+template <class Params, class... Extra>
+void call(void (*kernel)(const char*, char*, const void*, Params, Extra...),
           const shim::Arguments& given) {
-  shim::require(given.shape_bytes == sizeof(Shape),
+  shim::require(given.params_bytes == sizeof(Params),
                 "the planner and the kernel disagree on the argument's size");
-  kernel(given.x, given.y, given.indices, *(Shape*)given.shape, (Extra)given.extra...);
+  kernel(given.x, given.y, given.indices, *(Params*)given.params, (Extra)given.extra...);
 }
 
 template <auto KERNEL>

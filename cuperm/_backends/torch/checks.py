@@ -9,14 +9,14 @@ from torch.compiler import is_dynamo_compiling
 from cuperm import _layout
 from cuperm._backends.torch import internals, primitives
 from cuperm._ops import rules
-from cuperm._ops.device import ByIndices
+from cuperm._ops.device import DeviceIndexed
 from cuperm._ops.op import Op
 
 
 def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
     """Its shape, after all checks that read no memory."""
     check_tensor(x, "x")
-    if isinstance(op, ByIndices):
+    if isinstance(op, DeviceIndexed):
         check_indices(operand, x, op.name)
     elif op.operand:
         check_tensor(operand, "b")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cuperm._backends.torch import checks, internals, onnx, primitives, tensors
 from cuperm._indices.static import named
-from cuperm._ops.device import ByBuffer, ByIndices, Take
+from cuperm._ops.device import DeviceIndexed, DevicePermute, Take
 from cuperm._ops.op import Op
 from cuperm._runtime.executor import execute
 
@@ -76,9 +76,9 @@ def call_operator(op: Op, x: Tensor, operand: Any, name: str = "") -> Tensor:
 
 def in_torch(op: Op, x: Tensor, operand: Any, library: Any = primitives) -> Tensor:
     """As torch's own functions, which every tracer and transform knows. No index is checked."""
-    if isinstance(op, ByBuffer) and operand.dtype != torch.int64:
+    if isinstance(op, DevicePermute) and operand.dtype != torch.int64:
         operand = operand.long()
-    return op.eager(library, x, operand)  # type: ignore[no-any-return]
+    return op.reference(library, x, operand)  # type: ignore[no-any-return]
 
 
 def linear_operator(
@@ -135,10 +135,10 @@ def linear_operator(
     def batched(info: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
         op, operand, name = parsed(rest)
         x = x[None] if dims[0] is None else x.movedim(dims[0], 0)
-        is_one_order = isinstance(op, ByBuffer) and operand.ndim == 1 and dims[1] is None
+        is_one_order = isinstance(op, DevicePermute) and operand.ndim == 1 and dims[1] is None
         if kind.operand and not is_one_order:
             operand = operand[None] if dims[1] is None else operand.movedim(dims[1], 0)
-            if isinstance(op, ByIndices):
+            if isinstance(op, DeviceIndexed):
                 return _stacked(op, x, operand, info.batch_size), 0
             x, operand = torch.broadcast_tensors(x, operand)
         return call_operator(op.batched(x.ndim - 1), x, operand, name), 0
@@ -152,7 +152,7 @@ def linear_operator(
     torch.library.register_vmap(f"cuperm::{defined}", batched, lib=_LIBRARY)
 
 
-def _stacked(op: ByIndices, x: Tensor, indices: Tensor, count: int) -> Tensor:
+def _stacked(op: DeviceIndexed, x: Tensor, indices: Tensor, count: int) -> Tensor:
     """One call for a stack of each array, of which one may hold a single member for all."""
     frame = op.frame(tuple(x.shape[1:]), tuple(indices.shape[1:]))
     x, indices = x.reshape(x.shape[0], *frame.x), indices.reshape(indices.shape[0], *frame.indices)

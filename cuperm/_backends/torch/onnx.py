@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cuperm._backends.torch import buffers, checks, primitives
 from cuperm._dynamo import is_imported
-from cuperm._ops.device import ByIndices, ByModule
+from cuperm._ops.device import ByModule, DeviceIndexed
 from cuperm._ops.op import Op
 
 
@@ -27,7 +27,7 @@ def is_exporting() -> bool:
 
 def guarded(op: Op, x: Tensor, operand: Any) -> Any:
     """The operand, through any check. ONNX has no assertion, but a Gather out of range fails."""
-    if not (isinstance(op, ByIndices) and op.validates):
+    if not (isinstance(op, DeviceIndexed) and op.validates):
         return operand
     if isinstance(op, ByModule) and buffers.holds_an_order(operand):
         return operand

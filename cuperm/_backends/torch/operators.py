@@ -16,32 +16,32 @@ from cuperm._backends.torch import checks, onnx
 from cuperm._backends.torch.linear import call_operator, in_torch, linear_operator
 from cuperm._backends.torch.sharding import is_dtensor, on_shards
 from cuperm._dynamo import run_while_tracing
-from cuperm._indices.static import Order, named
+from cuperm._indices.static import StaticIndices, named
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.chains import ByChain, chains
+from cuperm._ops.chains import ChainOp, chains
 from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import (
     AssertedTake,
     ByAsserted,
-    ByBuffer,
     ByChecked,
-    ByIndices,
     ByModule,
     CheckedTake,
+    DeviceIndexed,
+    DevicePermute,
     Take,
     TakeAdjoint,
 )
 from cuperm._ops.extents import is_known
 from cuperm._ops.op import Op
-from cuperm._ops.static import AlongAxis, ByMap, ByOrder
+from cuperm._ops.static import AlongAxis, StaticPermute, StaticTake
 
 _WAITS = torch.Tag.cudagraph_unsafe
 _PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
 _TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
-linear_operator(ByOrder, "permute(Tensor x, str order, int axis, bool inverse)")
-linear_operator(ByBuffer, f"permute_by_buffer({_PERMUTING})")
+linear_operator(StaticPermute, "permute(Tensor x, str order, int axis, bool inverse)")
+linear_operator(DevicePermute, f"permute_by_buffer({_PERMUTING})")
 linear_operator(ByChecked, f"permute_checked({_PERMUTING})", _WAITS)
 linear_operator(ByAsserted, f"permute_asserted({_PERMUTING})")
 linear_operator(ByModule, f"permute_by_module({_PERMUTING})")
@@ -49,8 +49,8 @@ linear_operator(Take, f"take(Tensor x, {_TAKING})")
 linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
 linear_operator(AssertedTake, f"take_asserted(Tensor x, {_TAKING})")
 linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
-linear_operator(ByMap, "index_map(Tensor x, str order, int axis, bool adjoint)")
-linear_operator(ByChain, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)
+linear_operator(StaticTake, "index_map(Tensor x, str order, int axis, bool adjoint)")
+linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)
 linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
 linear_operator(Add, "add(Tensor a, Tensor b)")
 
@@ -84,21 +84,21 @@ def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
 
 
 def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
-    if isinstance(op, ByIndices):
+    if isinstance(op, DeviceIndexed):
         operand = _readable(op, x, operand)
     if isinstance(op, AlongAxis) and is_dtensor(x):
         return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
-    if isinstance(op, ByChain) and is_dynamo_compiling():
+    if isinstance(op, ChainOp) and is_dynamo_compiling():
         _keep_chain(op.chain.key)
         return call_operator(op, x, None, op.chain.key)
-    if isinstance(op, ByChain):  # whose backward pass alone can be watched
+    if isinstance(op, ChainOp):  # whose backward pass alone can be watched
         return in_torch(op, x, operand)
     if not is_dynamo_compiling() and onnx.is_exporting():
         return in_torch(op, x, onnx.guarded(op, x, operand))
     return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
 
 
-def _readable(op: ByIndices, x: Tensor, indices: Any) -> Any:
+def _readable(op: DeviceIndexed, x: Tensor, indices: Any) -> Any:
     checks.check_indices(indices, x, op.name)
     if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
         raise TypeError(
@@ -110,7 +110,7 @@ def _readable(op: ByIndices, x: Tensor, indices: Any) -> Any:
     return indices if op.checks or indices.device == x.device else indices.to(x.device)
 
 
-def _name_of(order: Order) -> str:
+def _name_of(order: StaticIndices) -> str:
     """A short key where the graph stays in this process; otherwise the indices themselves."""
     if not is_dynamo_compiling():
         return order.spell_out()

@@ -10,12 +10,12 @@ from cuperm._backends.torch import checks
 from cuperm._backends.torch.linear import call_operator
 from cuperm._indices.validation import on_host
 from cuperm._ops import rules
-from cuperm._ops.device import ByIndices
+from cuperm._ops.device import DeviceIndexed
 from cuperm._ops.op import Op
 
 
 def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
-    if isinstance(op, ByIndices):
+    if isinstance(op, DeviceIndexed):
         operand = _as_argument(op.as_meant(operand), op.name)
     y = call_operator(op, x, operand, op.order.spell_out() if op.order else "")
     if out is None:

@@ -20,7 +20,7 @@ from cuperm._backends.torch.internals import (
 from cuperm._backends.torch.linear import differentiably
 from cuperm._backends.torch.tensors import explain, run, uploaded
 from cuperm._indices.validation import checked_integer, refuse_masked
-from cuperm._ops.device import ByIndices
+from cuperm._ops.device import DeviceIndexed
 from cuperm._ops.op import Op
 from cuperm._runtime.executor import execute
 
@@ -40,7 +40,7 @@ def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
     ):
         if isinstance(x, Proxy) or isinstance(operand, Proxy) or isinstance(out, Proxy):
             return proxies.apply(op, x, operand, out)
-        if isinstance(op, ByIndices) and not isinstance(operand, Tensor):
+        if isinstance(op, DeviceIndexed) and not isinstance(operand, Tensor):
             return _apply_converted(op, x, operand, out)
         return operators.apply(op, x, operand, out)
     if (
@@ -69,7 +69,7 @@ def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
     return (operators.apply if is_watched else apply)(op, gradient, operand, None)
 
 
-def _apply_converted(op: ByIndices, x: Tensor, indices: Any, out: Tensor | None) -> Any:
+def _apply_converted(op: DeviceIndexed, x: Tensor, indices: Any, out: Tensor | None) -> Any:
     if not is_dynamo_compiling():
         return apply(op.unchecked, x, uploaded(op, x, indices), out)
     return operators.apply(op, x, _as_tensor(op.as_meant(indices), op.name, x), out)

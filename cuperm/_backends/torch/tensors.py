@@ -15,7 +15,7 @@ from cuperm._backends.torch.threads import in_new_thread
 from cuperm._indices.device import stored_part
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.device import ByBuffer, ByIndices
+from cuperm._ops.device import DeviceIndexed, DevicePermute
 from cuperm._ops.op import Op
 from cuperm._runtime import executor
 from cuperm._runtime.executor import execute
@@ -62,7 +62,7 @@ class TorchLibrary(Library):
     def irregular(self, op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
         if op.keeps:
             return execute(self, type(op)(*op.settings), x, operand, None), operand.clone()
-        if isinstance(op, ByIndices):
+        if isinstance(op, DeviceIndexed):
             op, operand = self._with_indices_in_place(op, x, operand)
         x, operand = _regular(op, x, operand, out)
         if not self.has_kernels(x):
@@ -72,7 +72,7 @@ class TorchLibrary(Library):
         return execute(self, op, x, operand, out)
 
     def _with_indices_in_place(
-        self, op: ByIndices, x: Tensor, indices: Tensor
+        self, op: DeviceIndexed, x: Tensor, indices: Tensor
     ) -> tuple[Op, Tensor]:
         checks.check_tensor(indices, op.name)
         if indices.is_meta:  # there is nothing to check
@@ -126,12 +126,12 @@ def explain(op: Op, x: Tensor) -> str:
 
 def _without_kernels(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
     dtype = x.dtype
-    if isinstance(op, ByBuffer):
+    if isinstance(op, DevicePermute):
         operand = op.in_bounds(primitives, x, operand)
     # torch adds no wide unsigned types, but signed ones wrap to the same bits.
     if not (op.sums and (dtype.is_floating_point or dtype.is_complex)):
         x, operand = raw(x), raw(operand) if op.operand == "addend" else operand
-    y: Tensor = op.eager(primitives, x, operand).contiguous().view(dtype)
+    y: Tensor = op.reference(primitives, x, operand).contiguous().view(dtype)
     return y if out is None else _copied(y, out)
 
 
@@ -148,7 +148,7 @@ def _regular(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[Tenso
     checks.checked_result(op, x, operand, out)
     if out is not None:
         checks.check_storage(out, "out")
-    name = op.name if isinstance(op, ByIndices) else "b"
+    name = op.name if isinstance(op, DeviceIndexed) else "b"
     return _materialized(x, "x"), _materialized(operand, name) if op.operand else None
 
 
@@ -159,7 +159,7 @@ def _materialized(x: Tensor, name: str) -> Tensor:
     return x.resolve_conj().resolve_neg()
 
 
-def uploaded(op: ByIndices, x: Tensor, indices: object) -> Tensor:
+def uploaded(op: DeviceIndexed, x: Tensor, indices: object) -> Tensor:
     """Indices from anywhere on x's device, for `op.unchecked`."""
     # Before they are read: if they are on a GPU, that alone would ruin the capture.
     rules.refuse_upload(x.is_cuda and torch.cuda.is_current_stream_capturing())

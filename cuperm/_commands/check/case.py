@@ -17,13 +17,13 @@ import cuperm
 from cuperm import IndexMap
 from cuperm._commands.indices import indices_of, map_of
 from cuperm._commands.views import Placed, view
-from cuperm._indices.static import Order
-from cuperm._layout import SLOT, Layout
+from cuperm._indices.static import StaticIndices
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._ops.copy import Add, Transpose
-from cuperm._ops.device import ByBuffer, ByModule
+from cuperm._ops.device import ByModule, DevicePermute
 from cuperm._ops.op import Dtypes, Op
-from cuperm._ops.static import ByOrder
-from cuperm._planning.builders import schedule
+from cuperm._ops.static import StaticPermute
+from cuperm._planning.builders import build_program
 from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.program import Program
 from cuperm._runtime import source
@@ -120,8 +120,8 @@ class Case:
         if self.axes:
             return Transpose(self.axes)
         if self.module or self.one_off:
-            return (ByModule if self.module else ByBuffer)(self.axis, self.module == "inverse")
-        return ByOrder(Order(self.indices(), self.specialize), self.axis, False)
+            return (ByModule if self.module else DevicePermute)(self.axis, self.module == "inverse")
+        return StaticPermute(StaticIndices(self.indices(), self.specialize), self.axis, False)
 
     def buffer(self) -> NDArray[np.int64]:
         """What a Permute must hold for `module` to apply `indices`."""
@@ -204,9 +204,9 @@ class Case:
         operand, dtypes = z[0].layout if z else None, Dtypes(*self.dtypes)
         if op.operand == "indices" and not z:
             operand, dtypes = Layout((self.shape[self.axis],), (8,), 8, 0), Dtypes(None, "int64")
-        piece = op.lower(x.layout, operand, y.layout, dtypes)
-        return schedule(
-            piece, gpu, (y.offset - x.offset, y.offset - z[0].offset if self.add else None)
+        task = op.lower(x.layout, operand, y.layout, dtypes)
+        return build_program(
+            task, gpu, (y.offset - x.offset, y.offset - z[0].offset if self.add else None)
         )
 
     def kernels(self, gpu: Gpu) -> list[source.Kernel]:
@@ -237,5 +237,5 @@ class Case:
         lying, itemsize = view(name, shape), itemsize or self.itemsize
         offset = start + lying.offset * itemsize
         strides = tuple(stride * itemsize for stride in lying.strides)
-        end = round_up(start + lying.buffer_size * itemsize, SLOT) + GUARD_BYTES
-        return Placed(Layout(shape, strides, itemsize, offset % SLOT), offset), end
+        end = round_up(start + lying.buffer_size * itemsize, VECTOR_BYTES) + GUARD_BYTES
+        return Placed(Layout(shape, strides, itemsize, offset % VECTOR_BYTES), offset), end

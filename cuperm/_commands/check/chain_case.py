@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuperm
-from cuperm._backends import adapter_for
+from cuperm._backends import backend_for
 from cuperm._backends.examples import Examples
 from cuperm._commands.chains import Step, moved
 from cuperm._commands.check.case import Arena, Case
@@ -18,7 +18,7 @@ from cuperm._fuse.factoring import factored
 from cuperm._fuse.rearranging import adjoint_route, fitted_route
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
-from cuperm._ops.chains import ByChain, Chain
+from cuperm._ops.chains import Chain, ChainOp
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ChainCase(Case):
         return self._placed(*(shapes[::-1] if self.adjoint else shapes))
 
     @cached_property
-    def _op(self) -> ByChain:
+    def _op(self) -> ChainOp:
         arrays, x = Examples(self._sources), self.arena.inputs[0].layout
         factors = factored(self._sources.ravel(), arrays)
         assert factors
@@ -52,17 +52,17 @@ class ChainCase(Case):
         chain = Chain((self.shape, self._sources.shape), factors, forward)
         chain.backward = adjoint_route(chain, arrays) if self.adjoint else None
         if self.adjoint or x.walks_like(x.fresh()):
-            return ByChain(chain, self.adjoint)
+            return ChainOp(chain, self.adjoint)
         strides = tuple(stride // self.itemsize for stride in x.strides)
-        return ByChain(chain, False, fitted_route(chain, strides, arrays))
+        return ChainOp(chain, False, fitted_route(chain, strides, arrays))
 
-    def op(self) -> ByChain:
+    def op(self) -> ChainOp:
         return self._op
 
     def call(self, device: str) -> Callable[..., Any]:
         if self.learns:
             return cuperm.fuse(partial(moved, steps=self.steps))
-        return lambda x, out=None: adapter_for(x).apply(self._op, x, None, out)
+        return lambda x, out=None: backend_for(x).apply(self._op, x, None, out)
 
     def _result(self, x: NDArray[Any], *others: NDArray[Any]) -> NDArray[Any]:
         sources, spare = self._sources, np.zeros(prod(self.shape) + 1, x.dtype)  # for a FILL

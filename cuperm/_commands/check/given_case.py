@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuperm
-from cuperm._backends import adapter_for
+from cuperm._backends import backend_for
 from cuperm._commands.check.case import Arena, Case
 from cuperm._commands.indices import taken_of
 from cuperm._functions import Check
-from cuperm._ops.device import PERMUTES, TAKES, ByIndices, Frame, TakeAdjoint
+from cuperm._ops.device import PERMUTES, TAKES, DeviceIndexed, Frame, TakeAdjoint
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class GivenCase(Case):
     def dtypes(self) -> tuple[str | None, ...]:
         return self.dtype, self.entry
 
-    def op(self) -> ByIndices:
+    def op(self) -> DeviceIndexed:
         if self._permutes:
             return PERMUTES[self.check](self.axis, self.function == "inverse")
         settings = self.axis, self.function == "take_along_axis", self.pad
@@ -57,7 +57,7 @@ class GivenCase(Case):
 
     def call(self, device: str) -> Callable[..., Any]:
         if self.adjoint:  # which autograd would allow for floats alone
-            return lambda y, indices: adapter_for(y).apply(self.op(), y, indices, None)
+            return lambda y, indices: backend_for(y).apply(self.op(), y, indices, None)
         if self._permutes:
             inverse = self.function == "inverse"
             return partial(cuperm.permute, axis=self.axis, inverse=inverse, check=self.check)

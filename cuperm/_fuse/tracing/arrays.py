@@ -58,7 +58,7 @@ class Trace:
             raise UnvouchedError(f"lets its input's values steer {name}")
         words = {each for each in others if isinstance(each, str)}
         has_other_mode = moves.WITH_MODES.search(name) and not words.issubset(moves.MODES)
-        mapping = name == "IndexMap.adjoint" and others[0]._array._order.mapping
+        mapping = name == "IndexMap.adjoint" and others[0]._array._order.stats
         # An offset, after the sizes and strides, counts from the start of x's whole storage.
         has_offset = name.endswith("as_strided") and len(others) % 2
         if (

@@ -20,7 +20,7 @@ from cuperm._permutation import Permutation
 
 Called = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function, and its arguments after x
 
-LONGEST_LIST = 64  # outside the function, since each call compares every item
+MAX_SEGMENT = 64  # outside the function, since each call compares every item
 
 _ABSENT = object()
 
@@ -59,7 +59,7 @@ class Sandbox:
             return slice(*admitted((value.start, value.stop, value.step)))
         if _is_plain_tuple(value):
             return getattr(value, "_make", tuple)(map(admitted, value))
-        if type(value) is list and (len(value) <= LONGEST_LIST or not is_guarded):
+        if type(value) is list and (len(value) <= MAX_SEGMENT or not is_guarded):
             if is_guarded:
                 value = [self._read(getitem, value, at) for at in range(self._read(len, value))]
             copied = [*map(admitted, value)]

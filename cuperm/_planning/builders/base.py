@@ -7,14 +7,14 @@ from cuperm._planning.hardware import Gpu
 from cuperm._planning.kernels import segment_sum
 from cuperm._planning.kernels.tiles import groups
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.program import Launch, Plan, Program, Ref, Scratch, Table
-from cuperm._planning.select import choose
-from cuperm._task import Piece
+from cuperm._planning.program import KernelConfig, Launch, Program, Ref, Scratch, Table
+from cuperm._planning.select import select_kernel
+from cuperm._task import Task
 
 
-class Writer(ABC):
-    def __init__(self, piece: Piece, gpu: Gpu) -> None:
-        self.x, self.y, self.lookup, self.finish, _ = piece
+class ProgramBuilder(ABC):
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        self.x, self.y, self.lookup, self.epilogue, _ = task
         self.gpu = gpu
         self.launches: list[Launch] = []
         self.scratch: list[Scratch] = []
@@ -39,13 +39,13 @@ class Writer(ABC):
         self.tables.append(table)
         return Ref("table", len(self.tables) - 1)
 
-    def counters(self, plan: Plan) -> Ref | None:
-        return self.new_scratch(4 * plan.counters, True) if plan.counters else None
+    def counters(self, config: KernelConfig) -> Ref | None:
+        return self.new_scratch(4 * config.counters, True) if config.counters else None
 
     def copy(self, x: Layout, source: Ref, y: Layout, target: Ref) -> None:
         problem, x_offset, y_offset = groups.read_forwards(simplify(x, y, None))
-        plan = choose(problem, self.gpu)
-        self.launches.append(Launch(plan, source.past(x_offset), target.past(y_offset)))
+        config = select_kernel(problem, self.gpu)
+        self.launches.append(Launch(config, source.past(x_offset), target.past(y_offset)))
 
     def sums(
         self,
@@ -54,7 +54,7 @@ class Writer(ABC):
         x: Ref,
         y: Ref,
         lists: Ref,
-        staged: Plan | None = None,
+        staged: KernelConfig | None = None,
     ) -> list[Launch]:
         """A launch for each level of partial sums, and the result's, which may be `staged`."""
         levels, last, nbytes = segment_sum.plans(problem, self.gpu, source, bool(staged))
@@ -62,5 +62,5 @@ class Writer(ABC):
         if not levels:
             return [Launch(last, x, y, lists)]
         partials = self.new_scratch(nbytes)
-        steps = [*((plan, partials.past(at)) for plan, at in levels), (last, y)]
-        return [Launch(plan, x, target, lists, partials) for plan, target in steps]
+        steps = [*((config, partials.past(at)) for config, at in levels), (last, y)]
+        return [Launch(config, x, target, lists, partials) for config, target in steps]

@@ -3,30 +3,30 @@
 from dataclasses import replace
 from math import prod
 
-from cuperm._indices.statistics import LONGEST_LIST
-from cuperm._layout import SLOT, Layout
+from cuperm._indices.statistics import MAX_SEGMENT
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning import params
-from cuperm._planning.builders.base import Writer
+from cuperm._planning.builders.base import ProgramBuilder
 from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.kernels import segment_sum, segment_sum_sorted
-from cuperm._planning.kernels.device_indices import Reading
+from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.kernels.sort import Sorting
-from cuperm._planning.problem import Axis, Problem, merged, simplify, unknown_mapping
+from cuperm._planning.problem import Axis, Problem, merged, simplify, worst_case_stats
 from cuperm._planning.program import OPERAND, Launch, Program, Ref, X
 from cuperm._planning.select import fills_gpu
-from cuperm._task import Piece
+from cuperm._task import Task
 
 WIDE_BYTES = 256  # of a slice, from which zeroing the result first would cost more than its starts
 
 
-class SumWriter(Writer):
+class TakeAdjointBuilder(ProgramBuilder):
     """The result is fresh. Along some axes of x its places are summed: the indices' own, and those
     that were broadcast. Along others, groups of rows have indices of their own."""
 
-    def __init__(self, piece: Piece, gpu: Gpu) -> None:
-        super().__init__(piece, gpu)
-        assert piece.lookup and piece.lookup.given
-        self.axis, self.given, self.cleared = piece.lookup.axis, piece.lookup.given, 0
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        super().__init__(task, gpu)
+        assert task.lookup and task.lookup.given
+        self.axis, self.given, self.cleared = task.lookup.axis, task.lookup.given, 0
 
     def program(self) -> Program:
         return super().program()._replace(cleared=self.cleared)
@@ -46,7 +46,7 @@ class SumWriter(Writer):
             numbers[a] = prod(x.shape[inner] for inner in grouped[:position])
         groups = Layout(y.shape, tuple(numbers), 1, 0) if grouped else None
         problem = simplify(
-            terms, y, axis, self.finish, unknown_mapping(sorting.places, size), groups
+            terms, y, axis, self.epilogue, worst_case_stats(sorting.places, size), groups
         )
         self._add(problem, sorting, source, at)
 
@@ -68,15 +68,15 @@ class SumWriter(Writer):
     def _add(self, problem: Problem, sorting: Sorting, x: Ref, y: Ref) -> None:
         places, size = sorting.places, sorting.size
         levels: list[tuple[int, int]] = []
-        while places > LONGEST_LIST ** (level := len(levels) + 1):
-            levels.append((places // (LONGEST_LIST**level // 2), level))
+        while places > MAX_SEGMENT ** (level := len(levels) + 1):
+            levels.append((places // (MAX_SEGMENT**level // 2), level))
         partials = sum(count for count, _ in levels)
         staged = segment_sum_sorted.plan(problem, self.gpu, 8 * sorting.word, partials)
         staged = staged if staged and fills_gpu(staged, self.gpu) else None
         # A thread has a place of the result, or else an index, and then the result starts as zeros.
         is_wide = problem.slice_bytes >= WIDE_BYTES
         has_starts = bool(staged) or (size <= 32 * places if is_wide else 2 * size <= places)
-        starts_at = round_up(sorting.count * sorting.word, SLOT)
+        starts_at = round_up(sorting.count * sorting.word, VECTOR_BYTES)
         table = self.new_scratch(starts_at + (4 * sorting.starts if has_starts else 0))
         self._sort(sorting, table)
 
@@ -86,11 +86,11 @@ class SumWriter(Writer):
         else:
             launches, self.cleared = [], self.y.nbytes
             source = source._replace(lists=places, y_step=problem.permuted.y_stride)
-        first = params.packed(64, [places, size, sorting.place_bits, starts_at])
-        lookup = f"Sorted<u{8 * sorting.word}, {str(has_starts).lower()}>"
+        first = params.packed(64, [places, size, sorting.position_bits, starts_at])
+        lookup = f"SortedSegments<u{8 * sorting.word}, {str(has_starts).lower()}>"
         for launch in [*launches, *self.sums(problem, source, x, y, table, staged)]:
-            plan = replace(launch.plan, shape=params.joined(first, launch.plan.shape))
-            self.launches.append(launch._replace(plan=plan, lookup=lookup))
+            config = replace(launch.config, params=params.joined(first, launch.config.params))
+            self.launches.append(launch._replace(config=config, lookup=lookup))
 
     def _sort(self, sorting: Sorting, table: Ref) -> None:
         """Each pass reads what the one before wrote, and the last writes the table."""
@@ -98,11 +98,11 @@ class SumWriter(Writer):
         counts = None if sorting.is_whole else self.new_scratch(sorting.counts_bytes)
         spare = self.new_scratch(sorting.count * sorting.word) if others else table
         source, target = (table, spare) if len(others) % 2 else (spare, table)
-        reading = Reading.of(self.given, 0, sorting.size)
-        self.launches += [reading.launch(plan, OPERAND, target, extra=counts) for plan in first]
+        reader = IndexReader.of(self.given, 0, sorting.size)
+        self.launches += [reader.launch(config, OPERAND, target, extra=counts) for config in first]
         for plans in others:
             source, target = target, source
-            self.launches += [Launch(plan, source, target, extra=counts) for plan in plans]
+            self.launches += [Launch(config, source, target, extra=counts) for config in plans]
 
 
 def _long_axes(array: Layout) -> list[int]:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from cuperm._layout import SLOT, Layout
+from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning import select_map
-from cuperm._planning.builders.static import FixedWriter
+from cuperm._planning.builders.static import StaticBuilder
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.kernels import segment_sum_rows
 from cuperm._planning.kernels.staging import stacks_picks
@@ -12,17 +12,17 @@ from cuperm._planning.problem import simplify
 from cuperm._planning.program import Launch, Ref, Table, X
 from cuperm._planning.select import fills_gpu
 from cuperm._planning.tables import index_type
-from cuperm._planning.tables.two_level import Rowed
-from cuperm._task import Lookup, Piece
+from cuperm._planning.tables.two_level import TwoLevel
+from cuperm._task import Lookup, Task
 
 
-class ChainWriter(FixedWriter):
+class ViewsBuilder(StaticBuilder):
     is_frugal = False
 
-    def __init__(self, piece: Piece, gpu: Gpu) -> None:
-        super().__init__(piece, gpu)
-        assert piece.views
-        self.views = piece.views
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        super().__init__(task, gpu)
+        assert task.views
+        self.views = task.views
 
     def write_in_place(self) -> bool:
         return False
@@ -35,15 +35,15 @@ class ChainWriter(FixedWriter):
         if views.is_dense and x.nbytes and not x.walks_like(x.fresh()):
             self.copy(x, X, x.fresh(), source := self.new_scratch(x.nbytes))
             x = x.fresh()
-        self.x = views.x._replace(phase=(x.phase + views.origin) % SLOT)
+        self.x = views.x._replace(misalignment=(x.misalignment + views.origin) % VECTOR_BYTES)
         self.source = source.past(views.origin)
-        return super().write(views.y._replace(phase=y.phase), at)
+        return super().write(views.y._replace(misalignment=y.misalignment), at)
 
     def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
         if not lookup.outer:
             super()._write_mapped(lookup, y, at, may_turn)
-        elif lookup.outer.kind == "segments":
-            self._write_segments(lookup, lookup.outer.axis, y, at)
+        elif lookup.outer.kind == "fragments":
+            self._write_fragments(lookup, lookup.outer.axis, y, at)
         else:
             self._write_rowed(
                 lookup, lookup.outer.axis, lookup.outer.kind == "picks", y, at, may_turn
@@ -54,9 +54,7 @@ class ChainWriter(FixedWriter):
     ) -> None:
         """The outer axis's coordinate reaches the kernel as its z."""
         x, counting = self.x, Layout(y.shape, (0,) * len(y.shape), 1, 0).with_axis(outer, 1, 1)
-        problem = simplify(
-            x, y, lookup.axis, None, lookup.mapping, counting._replace(shape=y.shape)
-        )
+        problem = simplify(x, y, lookup.axis, None, lookup.stats, counting._replace(shape=y.shape))
         if may_turn and select_map.needs_two_passes(problem, self.gpu, has_plain_table=False):
             temporary, between = y.ordered_like(x), self.new_scratch(y.nbytes)
             self._write_rowed(lookup, outer, picks, temporary, between, may_turn=False)
@@ -64,20 +62,20 @@ class ChainWriter(FixedWriter):
         if picks:
             batch = tuple(replace(a, x_stride=0) if a.z_stride else a for a in problem.batch)
             problem = replace(problem, batch=batch, pick_stride=x.strides[outer])
-        assert lookup.mapping
-        entry = index_type(problem.x_extent, lookup.mapping.fills)
+        assert lookup.stats
+        entry = index_type(problem.x_extent, lookup.stats.fills)
         unit = x.strides[outer] // x.strides[lookup.axis] if picks else 0
-        table = self.new_table(Table(format=Rowed(y.shape[lookup.axis], entry.str, unit)))
+        table = self.new_table(Table(format=TwoLevel(y.shape[lookup.axis], entry.str, unit)))
         index, stacks = f"{entry.kind}{8 * entry.itemsize}", str(stacks_picks(problem)).lower()
         name = f"Picked<{index}, {stacks}>" if picks else f"Sectioned<{index}>"
-        plan = select_map.choose_rowed(problem, self.gpu)
-        return self.launches.append(Launch(plan, self.source, at, table, lookup=name))
+        config = select_map.choose_rowed(problem, self.gpu)
+        return self.launches.append(Launch(config, self.source, at, table, lookup=name))
 
-    def _write_segments(self, lookup: Lookup, outer: int, y: Layout, at: Ref) -> None:
-        """A row's terms lie in several segments. They meet on the chip, or else in a copy."""
+    def _write_fragments(self, lookup: Lookup, outer: int, y: Layout, at: Ref) -> None:
+        """A row's terms lie in several fragments. They meet on the chip, or else in a copy."""
         x, axis = self.x, lookup.axis
         places = x.shape[outer] * x.shape[axis]
-        problem = replace(simplify(x, y, axis, self.finish, lookup.mapping), x_extent=places)
+        problem = replace(simplify(x, y, axis, self.epilogue, lookup.stats), x_extent=places)
         staged = segment_sum_rows.plan(problem, self.gpu, (x.shape[outer], x.strides[outer]))
         if staged and fills_gpu(staged, self.gpu):
             table = self.new_table(Table(format=staged.tables))

@@ -1,14 +1,14 @@
 """Plans and tables for kernels/cluster.cu. The constants were measured on an H100."""
 
-from cuperm._layout import LINE, SLOT
+from cuperm._layout import LINE, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, round_up
 from cuperm._planning.kernels import long_rows
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
-from cuperm._planning.tables.cluster import DELIVERIES_BYTES, Exchange
+from cuperm._planning.program import KernelConfig
+from cuperm._planning.tables.cluster import MBARRIERS_BYTES, ClusterTables
 
-PIECE_PACKS = 1024
+PIECE_VECTORS = 1024
 STAGES = 4  # which keeps up to 64 KB in flight on an SM
 SIZES = (2, 4, 8, 16)  # other sizes leave more SMs idle
 
@@ -17,7 +17,7 @@ SIZES = (2, 4, 8, 16)  # other sizes leave more SMs idle
 FAT_WORDS, MAX_WORDS = 38_000, 50_000
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     """On the smallest cluster that holds a row with ease. The batch has no say, so that one set of
     tables serves every batch size."""
     for blocks in SIZES:
@@ -28,7 +28,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     return None
 
 
-def pays(problem: Problem, planned: Plan, gpu: Gpu) -> bool:
+def pays(problem: Problem, planned: KernelConfig, gpu: Gpu) -> bool:
     """Whether there are enough rows to beat the direct gather, which suits wide words best."""
     busy_share = {8: 0.48, 16: 3.8}.get(problem.word, 0.24)
     return problem.rows * min(planned.cluster, 8) >= busy_share * gpu.multiprocessors
@@ -42,32 +42,32 @@ def _most_words(blocks: int, word: int, gpu: Gpu) -> int:
     return min(32_768 if blocks == 8 or is_bound else 32_000, 2**17 // word)
 
 
-def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> Plan | None:
+def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
     length, word, line = problem.permuted.extent, problem.word, LINE // problem.word
     chunk = round_up(ceil_div(length, blocks), line)
-    room = (PIECE_PACKS - blocks - 1) * SLOT // LINE * line
+    room = (PIECE_VECTORS - blocks - 1) * VECTOR_BYTES // LINE * line
     piece = round_up(ceil_div(chunk, ceil_div(chunk, room)), line)
-    tables = Exchange(length, word, blocks, chunk, piece)
+    tables = ClusterTables(length, word, blocks, chunk, piece)
     stage_bytes = piece * word + LINE
     wanted = 2 * STAGES if word >= 4 and gpu.has_fast_memory else STAGES
-    stages = min(wanted, (gpu.shared_bytes - DELIVERIES_BYTES - tables.inbox_bytes) // stage_bytes)
+    stages = min(wanted, (gpu.shared_bytes - MBARRIERS_BYTES - tables.inbox_bytes) // stage_bytes)
     if stages < 2 or (blocks - 1) * chunk >= length:
         return None
     threads = 256 if chunk > FAT_WORDS else 512
-    items, steps = PIECE_PACKS // threads, ceil_div(chunk * word, SLOT * threads)
-    fields = (length, chunk, piece, tables.packs, stage_bytes, *tables.starts[1:])
-    return Plan(
+    items, steps = PIECE_VECTORS // threads, ceil_div(chunk * word, VECTOR_BYTES * threads)
+    fields = (length, chunk, piece, tables.vectors, stage_bytes, *tables.starts[1:])
+    return KernelConfig(
         family="cluster",
         reason=f"a row of {problem.row_bytes:,} bytes fits in a cluster of {blocks} blocks",
         word=word,
         constants=(
             *(long_rows.rank(problem), blocks, threads),
-            *(tables.pieces, items, steps, stages, long_rows.are_ragged(problem)),
+            *(tables.pieces, items, steps, stages, long_rows.are_unaligned(problem)),
         ),
         grid=(min(problem.rows, gpu.clusters(blocks)) * blocks, 1),
         block=(threads, 1),
         shared_bytes=gpu.shared_bytes,  # so that no two blocks share an SM while others idle
-        shape=long_rows.packed(problem) + params.packed(32, fields),
+        params=long_rows.packed(problem) + params.packed(32, fields),
         tables=tables,
         cluster=blocks,
     )

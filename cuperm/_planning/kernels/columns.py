@@ -2,18 +2,18 @@
 
 from math import prod
 
-from cuperm._layout import SECTOR, SLOT
+from cuperm._layout import SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, gcd
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import SHORT_LENGTH
 
 THREADS = 256
 
 
 def suits(problem: Problem) -> bool:
-    return problem.permuted.y_stride == problem.slice_bytes and problem.row_bytes >= SLOT
+    return problem.permuted.y_stride == problem.slice_bytes and problem.row_bytes >= VECTOR_BYTES
 
 
 def _tuning(problem: Problem) -> tuple[int, int]:
@@ -22,42 +22,44 @@ def _tuning(problem: Problem) -> tuple[int, int]:
     Wider packs put a warp's loads in more lines, and more rows open more pages of DRAM. They pay
     only where instructions are the limit: for narrow words, an inverse's fills, and ragged rows.
     """
-    word, is_inverse = problem.word, problem.mapping and not problem.mapping.read
+    word, is_inverse = problem.word, problem.stats and not problem.stats.read
     # Where few words share a sector, they must meet in one request, and so in neighbouring threads.
     in_sector = SECTOR * (problem.row_bytes // word) // max(1, problem.read_bytes(SECTOR))
     if in_sector < 4 and not is_inverse:
-        return min(SLOT // word, 2 if in_sector >= 2 else 1), 1
-    is_costly = problem.permuted.extent > SHORT_LENGTH and problem.row_bytes % SLOT != 0
+        return min(VECTOR_BYTES // word, 2 if in_sector >= 2 else 1), 1
+    is_costly = problem.permuted.extent > SHORT_LENGTH and problem.row_bytes % VECTOR_BYTES != 0
     rows = 4 if word == 1 or (word == 2 and is_costly) else 2 if word == 2 else 1
-    return min(SLOT // word, 8 if is_inverse else 4), rows
+    return min(VECTOR_BYTES // word, 8 if is_inverse else 4), rows
 
 
-def plan(problem: Problem, gpu: Gpu, reason: str) -> Plan:
+def plan(problem: Problem, gpu: Gpu, reason: str) -> KernelConfig:
     word, row_words = problem.word, problem.row_bytes // problem.word
-    pack, rows = _tuning(problem)
+    vector, rows = _tuning(problem)
     stacked, *outer = problem.batch or [UNIT_AXIS]
-    alignment = gcd(pack * word, problem.y_phase, *(axis.y_stride for axis in problem.batch))
-    packs = ceil_div(row_words + pack - alignment // word, pack)
+    alignment = gcd(
+        vector * word, problem.y_misalignment, *(axis.y_stride for axis in problem.batch)
+    )
+    vectors = ceil_div(row_words + vector - alignment // word, vector)
     # Rows that are read all over must stay in L2 until the last of their reads has come.
-    is_local = problem.mapping and problem.mapping.is_local
+    is_local = problem.stats and problem.stats.is_local
     stay = is_local or 4 * rows * problem.x_row_bytes <= gpu.l2_bytes
-    rows = rows if stay and gpu.has_spare(packs * problem.rows, rows) else 1
-    period = pack * word // gcd(pack * word, stacked.y_stride)
+    rows = rows if stay and gpu.has_spare(vectors * problem.rows, rows) else 1
+    period = vector * word // gcd(vector * word, stacked.y_stride)
     stacked, rows, spread = params.spread(stacked, rows, period)
-    axes = (Axis(packs, 0, 0), stacked, *outer)
+    axes = (Axis(vectors, 0, 0), stacked, *outer)
     total = prod(axis.extent for axis in axes)
     bits = params.integer_bits(total, *problem.spans)
     slice_words = problem.slice_bytes // word
     fields = [total, problem.permuted.x_stride, *params.axes(axes, bits), *spread]
     fields += [*params.divisor(slice_words, bits), problem.permuted.extent, row_words]
-    is_ragged = alignment < pack * word or row_words % pack != 0
-    return Plan(
+    is_unaligned = alignment < vector * word or row_words % vector != 0
+    return KernelConfig(
         family="columns",
         reason=reason,
         word=word,
-        constants=(f"i{bits}", len(axes), pack, rows, is_ragged, slice_words > 1),
+        constants=(f"i{bits}", len(axes), vector, rows, is_unaligned, slice_words > 1),
         grid=(ceil_div(total, THREADS), 1),
         block=(THREADS, 1),
         shared_bytes=0,
-        shape=params.packed(bits, fields),
+        params=params.packed(bits, fields),
     )

@@ -2,46 +2,58 @@
 
 from math import prod
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, gcd
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 THREADS = 256
 
 
 def plan(
-    problem: Problem, gpu: Gpu, reason: str, *, may_pack: bool = True, may_keep: bool = False
-) -> Plan:
+    problem: Problem, gpu: Gpu, reason: str, *, may_vectorize: bool = True, may_keep: bool = False
+) -> KernelConfig:
     """With `may_keep`, it also copies given indices if there is a thread for each."""
     word = problem.word
     axes, position = problem.walk()
-    pack = 1
+    vector = 1
     # While a word a thread does not fill the GPU, that has the shortest latency.
     is_tiny = problem.rows * problem.row_bytes // word <= gpu.multiprocessors * THREADS
     if problem.slice_bytes > word:
         inner = Axis(problem.slice_bytes // word, word, word, word * problem.adds)
         axes, position = problem.walk(inner)
-    elif problem.permuted.y_stride == word and may_pack and not (is_tiny or problem.scatters):
+    elif problem.permuted.y_stride == word and may_vectorize and not (is_tiny or problem.scatters):
         strides = (axis.y_stride for axis in problem.batch)
-        pack = gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) // word
-        axes = (Axis(axes[0].extent // pack, 0, pack * word), *axes[1:])
-    packs = prod(axis.extent for axis in axes)
+        vector = gcd(VECTOR_BYTES, problem.row_bytes, problem.y_misalignment, *strides) // word
+        axes = (Axis(axes[0].extent // vector, 0, vector * word), *axes[1:])
+    vectors = prod(axis.extent for axis in axes)
     # On a full GPU, narrow words need several loads in flight in each thread.
-    items = 4 if pack * word < SLOT and pack <= 2 and packs > gpu.multiprocessors * 2048 else 1
+    items = (
+        4
+        if vector * word < VECTOR_BYTES and vector <= 2 and vectors > gpu.multiprocessors * 2048
+        else 1
+    )
     threads = THREADS // 2 if is_tiny else THREADS
-    bits = params.integer_bits(packs, *problem.spans, (0, problem.x_extent))
-    fields = [packs, problem.index_stride, *params.axes(axes, bits)]
-    keeps = may_keep and pack == items == 1
-    return Plan(
+    bits = params.integer_bits(vectors, *problem.spans, (0, problem.x_extent))
+    fields = [vectors, problem.index_stride, *params.axes(axes, bits)]
+    keeps = may_keep and vector == items == 1
+    return KernelConfig(
         family="gather",
         reason=reason,
         word=word,
-        constants=(problem.finish, f"i{bits}", len(axes), position, pack, items, *[True] * keeps),
-        grid=(ceil_div(packs, threads * items), 1),
+        constants=(
+            problem.epilogue,
+            f"i{bits}",
+            len(axes),
+            position,
+            vector,
+            items,
+            *[True] * keeps,
+        ),
+        grid=(ceil_div(vectors, threads * items), 1),
         block=(threads, 1),
         shared_bytes=0,
-        shape=params.packed(bits, fields),
+        params=params.packed(bits, fields),
         keeps=keeps,
     )

@@ -1,6 +1,6 @@
 """What the planners for long rows share; see kernels/long_rows.cuh."""
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import gcd
 from cuperm._planning.problem import UNIT_AXIS, Problem
@@ -11,9 +11,18 @@ def are_contiguous_words(problem: Problem) -> bool:
     return permuted.x_stride == permuted.y_stride == problem.slice_bytes == problem.word
 
 
-def are_ragged(problem: Problem) -> bool:
+def are_unaligned(problem: Problem) -> bool:
     strides = (stride for axis in problem.batch for stride in axis.strides)
-    return gcd(SLOT, problem.row_bytes, problem.x_phase, problem.y_phase, *strides) < SLOT
+    return (
+        gcd(
+            VECTOR_BYTES,
+            problem.row_bytes,
+            problem.x_misalignment,
+            problem.y_misalignment,
+            *strides,
+        )
+        < VECTOR_BYTES
+    )
 
 
 def rank(problem: Problem) -> int:

@@ -1,11 +1,11 @@
 """Plans for kernels/per_row.cu. The constants were measured on an H100."""
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 HELD_ITEMS = 32  # of a row that comes in pieces: half of a thread's registers
 TILE_WORDS = 2048  # unless one row is longer
@@ -13,7 +13,7 @@ MAX_WORDS = 2**30  # of a row of y, and bytes that a tile of several may span
 MAX_PARTS = 8  # past this, reading a row again for each costs more than a sector for each word
 
 
-def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
     """For contiguous indices. A plan, unless rows are scattered or the direct gather is faster."""
     if not problem.permuted.x_stride == problem.permuted.y_stride == problem.slice_bytes:
         return None
@@ -21,8 +21,8 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
     reads_little = problem.permuted.extent * (problem.slice_bytes + SECTOR) < problem.x_row_bytes
     if reads_little or not problem.x_row_bytes or problem.row_bytes > MAX_WORDS * problem.word:
         return None
-    staged: Plan | None
-    if problem.x_row_bytes + 3 * SLOT <= gpu.shared_bytes:
+    staged: KernelConfig | None
+    if problem.x_row_bytes + 3 * VECTOR_BYTES <= gpu.shared_bytes:
         staged = _whole_rows(problem, gpu, in_place)
     else:
         staged = None if in_place else _long_rows(problem, gpu)
@@ -36,7 +36,7 @@ def _items(problem: Problem, rows: int) -> int:
     )
 
 
-def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> Plan:
+def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> KernelConfig:
     row_words = problem.row_bytes // problem.word
     longest = max(row_words, staging.pitch(problem) // problem.word)
     rows = staging.at_most(problem, max(1, TILE_WORDS * 4 // max(4, problem.word) // longest))
@@ -53,11 +53,11 @@ def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> Plan:
     return _plan_with(problem, rows, min(threads, MAX_THREADS), part_words)
 
 
-def _long_rows(problem: Problem, gpu: Gpu) -> Plan | None:
+def _long_rows(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     word, row_words = problem.word, problem.row_bytes // problem.word
     if word > 4 or problem.slice_bytes > word:  # little of a sector is wasted
         return None
-    pieces = ceil_div(problem.x_row_bytes, (gpu.shared_bytes - 3 * SLOT) // LINE * LINE)
+    pieces = ceil_div(problem.x_row_bytes, (gpu.shared_bytes - 3 * VECTOR_BYTES) // LINE * LINE)
     piece = round_up(ceil_div(problem.x_row_bytes, pieces), LINE)
     if problem.scatters:
         parts, part_words = pieces, piece // word
@@ -71,7 +71,9 @@ def _long_rows(problem: Problem, gpu: Gpu) -> Plan | None:
     return _plan_with(problem, 1, MAX_THREADS, part_words, piece)
 
 
-def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece: int = 0) -> Plan:
+def _plan_with(
+    problem: Problem, rows: int, threads: int, part_words: int, piece: int = 0
+) -> KernelConfig:
     word, row_words = problem.word, problem.row_bytes // problem.word
     staged = staging.Staging(problem, rows, (threads, 1), piece=piece)
     parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
@@ -79,7 +81,7 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
     items = HELD_ITEMS if in_pieces else _items(problem, rows)
     # Beside slices, indices are little of the traffic, and checking them here would spill.
     sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
-    return Plan(
+    return KernelConfig(
         family="per_row",
         reason="each row has indices of its own",
         word=word,
@@ -87,7 +89,7 @@ def _plan_with(problem: Problem, rows: int, threads: int, part_words: int, piece
         grid=(staged.blocks * parts, 1),
         block=staged.block,
         shared_bytes=staged.shared_bytes,
-        shape=staged.packed()
+        params=staged.packed()
         + params.packed(64, [staging.stacked(problem).z_stride])
         + params.packed(32, [*fields, part_words, piece // word])
         + params.packed(64, [staged.shared_bytes]),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from math import lcm
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
-from cuperm._planning.symbolic import followed
+from cuperm._planning.program import KernelConfig
+from cuperm._planning.symbolic import symbolic
 from cuperm._planning.tables import index_type
 
 
@@ -18,48 +18,54 @@ class Tuning:
     threads: int  # at most
     columns: int  # at most
     parts: int  # blocks that share a tile, at most
-    pack_words: int  # at most
+    vector_words: int  # at most
 
 
 def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     row_bytes = (problem.x_row_bytes + problem.row_bytes) // 2
     load = problem.rows * row_bytes
-    is_ragged, is_bytes = _y_alignment(problem) < SLOT, problem.word == 1
+    is_unaligned, is_bytes = _y_alignment(problem) < VECTOR_BYTES, problem.word == 1
     # Ragged rows repeat their pattern only after this many bytes.
-    band_bytes = followed(lcm)(problem.row_bytes, min(SLOT, 8 * problem.word)) if is_ragged else 0
+    band_bytes = (
+        symbolic(lcm)(problem.row_bytes, min(VECTOR_BYTES, 8 * problem.word)) if is_unaligned else 0
+    )
     has_long_bands = problem.word < 4 and band_bytes > (2560 if is_bytes else 2048)
     # A thread's set-up must be spread over more bytes where a pack takes more instructions.
     has_slices = problem.slice_bytes > problem.word
     is_costly = has_long_bands or is_bytes or has_slices
-    columns = 2 if is_costly or is_ragged else 4  # more would cost resident blocks, in registers
-    pack_words = 8 if is_ragged else 16  # 16 ragged indices take three wide loads
-    fills = bool(problem.mapping and problem.mapping.fills)
+    columns = 2 if is_costly or is_unaligned else 4  # more would cost resident blocks, in registers
+    vector_words = 8 if is_unaligned else 16  # 16 ragged indices take three wide loads
+    fills = bool(problem.stats and problem.stats.fills)
     has_wide_indices = index_type(problem.x_extent, fills).itemsize > 2
     if has_wide_indices:  # more of them would spill from the registers
-        columns, pack_words = (1, 8) if is_ragged else (2, 4 * problem.word)
+        columns, vector_words = (1, 8) if is_unaligned else (2, 4 * problem.word)
 
     parts = min(8 if row_bytes <= 65536 else 4, gpu.multiprocessors // problem.rows)
     if parts > 1 and row_bytes > 16384 and not in_place:
         # The gather from one long row takes longer than loading that row again on an idle SM.
         threads = 256 if row_bytes <= 65536 else 512
-        return Tuning(row_bytes, threads, min(columns, 2), parts, pack_words)
+        return Tuning(row_bytes, threads, min(columns, 2), parts, vector_words)
     if 2 * problem.x_row_bytes > gpu.shared_bytes or has_wide_indices:  # alone on its SM, or nearly
-        return Tuning(row_bytes, MAX_THREADS, min(columns, 2), 1, pack_words)
+        return Tuning(row_bytes, MAX_THREADS, min(columns, 2), 1, vector_words)
     if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
-        return Tuning(4096, threads, columns, 1, pack_words)
+        return Tuning(4096, threads, columns, 1, vector_words)
     if staging.stacks_picks(problem):
-        return Tuning(32768 if problem.word < 4 else 16384, 256, columns, 1, pack_words)
+        return Tuning(32768 if problem.word < 4 else 16384, 256, columns, 1, vector_words)
     if problem.pick_stride:  # a block waits for its pick first, so more of them must be resident
         return Tuning(
-            row_bytes, min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP)), columns, 1, pack_words
+            row_bytes,
+            min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP)),
+            columns,
+            1,
+            vector_words,
         )
     if (
         problem.word < 4
         and problem.row_bytes > problem.x_row_bytes
         and (has_long_bands or has_slices)
     ):
-        return Tuning(32768, 512, columns, 1, pack_words)  # few bytes are read for each look-up
+        return Tuning(32768, 512, columns, 1, vector_words)  # few bytes are read for each look-up
     # About 40 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
     tile_bytes = 8192 if is_costly or band_bytes > 1024 or gpu.has_fast_memory else 5120
     thread_bytes = 64 if has_slices or (is_bytes and row_bytes > 2048) else 32
@@ -70,10 +76,10 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     elif is_bytes and row_bytes > 2048 and gpu.has_fast_memory:  # rows share a read of the indices
         tile_bytes = 32768
     threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
-    return Tuning(tile_bytes, threads, columns, 1, pack_words)
+    return Tuning(tile_bytes, threads, columns, 1, vector_words)
 
 
-def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
     """A plan, unless a row is scattered or too long for shared memory."""
     if not staging.suits(problem, gpu):
         return None
@@ -81,7 +87,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> Plan | None:
     return staged if staging.fits(staged, gpu) else None
 
 
-def _plan_with(problem: Problem, tuned: Tuning) -> Plan:
+def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
     word, row_bytes = problem.word, problem.row_bytes
     # A tile's bytes are the mean of what it reads and what it writes.
     mean_pitch = staging.pitch(problem) + (row_bytes - problem.x_row_bytes) // 2
@@ -93,51 +99,58 @@ def _plan_with(problem: Problem, tuned: Tuning) -> Plan:
         rows = 1
     # Only a tile that is one run of y can have packs that span rows.
     one_run = rows == 1 or staging.stacked(problem).y_stride == row_bytes
-    pack_bytes = min(tuned.pack_words * word, SLOT if one_run else _y_alignment(problem))
-    band_rows = min(pack_bytes // gcd(pack_bytes, row_bytes), rows)
+    vector_bytes = min(
+        tuned.vector_words * word, VECTOR_BYTES if one_run else _y_alignment(problem)
+    )
+    band_rows = min(vector_bytes // gcd(vector_bytes, row_bytes), rows)
     rows -= rows % band_rows
-    band_packs = ceil_div(band_rows * row_bytes, pack_bytes)
-    block = _block(band_packs, rows // band_rows, tuned.threads)
+    band_vectors = ceil_div(band_rows * row_bytes, vector_bytes)
+    block = _block(band_vectors, rows // band_rows, tuned.threads)
     if problem.x_row_bytes > row_bytes and block[0] * block[1] < tuned.threads // 2:
         block = block[0], tuned.threads // block[0]  # the others only help to load
-    steps = ceil_div(band_packs, block[0])
+    steps = ceil_div(band_vectors, block[0])
     columns = min(steps, tuned.columns)
 
-    pack, slice_words = pack_bytes // word, problem.slice_bytes // word
-    wide_lookups = slice_words == 1 and problem.permuted.extent >= pack
+    vector, slice_words = vector_bytes // word, problem.slice_bytes // word
+    wide_lookups = slice_words == 1 and problem.permuted.extent >= vector
     staged = staging.Staging(problem, rows, block, band_rows)
     zeros = 0
-    if problem.mapping and problem.mapping.fills:  # a pack for each band, as far apart as the bands
+    if problem.stats and problem.stats.fills:  # a pack for each band, as far apart as the bands
         zeros = round_up(
-            (rows - band_rows + 1) * staging.pitch(problem) - problem.x_row_bytes, SLOT
+            (rows - band_rows + 1) * staging.pitch(problem) - problem.x_row_bytes, VECTOR_BYTES
         )
-        zeros += 2 * SLOT
-    return Plan(
+        zeros += 2 * VECTOR_BYTES
+    return KernelConfig(
         family="rows",
         reason=staged.reason,
         word=word,
         constants=(
-            *(len(staged.tiles), pack, columns),
-            0 if wide_lookups else min(slice_words, pack),
-            _y_alignment(problem) < pack_bytes,
+            *(len(staged.tiles), vector, columns),
+            0 if wide_lookups else min(slice_words, vector),
+            _y_alignment(problem) < vector_bytes,
         ),
         grid=(staged.blocks, min(tuned.parts, ceil_div(steps, columns))),
         block=block,
         shared_bytes=staged.shared_bytes + zeros,
-        shape=staged.packed(),
+        params=staged.packed(),
         # With a slice, the row's length may follow a batch size.
         fixed=staged.tile if slice_words == 1 else (),
     )
 
 
-def _block(band_packs: int, bands: int, threads: int) -> tuple[int, int]:
-    if band_packs > threads:
-        return round_up(ceil_div(band_packs, ceil_div(band_packs, threads)), WARP), 1
-    height = max(min(threads // band_packs, bands), ceil_div(WARP, band_packs))
+def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
+    if band_vectors > threads:
+        return round_up(ceil_div(band_vectors, ceil_div(band_vectors, threads)), WARP), 1
+    height = max(min(threads // band_vectors, bands), ceil_div(WARP, band_vectors))
     # Where it can, each round of stores ends on a 128-byte line.
-    trimmed = height - height % (8 // gcd(8, band_packs))
-    return band_packs, trimmed if trimmed * band_packs >= WARP else height
+    trimmed = height - height % (8 // gcd(8, band_vectors))
+    return band_vectors, trimmed if trimmed * band_vectors >= WARP else height
 
 
 def _y_alignment(problem: Problem) -> int:
-    return gcd(SLOT, problem.row_bytes, problem.y_phase, *(a.y_stride for a in problem.batch))
+    return gcd(
+        VECTOR_BYTES,
+        problem.row_bytes,
+        problem.y_misalignment,
+        *(a.y_stride for a in problem.batch),
+    )

@@ -5,12 +5,12 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from cuperm._layout import SECTOR, SLOT
+from cuperm._layout import SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import WARP, Gpu, ceil_div
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.program import Plan
-from cuperm._planning.tables.segments import Lists, total_bytes
+from cuperm._planning.program import KernelConfig
+from cuperm._planning.tables.segments import Segments, total_bytes
 
 
 class Tuning(NamedTuple):
@@ -25,9 +25,11 @@ def _tuning(problem: Problem, source: "Source") -> Tuning:
     # Where most lists have one term or none, only more words for a thread keep loads in flight.
     if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
         return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
-    is_coalesced = problem.slice_bytes >= SECTOR or (problem.mapping and problem.mapping.is_local)
-    if problem.word == SLOT or not is_coalesced:  # scattered reads of more rows would flush L1
-        return Tuning(1, 2 if is_sorted and problem.word == SLOT else 4)
+    is_coalesced = problem.slice_bytes >= SECTOR or (problem.stats and problem.stats.is_local)
+    if (
+        problem.word == VECTOR_BYTES or not is_coalesced
+    ):  # scattered reads of more rows would flush L1
+        return Tuning(1, 2 if is_sorted and problem.word == VECTOR_BYTES else 4)
     rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
     return Tuning(rows, is_within=words >= 2 * WARP)
 
@@ -42,7 +44,7 @@ class Source(NamedTuple):
     y_step: int = 0  # if a list says which place of the result it gives
 
     @classmethod
-    def of_table(cls, table: "Lists", counts: tuple[int, ...]) -> "Source":
+    def of_table(cls, table: "Segments", counts: tuple[int, ...]) -> "Source":
         firsts = accumulate(counts, initial=table.size)
         levels = tuple(zip(counts, firsts, strict=False))
         return cls(table.entry_bits, table.size, levels, table.units_at)
@@ -50,7 +52,7 @@ class Source(NamedTuple):
 
 def plans(
     problem: Problem, gpu: Gpu, source: Source, levels_alone: bool = False
-) -> tuple[list[tuple[Plan, int]], Plan, int]:
+) -> tuple[list[tuple[KernelConfig, int]], KernelConfig, int]:
     """Each level's launch and its offset in the scratch memory; the result's; and that memory.
 
     If groups of rows have lists of their own, the problem's z counts the groups.
@@ -72,7 +74,7 @@ def plans(
     others = (a for a in range(len(inner), len(axes)) if a != position)
     along = 0 if tuned.is_within else next(others)
 
-    def plan(axes: list[Axis], first: int, reason: str) -> Plan:
+    def plan(axes: list[Axis], first: int, reason: str) -> KernelConfig:
         has_spare = gpu.has_spare(prod(axis.extent for axis in axes), tuned.rows)
         rows = tuned.rows if has_spare and not group_steps[along] else 1
         axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.is_within else 1)
@@ -80,12 +82,12 @@ def plans(
         bits = params.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
         fields = [threads, problem.permuted.x_stride, z_step, first, source.units_at]
         fields += [*params.axes(axes, bits), *spread, source.y_step, *group_steps]
-        return Plan(
+        return KernelConfig(
             family="segment_sum",
             reason=reason,
             word=word,
             constants=(
-                *(problem.finish, f"u{source.entry_bits}", bool(source.levels)),
+                *(problem.epilogue, f"u{source.entry_bits}", bool(source.levels)),
                 *(
                     f"i{bits}",
                     len(axes),
@@ -99,7 +101,7 @@ def plans(
             grid=(ceil_div(threads, tuned.threads), 1),
             block=(tuned.threads, 1),
             shared_bytes=0,
-            shape=params.packed(bits, fields),
+            params=params.packed(bits, fields),
         )
 
     levels, made = [], 0

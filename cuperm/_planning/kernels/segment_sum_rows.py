@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import (
     MAX_THREADS,
@@ -15,73 +15,89 @@ from cuperm._planning.hardware import (
 )
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import index_type
-from cuperm._planning.tables.segment_groups import Hands
+from cuperm._planning.tables.segment_groups import SegmentGroups
 from cuperm._planning.tables.segments import total_bytes
 
 FILLED = 27  # entries of a hand that are used, as a rule
 TILE_BYTES = 16384  # of x and y together, unless one row is longer
 
 
-def plan(problem: Problem, gpu: Gpu, segments: tuple[int, int] = (1, 0)) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> KernelConfig | None:
     """A plan, unless a row is scattered or too long for shared memory.
 
-    A row of x may lie in so many aligned segments, this far apart.
+    A row of x may lie in so many aligned fragments, this far apart.
     """
     if not staging.suits(problem, gpu):
         return None
-    segment_bytes, is_segmented = problem.x_row_bytes // segments[0], segments[0] > 1
+    fragment_bytes, is_fragmented = problem.x_row_bytes // fragments[0], fragments[0] > 1
     strides = (axis.x_stride for axis in problem.batch)
-    if is_segmented and gcd(SLOT, problem.x_phase, segment_bytes, segments[1], *strides) < SLOT:
+    if (
+        is_fragmented
+        and gcd(VECTOR_BYTES, problem.x_misalignment, fragment_bytes, fragments[1], *strides)
+        < VECTOR_BYTES
+    ):
         return None
     # A hand of wide words would outgrow the registers, and they are no quicker on the chip.
-    problem = replace(problem, widest=8 if "64" in problem.finish else 4)
-    assert problem.mapping
-    word, row_bytes, levels = problem.word, problem.row_bytes, problem.mapping.levels
-    hands, stacked = Hands(problem.permuted.extent, problem.x_extent), staging.stacked(problem)
+    problem = replace(problem, widest=8 if "64" in problem.epilogue else 4)
+    assert problem.stats
+    word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
+    hands, stacked = (
+        SegmentGroups(problem.permuted.extent, problem.x_extent),
+        staging.stacked(problem),
+    )
     slice_words = problem.slice_bytes // word
     partial_words = sum(levels) * slice_words
     partial_bytes = partial_words * total_bytes(problem)
     tile_bytes = 2 * TILE_BYTES if word == 1 else TILE_BYTES
     rows = max(1, tile_bytes // (staging.pitch(problem) + row_bytes + partial_bytes))
     rows = staging.at_most(problem, rows)
-    if rows >= (band := SLOT // gcd(SLOT, row_bytes)):  # so that every tile starts on a slot of y
+    if rows >= (
+        band := VECTOR_BYTES // gcd(VECTOR_BYTES, row_bytes)
+    ):  # so that every tile starts on a slot of y
         rows -= rows % band
     steps = (
         [rows * stacked.y_stride]
         if stacked.y_stride == row_bytes
         else [stacked.y_stride, row_bytes]
     )
-    pack_bytes = gcd(SLOT, problem.y_phase, *steps, *(axis.y_stride for axis in problem.batch[1:]))
+    vector_bytes = gcd(
+        VECTOR_BYTES, problem.y_misalignment, *steps, *(axis.y_stride for axis in problem.batch[1:])
+    )
 
-    empty_lists = hands.size - problem.mapping.used
+    empty_lists = hands.size - problem.stats.used
     tasks = rows * slice_words * ceil_div(hands.length + empty_lists, FILLED)
     turns = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))  # for a thread
     threads = max(2 * WARP, round_up(ceil_div(tasks, turns), WARP))
     staged = staging.Staging(problem, rows, (threads, 1))
-    partials_at = staged.shared_bytes + round_up(rows * row_bytes, SLOT)
+    partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)
     fields = [*params.divisor(row_bytes // word, 32), staged.shared_bytes, partials_at]
     shared_bytes = partials_at + rows * partial_bytes
     on_each = min(MAX_THREADS // threads, gpu.shared_bytes // (shared_bytes + RESERVED_BYTES))
-    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_segmented else 0
-    planned = Plan(
+    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_fragmented else 0
+    planned = KernelConfig(
         family="segment_sum_rows",
         reason=f"indices repeat, and {staged.reason}",
         word=word,
         constants=(
-            *(problem.finish, f"u{8 * index_type(hands.length).itemsize}", len(levels)),
-            *(len(staged.tiles), pack_bytes // word, slice_words > 1),
-            *[True] * is_segmented,
+            *(problem.epilogue, f"u{8 * index_type(hands.length).itemsize}", len(levels)),
+            *(len(staged.tiles), vector_bytes // word, slice_words > 1),
+            *[True] * is_fragmented,
         ),
         grid=(staged.blocks, 1),
         block=staged.block,
         shared_bytes=shared_bytes,
-        shape=staged.packed()
-        + params.packed(64, [segments[1]])
+        params=staged.packed()
+        + params.packed(64, [fragments[1]])
         + params.packed(
             32,
-            [*fields, partial_words, ahead, *params.divisor(max(1, segment_bytes // SLOT), 32)],
+            [
+                *fields,
+                partial_words,
+                ahead,
+                *params.divisor(max(1, fragment_bytes // VECTOR_BYTES), 32),
+            ],
         ),
         tables=hands,
     )

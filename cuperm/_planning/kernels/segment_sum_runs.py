@@ -2,48 +2,57 @@
 
 from math import prod
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, gcd
 from cuperm._planning.kernels import long_rows
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables.runs import Runs
 
 THREADS = 128
 MAX_LENGTH = 2**27  # since an entry also says which word of its slot it adds to
 
 
-def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     """A plan, if the indices suit it, and each selects one narrow word of a contiguous row.
 
     If `is_frugal`, its table must be no larger than those of the other sums.
     """
-    mapping, word, size = problem.mapping, problem.word, problem.permuted.extent
-    if not (mapping and mapping.is_in_runs and long_rows.are_contiguous_words(problem)):
+    stats, word, size = problem.stats, problem.word, problem.permuted.extent
+    if not (stats and stats.is_in_runs and long_rows.are_contiguous_words(problem)):
         return None
-    if word == SLOT or mapping.levels or problem.x_extent >= MAX_LENGTH or size < 4 * SLOT:
+    if (
+        word == VECTOR_BYTES
+        or stats.levels
+        or problem.x_extent >= MAX_LENGTH
+        or size < 4 * VECTOR_BYTES
+    ):
         return None
     stacked, *outer = problem.batch or [UNIT_AXIS]
     strides = (axis.y_stride for axis in problem.batch)
-    is_ragged = gcd(SLOT, problem.row_bytes, problem.y_phase, *strides) < SLOT
-    if is_frugal and (is_ragged or 4 * size > 5 * problem.x_extent):
+    is_unaligned = (
+        gcd(VECTOR_BYTES, problem.row_bytes, problem.y_misalignment, *strides) < VECTOR_BYTES
+    )
+    if is_frugal and (is_unaligned or 4 * size > 5 * problem.x_extent):
         return None
-    tables = Runs(size, SLOT // word, is_ragged)
+    tables = Runs(size, VECTOR_BYTES // word, is_unaligned)
     rows = 2 if word > 1 and gpu.has_spare(tables.slots * problem.rows, 2) else 1
-    stacked, rows, spread = params.spread(stacked, rows, SLOT // gcd(SLOT, stacked.y_stride))
+    stacked, rows, spread = params.spread(
+        stacked, rows, VECTOR_BYTES // gcd(VECTOR_BYTES, stacked.y_stride)
+    )
     axes = (Axis(tables.slots, 0, 0), stacked, *outer)
     threads = prod(axis.extent for axis in axes)
     bits = params.integer_bits(threads, *problem.spans, (0, tables.others_at))
     fields = [threads, *params.axes(axes, bits), *spread, size, tables.others_at]
-    return Plan(
+    return KernelConfig(
         family="segment_sum_runs",
         reason="few indices repeat, and most come in runs",
         word=word,
-        constants=(problem.finish, f"i{bits}", len(axes), rows, is_ragged),
+        constants=(problem.epilogue, f"i{bits}", len(axes), rows, is_unaligned),
         grid=(ceil_div(threads, THREADS), 1),
         block=(THREADS, 1),
         shared_bytes=0,
-        shape=params.packed(bits, [*fields, *problem.spans[0]]),
+        params=params.packed(bits, [*fields, *problem.spans[0]]),
         tables=tables,
     )

@@ -7,13 +7,13 @@ from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables.segments import total_bytes
 
 MOST_ROWS, TOTALS_BYTES = 8, 32  # that a thread keeps
 
 
-def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelConfig | None:
     """A plan, unless rows are scattered or too long, or the direct kernel coalesces."""
     is_narrow = problem.slice_bytes < LINE and problem.permuted.extent <= 16 * problem.x_extent
     if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
@@ -37,14 +37,14 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> Plan | No
         z_stride *= axis.extent
     problem = replace(problem, batch=tuple(batch))
     staged = staging.Staging(problem, rows * height, block)
-    planned = Plan(
+    planned = KernelConfig(
         family="segment_sum_sorted",
         reason=f"indices may repeat, and {staged.reason}",
         word=problem.word,
-        constants=(problem.finish, f"u{item_bits}", len(staged.tiles), rows),
+        constants=(problem.epilogue, f"u{item_bits}", len(staged.tiles), rows),
         grid=(staged.blocks, 1),
         block=block,
         shared_bytes=staged.shared_bytes,
-        shape=staged.packed() + params.packed(64, [staging.stacked(problem).z_stride]),
+        params=staged.packed() + params.packed(64, [staging.stacked(problem).z_stride]),
     )
     return planned if staging.fits(planned, gpu) else None

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from math import prod
 
-from cuperm._layout import LINE, SLOT
+from cuperm._layout import LINE, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 THREADS = 256
 SLAB_SHARE = 12  # of L2, that a slab of x may fill
@@ -16,7 +16,7 @@ LEAST_SLAB = 256  # bytes
 
 def suits(problem: Problem, can_stage: bool) -> bool:
     """Short slices waste sectors, and unaligned ones are mostly ends, stored word by word."""
-    if problem.word == SLOT:
+    if problem.word == VECTOR_BYTES:
         return problem.slice_bytes >= (256 if can_stage else 32)
     return problem.slice_bytes >= (1024 if can_stage else 48 if problem.word >= 4 else 192)
 
@@ -24,33 +24,39 @@ def suits(problem: Problem, can_stage: bool) -> bool:
 def unmirrored(problem: Problem) -> Problem | None:
     """If y's fastest axis runs backwards through x, the problem whose slices span that axis."""
     element = problem.slice_bytes
-    if not (problem.batch and element == problem.word < SLOT):
+    if not (problem.batch and element == problem.word < VECTOR_BYTES):
         return None
     inner, *batch = problem.batch
     if (inner.x_stride, inner.y_stride) != (-element, element):
         return None
-    end = (problem.x_phase + element) % SLOT  # which is what has to be aligned
-    return replace(problem, batch=tuple(batch), slice_bytes=inner.extent * element, x_phase=end)
+    end = (problem.x_misalignment + element) % VECTOR_BYTES  # which is what has to be aligned
+    return replace(
+        problem, batch=tuple(batch), slice_bytes=inner.extent * element, x_misalignment=end
+    )
 
 
-def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> Plan:
+def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     """For a problem from `unmirrored`, `mirrored` is the size of an element."""
-    y_alignment = gcd(SLOT, problem.y_phase, *(axis.y_stride for axis in problem.axes))
-    slots = ceil_div(problem.slice_bytes + SLOT - y_alignment, SLOT)
+    y_alignment = gcd(
+        VECTOR_BYTES, problem.y_misalignment, *(axis.y_stride for axis in problem.axes)
+    )
+    slots = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
     slab = _slab_slots(problem, gpu, slots)
-    axes, position = problem.walk(Axis(slab or slots, -SLOT if mirrored else SLOT, SLOT))
+    axes, position = problem.walk(
+        Axis(slab or slots, -VECTOR_BYTES if mirrored else VECTOR_BYTES, VECTOR_BYTES)
+    )
     if slab:
-        slabs = Axis(ceil_div(slots, slab), slab * SLOT, slab * SLOT)
+        slabs = Axis(ceil_div(slots, slab), slab * VECTOR_BYTES, slab * VECTOR_BYTES)
         axes = (*axes[: position + 1], slabs, *axes[position + 1 :])
     total = prod(axis.extent for axis in axes)
     # One load a thread is best, by 1%, unless it is slow: shifted, from all over memory, or after
     # an index that is slow itself.
     is_scattered = problem.row_bytes > 2**26 and problem.slice_bytes < 2**20
     misses_l1 = (problem.has_row_orders or problem.permuted.extent > 2**15) and not problem.scatters
-    items = 2 if problem.word < SLOT or is_scattered or misses_l1 else 1
+    items = 2 if problem.word < VECTOR_BYTES or is_scattered or misses_l1 else 1
     bits = params.integer_bits(total, *problem.spans, (0, problem.x_extent))
     fields = [total, problem.index_stride, *params.axes(axes, bits)]
-    return Plan(
+    return KernelConfig(
         family="slices",
         reason=f"the data moves in runs of {problem.slice_bytes:,} bytes",
         word=problem.word,
@@ -58,21 +64,21 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> Plan:
         grid=(ceil_div(total, THREADS * items), 1),
         block=(THREADS, 1),
         shared_bytes=0,
-        shape=params.packed(bits, [*fields, problem.slice_bytes, *problem.spans[0]]),
+        params=params.packed(bits, [*fields, problem.slice_bytes, *problem.spans[0]]),
     )
 
 
 def _slab_slots(problem: Problem, gpu: Gpu, slots: int) -> int:
     """0 unless slices are read again, after L2 would have lost them."""
-    mapping, room = problem.mapping, gpu.l2_bytes // SLAB_SHARE
+    stats, room = problem.stats, gpu.l2_bytes // SLAB_SHARE
     if (
-        not mapping
-        or mapping.is_local
+        not stats
+        or stats.is_local
         or problem.pick_stride
-        or problem.permuted.extent < 2 * mapping.used
+        or problem.permuted.extent < 2 * stats.used
     ):
         return 0
-    if mapping.used * problem.slice_bytes <= 2 * room or mapping.used * LEAST_SLAB > room:
+    if stats.used * problem.slice_bytes <= 2 * room or stats.used * LEAST_SLAB > room:
         return 0
-    slabs = ceil_div(slots, room // mapping.used // LINE * LINE // SLOT)
-    return round_up(ceil_div(slots, slabs), LINE // SLOT)
+    slabs = ceil_div(slots, room // stats.used // LINE * LINE // VECTOR_BYTES)
+    return round_up(ceil_div(slots, slabs), LINE // VECTOR_BYTES)

@@ -6,7 +6,7 @@ from math import prod
 from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import UNIT_AXIS, Axis, merged
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 BITS, DIGITS = 8, 256  # as in the kernel
 THREADS, ITEMS = DIGITS, 8
@@ -18,7 +18,7 @@ class Sorting:
     def __init__(self, places: Sequence[Axis], groups: Sequence[Axis], size: int, gpu: Gpu) -> None:
         self.places, self.groups = (prod(a.extent for a in axes) for axes in (places, groups))
         self.count, self.size = self.places * self.groups, size
-        self.place_bits, self._key_bits = (self.places - 1).bit_length(), size.bit_length()
+        self.position_bits, self._key_bits = (self.places - 1).bit_length(), size.bit_length()
         self._axes = merged([*places, *groups]) or [UNIT_AXIS]
         most_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
         self.is_whole = self.places <= ITEMS * most_threads
@@ -43,31 +43,36 @@ class Sorting:
             )
             self._share = round_up(ceil_div(self.places, blocks), items * self._threads)
             self._blocks = ceil_div(self.places, self._share)
-        self._end_bit = self.place_bits + self._key_bits + tile_bits
+        self._end_bit = self.position_bits + self._key_bits + tile_bits
         self.word = 4 if self._end_bit < 32 else 8
 
     @property
     def counts_bytes(self) -> int:
         return 4 * DIGITS * self._blocks * self.groups
 
-    def passes(self) -> list[list[Plan]]:
+    def passes(self) -> list[list[KernelConfig]]:
         """The launches of each; the first reads the indices."""
         if self.is_whole:
             return [[self._plan("WHOLE", 0)]]
         digits = range(ceil_div(self._key_bits, BITS))
-        return [[self._plan(step, digit) for step in ("COUNT", "DEAL")] for digit in digits]
+        return [[self._plan(step, digit) for step in ("HISTOGRAM", "SCATTER")] for digit in digits]
 
-    def _plan(self, step: str, digit: int) -> Plan:
+    def _plan(self, step: str, digit: int) -> KernelConfig:
         axes = [UNIT_AXIS] if digit else self._axes
         bits = params.integer_bits(
             self.count, (0, self.size), (0, sum((a.extent - 1) * abs(a.x_stride) for a in axes))
         )
         fields = [self.count, *params.divisor(self.places, bits)]
         fields += [*params.divisor(self._blocks, bits), self._share]
-        fields += [self.place_bits, self._key_bits, self.place_bits + BITS * digit, self._end_bit]
+        fields += [
+            self.position_bits,
+            self._key_bits,
+            self.position_bits + BITS * digit,
+            self._end_bit,
+        ]
         threads = self._threads
         blocks = ceil_div(self.count, self._share) if self.is_whole else self._blocks * self.groups
-        return Plan(
+        return KernelConfig(
             family="sort",
             reason="a sum needs the places of each index",
             word=self.word,
@@ -76,15 +81,15 @@ class Sorting:
             block=(threads, 1),
             shared_bytes=4 * (WARP + 2 * DIGITS)
             + threads * (4 * DIGITS // WARP + self._items * self.word),
-            shape=params.packed(bits, [*fields, *params.axes(axes, bits)]),
+            params=params.packed(bits, [*fields, *params.axes(axes, bits)]),
         )
 
     @property
     def starts(self) -> int:
         return self.groups * (self.size + 1)
 
-    def finding_starts(self) -> Plan:
-        return Plan(
+    def finding_starts(self) -> KernelConfig:
+        return KernelConfig(
             family="segment_starts",
             reason="each place of the result has a thread",
             word=self.word,
@@ -92,5 +97,5 @@ class Sorting:
             grid=(ceil_div(self.starts, THREADS), 1),
             block=(THREADS, 1),
             shared_bytes=0,
-            shape=params.packed(64, [self.starts, *params.divisor(self.size + 1, 64)]),
+            params=params.packed(64, [self.starts, *params.divisor(self.size + 1, 64)]),
         )

@@ -2,11 +2,11 @@
 
 from math import prod
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import MAX_BLOCKS, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 MAX_ROW_BYTES = 2**20  # of y, which one block writes
 
@@ -18,8 +18,8 @@ def suits(problem: Problem, gpu: Gpu) -> bool:
     return is_contiguous and fits
 
 
-def fits(plan: Plan, gpu: Gpu) -> bool:
-    return plan.shared_bytes <= gpu.shared_bytes and plan.grid[0] <= MAX_BLOCKS
+def fits(config: KernelConfig, gpu: Gpu) -> bool:
+    return config.shared_bytes <= gpu.shared_bytes and config.grid[0] <= MAX_BLOCKS
 
 
 def stacked(problem: Problem) -> Axis:
@@ -43,18 +43,18 @@ def pitch(problem: Problem) -> int:
     """Bytes from one row of a tile to the next in shared memory."""
     stride = stacked(problem).x_stride
     if stacks_picks(problem):  # each is shifted to the start of a slot
-        return round_up(problem.x_row_bytes, SLOT)
+        return round_up(problem.x_row_bytes, VECTOR_BYTES)
     if stride == problem.x_row_bytes:
         return stride
     # Far enough apart that no 16-byte slot covers bytes of two rows
     least = problem.x_row_bytes + _slack(problem)
-    return least + (stride - least) % SLOT
+    return least + (stride - least) % VECTOR_BYTES
 
 
 def _slack(problem: Problem) -> int:
     """How far past a multiple of 16 bytes a row of x may start."""
     strides = (axis.x_stride for axis in (stacked(problem), *problem.batch))
-    return SLOT - gcd(SLOT, problem.x_phase, problem.pick_stride, *strides)
+    return VECTOR_BYTES - gcd(VECTOR_BYTES, problem.x_misalignment, problem.pick_stride, *strides)
 
 
 class Staging:
@@ -70,15 +70,17 @@ class Staging:
     ):
         word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
         apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
-        run_slots = ceil_div(slack + (piece or (rows if is_dense else 1) * row_bytes), SLOT)
+        run_vectors = ceil_div(
+            slack + (piece or (rows if is_dense else 1) * row_bytes), VECTOR_BYTES
+        )
         if stacks_picks(problem):
-            is_dense, run_slots = False, apart // SLOT
+            is_dense, run_vectors = False, apart // VECTOR_BYTES
         self.block = block
         self.tile = (
             *block,
             *(rows, problem.row_bytes // word, apart, band_rows),
-            *(int(is_dense), int(slack > 0 or row_bytes % SLOT > 0)),
-            *params.divisor(run_slots, 32),
+            *(int(is_dense), int(slack > 0 or row_bytes % VECTOR_BYTES > 0)),
+            *params.divisor(run_vectors, 32),
             *params.divisor(problem.permuted.extent, 32),
             *params.divisor(problem.slice_bytes // word, 32),
             row_bytes // word,
@@ -86,7 +88,9 @@ class Staging:
         first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
         self.tiles = (first, *problem.batch[1:])
         self.blocks = prod(each.extent for each in self.tiles)
-        self.shared_bytes = round_up(slack + (rows - 1) * apart + (piece or row_bytes), SLOT)
+        self.shared_bytes = round_up(
+            slack + (rows - 1) * apart + (piece or row_bytes), VECTOR_BYTES
+        )
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
         self._batch = (axis.extent, axis.x_stride, axis.y_stride, *problem.spans[0])
 

@@ -1,18 +1,18 @@
 """Plans and tables for kernels/two_pass.cu. The constants were measured on an H100."""
 
-from cuperm._layout import SECTOR, SLOT
+from cuperm._layout import SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div, round_up
 from cuperm._planning.kernels import long_rows
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
-from cuperm._planning.tables.two_pass import Deal
+from cuperm._planning.program import KernelConfig
+from cuperm._planning.tables.two_pass import TwoPassTables
 
 RESIDENT_THREADS = 1024  # as in the kernel
 THREAD_BYTES = 128  # of a chunk, with narrow words counted as the registers that they fill
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     """A plan, unless the direct gather is faster."""
     length, word = problem.permuted.extent, problem.word
     if word >= 8 and 2 * problem.row_bytes <= gpu.l2_bytes:  # little of a sector is wasted
@@ -25,23 +25,23 @@ def plan(problem: Problem, gpu: Gpu) -> Plan | None:
     long_run = 128 if word >= 4 else 64
     if chunk > 8192 and (chunk // 2) ** 2 >= long_run * length:
         chunk //= 2
-    while chunk * word + 2 * SLOT > gpu.shared_bytes:
+    while chunk * word + 2 * VECTOR_BYTES > gpu.shared_bytes:
         chunk //= 2
     # This also keeps the tables under 8 bytes an index.
     return _plan_with(problem, gpu, chunk) if chunk**2 >= 2 * length else None
 
 
-def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> Plan:
+def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
     length, word, row_bytes = problem.permuted.extent, problem.word, problem.row_bytes
     grain = SECTOR // word
     has_long_runs = chunk**2 >= 8 * grain * length and row_bytes % SECTOR == 0
     tables, threads = (
-        Deal(length, chunk, grain if has_long_runs else 1),
+        TwoPassTables(length, chunk, grain if has_long_runs else 1),
         chunk * max(word, 4) // THREAD_BYTES,
     )
     # Narrow words are outweighed by their tables, so two rows share a read of those.
     is_stacked = word < 4 and 16 * row_bytes <= gpu.l2_bytes and problem.rows >= 16
-    rows = 2 if is_stacked and 2 * chunk * word + 3 * SLOT <= gpu.shared_bytes else 1
+    rows = 2 if is_stacked and 2 * chunk * word + 3 * VECTOR_BYTES <= gpu.shared_bytes else 1
     stacks = ceil_div(problem.rows, rows)
     # Up to a third of L2, the intermediate stays there if the tables make way. Once it leaves
     # anyway, they are better kept.
@@ -54,18 +54,18 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> Plan:
     eighths = 5 if 8 * rows * row_bytes <= gpu.l2_bytes else 2 if streams_tables else 3
     lead = min(tasks, band * tables.chunks + running * eighths // 8)
     divisors = (*params.divisor(band, 32), *params.divisor(tables.chunks, 32))
-    return Plan(
+    return KernelConfig(
         family="two_pass",
         reason=f"a row of {problem.row_bytes:,} bytes takes {tables.chunks:,} chunks",
         word=problem.word,
         constants=(
             *(long_rows.rank(problem), chunk, threads, rows),
-            *(long_rows.are_ragged(problem), streams_tables),
+            *(long_rows.are_unaligned(problem), streams_tables),
         ),
         grid=(2 * tasks, 1),
         block=(threads, 1),
-        shared_bytes=rows * (chunk * problem.word + SLOT) + SLOT,
-        shape=long_rows.packed(problem)
+        shared_bytes=rows * (chunk * problem.word + VECTOR_BYTES) + VECTOR_BYTES,
+        params=long_rows.packed(problem)
         + params.packed(64, tables.starts[1:])
         + params.packed(32, [tables.length, tasks, lead, *divisors, 0]),
         tables=tables,

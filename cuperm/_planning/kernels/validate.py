@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
-from cuperm._planning.kernels.device_indices import Reading
+from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import UNIT_AXIS, Axis, merged
-from cuperm._planning.program import OPERAND, Plan, Program, Ref, Scratch, X, Y
-from cuperm._task import Given
+from cuperm._planning.program import OPERAND, KernelConfig, Program, Ref, Scratch, X, Y
+from cuperm._task import DeviceIndices
 
 THREADS, ITEMS = 256, 4  # the second as in the kernel
 ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, that beats zeroing marks in memory
@@ -18,15 +18,15 @@ CHECKED_ITEMS, FREE_ROUNDS, ROUND_BYTES = 8, 4, 2**22
 MOST_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
 
 
-def with_checking_block(plan: Plan, length: int, nbytes: int) -> Plan | None:
+def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> KernelConfig | None:
     """For a launch that writes `nbytes` by one order. None if that block would hold it up."""
     rounds = FREE_ROUNDS + nbytes // ROUND_BYTES
-    if length > MOST_CHECKED or length > rounds * CHECKED_ITEMS * plan.block[0]:
+    if length > MOST_CHECKED or length > rounds * CHECKED_ITEMS * config.block[0]:
         return None
-    return replace(plan, grid=(plan.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
+    return replace(config, grid=(config.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
 
 
-def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
+def program(given: DeviceIndices, axis: int, size: int, gpu: Gpu) -> Program | None:
     """Each index is read once, however often it is broadcast. None if there are none.
 
     An assertion joins the call's own program. Any other check is a program that runs before it.
@@ -48,7 +48,7 @@ def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
         if is_local:
             share, threads = max(1, share // size) * size, THREADS if size <= share else MAX_THREADS
     bits = params.integer_bits(count, layout.span)
-    plan = Plan(
+    config = KernelConfig(
         family="validate",
         reason="the indices are checked",
         word=4,
@@ -56,12 +56,12 @@ def program(given: Given, axis: int, size: int, gpu: Gpu) -> Program | None:
         grid=(ceil_div(count, share), 1),
         block=(threads, 1),
         shared_bytes=4 * ceil_div(share, 32) if marks == "IN_BLOCK" else 0,
-        shape=params.packed(bits, [count, share, *params.axes(axes, bits)]),
+        params=params.packed(bits, [count, share, *params.axes(axes, bits)]),
     )
     scratch = (Scratch(4 * ceil_div(count, 32), True),) if marks == "IN_MEMORY" else ()
-    reading = Reading.of(given, 0, size)._replace(asserts=given.asserts)
+    reader = IndexReader.of(given, 0, size)._replace(asserts=given.asserts)
     x, y = (OPERAND, OPERAND) if given.asserts else (X, Y)
-    launch = reading.launch(plan, x, y, extra=Ref("scratch") if scratch else None)
+    launch = reader.launch(config, x, y, extra=Ref("scratch") if scratch else None)
     return Program((launch,), scratch)
 
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
 from cuperm._planning.tables import joined, starts
 
 Numbers = NDArray[np.int64]
-NOWHERE, RECEIVER, SEND, DELIVERIES_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
+NOWHERE, RECEIVER, SEND, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ClusterTables:
     """A run is the words of one piece that are bound for one block. The sections are:
 
     takes:     u16 for each word of y, its place in its block's inbox
@@ -36,22 +36,22 @@ class Exchange:
         return ceil_div(self.chunk, self.piece)
 
     @property
-    def packs(self) -> int:
+    def vectors(self) -> int:
         """For each piece: its words, a partial pack for each receiver, and one that is unused."""
-        return round_up(self.piece * self.word // SLOT + self.blocks + 1, WARP)
+        return round_up(self.piece * self.word // VECTOR_BYTES + self.blocks + 1, WARP)
 
     @property
     def inbox_bytes(self) -> int:
-        return self.chunk * self.word + self.blocks * self.pieces * SLOT
+        return self.chunk * self.word + self.blocks * self.pieces * VECTOR_BYTES
 
     @property
     def starts(self) -> tuple[int, ...]:
-        packs = self.blocks * self.pieces * self.packs
-        sends = packs * SLOT // self.word if self.word < SLOT else 0
-        return starts(self.length, 2 * sends, 4 * packs)
+        vectors = self.blocks * self.pieces * self.vectors
+        sends = vectors * VECTOR_BYTES // self.word if self.word < VECTOR_BYTES else 0
+        return starts(self.length, 2 * sends, 4 * vectors)
 
     def build(self, indices: Numbers) -> NDArray[np.uint8]:
-        blocks, pack = self.blocks, SLOT // self.word
+        blocks, vector = self.blocks, VECTOR_BYTES // self.word
         sender, in_chunk = np.divmod(indices, self.chunk)
         piece, in_piece = np.divmod(in_chunk, self.piece)
         # Each block starts with the next, so that they do not all send to one at once.
@@ -60,34 +60,34 @@ class Exchange:
         runs = np.arange(blocks * self.pieces * blocks)
         receiver = (runs // (self.pieces * blocks) + 1 + runs) % blocks
         words = np.bincount(run, minlength=len(runs))
-        packs = -(-words // pack)
+        vectors = -(-words // vector)
 
         # Every pack that is sent: its run, its place in the table, and its place in the inbox
-        owner = np.repeat(runs, packs)
-        sent = owner // blocks * self.packs + _ranks(owner // blocks)
+        owner = np.repeat(runs, vectors)
+        sent = owner // blocks * self.vectors + _ranks(owner // blocks)
         landed = _ranks(receiver[owner])
-        addresses = np.full(blocks * self.pieces * self.packs, NOWHERE, np.uint32)
-        addresses[sent] = receiver[owner] * RECEIVER + landed * SLOT
-        totals = SLOT * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
+        addresses = np.full(blocks * self.pieces * self.vectors, NOWHERE, np.uint32)
+        addresses[sent] = receiver[owner] * RECEIVER + landed * VECTOR_BYTES
+        totals = VECTOR_BYTES * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
 
         # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is
         # spared most bank conflicts if successive gathers get the run's words bank by bank.
         bank = in_piece * self.word // 4 % BANKS
         by_turns = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
-        gathers = (owner * len(addresses) + sent // WARP)[:, None] * pack + np.arange(pack)
+        gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
         cells = np.argsort(gathers, axis=None, kind="stable")
-        of_run = owner[cells // pack]
-        filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], pack)
+        of_run = owner[cells // vector]
+        filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], vector)
 
-        bound_for = np.full((len(addresses), pack), self.length)  # a place in y, or past its end
+        bound_for = np.full((len(addresses), vector), self.length)  # a place in y, or past its end
         bound_for[sent[filled], k] = by_turns
         if self.word < 4:  # wider words take fewer gathers than DRAM has time for
             self._spread(bound_for, addresses)
 
         sends = np.append(in_piece, 0).astype(np.uint16)[bound_for]
         takes = np.empty(self.length + 1, np.uint16)
-        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(pack)
-        if pack == 1:
+        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(vector)
+        if vector == 1:
             addresses |= sends[:, 0].astype(np.uint32) * SEND
             sends = sends[:0]
         return joined(self.starts, takes[:-1], sends, addresses, totals)
@@ -98,14 +98,14 @@ class Exchange:
         Lanes of one gather may trade words that are bound for one block. Each round of trades
         halves, by one more bit of their bank, the words that a warp will take together.
         """
-        pack = SLOT // self.word
+        vector = VECTOR_BYTES // self.word
         block, within = np.divmod(np.arange(self.length + 1), self.chunk)
-        taken_with = block * self.chunk + within - within % (WARP * pack) + within % pack
-        slots, receivers = (addresses // SLOT)[:, None], addresses // RECEIVER
+        taken_with = block * self.chunk + within - within % (WARP * vector) + within % vector
+        slots, receivers = (addresses // VECTOR_BYTES)[:, None], addresses // RECEIVER
         for apart in (1, 2, 4):
-            banks = slots % apart * 4 + np.arange(pack) * self.word // 4
-            partners = np.arange(bound_for.size).reshape(-1, 2, apart * pack)[:, ::-1].ravel()
-            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, pack)
+            banks = slots % apart * 4 + np.arange(vector) * self.word // 4
+            partners = np.arange(bound_for.size).reshape(-1, 2, apart * vector)[:, ::-1].ravel()
+            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, vector)
             stays = (addresses == NOWHERE) | (receivers != receivers[np.arange(len(slots)) ^ apart])
             stays |= stays[np.arange(len(slots)) ^ apart]
             trades = (sides != slots // apart % 2) & ~stays[:, None]

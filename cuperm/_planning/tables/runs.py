@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._indices.statistics import FILL
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import ceil_div
 from cuperm._planning.tables import joined
 
@@ -21,20 +21,20 @@ class Runs:
     """
 
     size: int
-    pack: int  # words in a slot
-    is_ragged: bool
+    vector: int  # words in a slot
+    is_unaligned: bool
 
     @property
-    def skews(self) -> int:
-        return self.pack if self.is_ragged else 1
+    def misalignments(self) -> int:
+        return self.vector if self.is_unaligned else 1
 
     @property
     def slots(self) -> int:
-        return ceil_div(self.size + self.skews - 1, self.pack)
+        return ceil_div(self.size + self.misalignments - 1, self.vector)
 
     @property
     def others_at(self) -> int:
-        return SLOT * self.skews * self.slots
+        return VECTOR_BYTES * self.misalignments * self.slots
 
     def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
         places = np.flatnonzero(indices != FILL)
@@ -43,17 +43,17 @@ class Runs:
         # A slot takes the longest of the runs that reach it.
         runs = np.cumsum(np.diff(indices, prepend=FILL - 2) != 1)
         lengths = np.bincount(runs)[runs[places]]
-        slots, others, made = np.zeros((self.skews, self.slots, 4), np.int32), [], 0
-        for skew, fields in enumerate(slots):
-            slot, word = np.divmod(targets + skew, self.pack)
+        slots, others, made = np.zeros((self.misalignments, self.slots, 4), np.int32), [], 0
+        for misalignment, fields in enumerate(slots):
+            slot, word = np.divmod(targets + misalignment, self.vector)
             best = np.zeros(self.slots, np.int64)
-            np.maximum.at(best, slot, lengths << 31 | places - word + self.pack)
-            fields[:, 0] = starts = best % 2**31 - self.pack
+            np.maximum.at(best, slot, lengths << 31 | places - word + self.vector)
+            fields[:, 0] = starts = best % 2**31 - self.vector
             is_in_run = is_early & (places - word == starts[slot])
             fields[:, 1] = np.bincount(slot[is_in_run], 1 << word[is_in_run], self.slots)
             counts = np.bincount(slot[~is_in_run], minlength=self.slots)
             fields[:, 3] = made + np.cumsum(counts)
             fields[:, 2], made = fields[:, 3] - counts, fields[-1, 3]
-            others.append((places * self.pack + word)[~is_in_run])
+            others.append((places * self.vector + word)[~is_in_run])
         entries = np.concatenate(others).astype(np.uint32)
         return joined((0, self.others_at), slots, entries)

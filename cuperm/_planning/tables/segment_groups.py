@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.statistics import LONGEST_LIST
-from cuperm._layout import SLOT
+from cuperm._indices.statistics import MAX_SEGMENT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.tables import index_type, joined, segments
 
 Numbers = NDArray[np.int64]
-HAND, HEADER = LONGEST_LIST, 8  # as in the kernel
+HAND, HEADER = MAX_SEGMENT, 8  # as in the kernel
 
 
 @dataclass(frozen=True)
-class Hands:
+class SegmentGroups:
     """The lists of lists.py, in phases: the short ones, each level of partial sums, and then the
     lists that add those. An empty list takes one entry. The sections are:
 
@@ -41,7 +41,7 @@ class Hands:
         header = np.full(HEADER, len(hands), np.uint32)
         header[: len(phases)] = np.cumsum([0, *(len(each) for each, _ in phases[:-1])])
         narrow = hands.astype(index_type(self.length))
-        planes = narrow.reshape(len(hands), -1, SLOT // narrow.itemsize).swapaxes(0, 1)
+        planes = narrow.reshape(len(hands), -1, VECTOR_BYTES // narrow.itemsize).swapaxes(0, 1)
         return joined((0, header.nbytes, header.nbytes + planes.nbytes), header, planes, marks)
 
 

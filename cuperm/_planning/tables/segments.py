@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.statistics import FILL, LONGEST_LIST
+from cuperm._indices.statistics import FILL, MAX_SEGMENT
 from cuperm._planning.hardware import round_up
 from cuperm._planning.problem import Problem
 from cuperm._planning.tables import joined
@@ -13,7 +13,7 @@ from cuperm._planning.tables import joined
 
 def total_bytes(problem: Problem) -> int:
     """Of the Totals of one word."""
-    return problem.word * (2 if problem.finish.endswith("Float16") else 1)
+    return problem.word * (2 if problem.epilogue.endswith("Float16") else 1)
 
 
 def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.int64], ...]]:
@@ -23,10 +23,10 @@ def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.in
     counts, of_partials = np.bincount(indices[places], minlength=size), np.zeros(size, np.int64)
     levels: list[tuple[NDArray[np.int64], ...]] = []
     made = 0
-    while (is_long := counts > LONGEST_LIST).any():
-        pieces = -(-counts[is_long] // LONGEST_LIST)
-        lengths = np.full(pieces.sum(), LONGEST_LIST)
-        lengths[np.cumsum(pieces) - 1] = (counts[is_long] - 1) % LONGEST_LIST + 1
+    while (is_long := counts > MAX_SEGMENT).any():
+        pieces = -(-counts[is_long] // MAX_SEGMENT)
+        lengths = np.full(pieces.sum(), MAX_SEGMENT)
+        lengths[np.cumsum(pieces) - 1] = (counts[is_long] - 1) % MAX_SEGMENT + 1
         is_cut = np.repeat(is_long, counts)
         levels.append((lengths, entries[is_cut], np.full(len(lengths), int(made > 0))))
 
@@ -42,7 +42,7 @@ OF_PARTIALS = 2**31  # as in the kernel
 
 
 @dataclass(frozen=True)
-class Lists:
+class Segments:
     """A list for each place of the result, and then for each partial sum. The sections are:
 
     starts: u32 for each list and one more, its first unit; plus 2^31 if it adds partial sums
@@ -56,9 +56,9 @@ class Lists:
     partials: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "Lists":
-        assert problem.mapping
-        return cls(problem.permuted.extent, problem.x_extent, sum(problem.mapping.levels))
+    def of(cls, problem: Problem) -> "Segments":
+        assert problem.stats
+        return cls(problem.permuted.extent, problem.x_extent, sum(problem.stats.levels))
 
     @property
     def entry_bits(self) -> int:

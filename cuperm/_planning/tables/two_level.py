@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._indices.statistics import FILL
-from cuperm._layout import SLOT
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import round_up
 from cuperm._planning.tables import TABLE_PADDING, joined, plain_table
 
 
 @dataclass(frozen=True)
-class Rowed:
+class TwoLevel:
     """The indices start with those within a row. More such sections follow, each a plain table. Or
     with a `unit`, the row that each row picks follows, as i64 in steps of the first."""
 
@@ -26,5 +26,5 @@ class Rowed:
         sections = [plain_table(row, dtype) for row in rows]
         if self.unit:
             sections.append(np.where(picks == FILL, FILL, picks * self.unit))
-        apart = round_up((self.length + TABLE_PADDING) * dtype.itemsize, SLOT)
+        apart = round_up((self.length + TABLE_PADDING) * dtype.itemsize, VECTOR_BYTES)
         return joined(range(0, len(sections) * apart, apart), *sections)

@@ -12,7 +12,7 @@ HAND = 8  # as in the kernel
 
 
 @dataclass(frozen=True)
-class Deal:
+class TwoPassTables:
     """A slot is a place in a sorted chunk of x, and a run its words that are bound for one chunk.
     Its whole grains and its rest are each a run of their own, so that most stores fill sectors.
 

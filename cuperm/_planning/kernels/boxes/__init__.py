@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 from math import prod
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels.boxes import cuts
@@ -12,7 +12,7 @@ from cuperm._planning.kernels.boxes.box import Box, fitted
 from cuperm._planning.kernels.boxes.cuts import Cut, count
 from cuperm._planning.kernels.tiles.groups import extent, split
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 MAX_STAGED_BYTES = 2**16  # places have 16 bits
 FOLDS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
@@ -20,7 +20,7 @@ THREADS = 384
 BYTES_IN_FLIGHT = 81920  # on one SM, at most
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan | None:
+def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     """For a plain copy. A plan, unless either array lacks runs."""
     box_bytes, y_run_bytes = _tuning(problem)
     while box_bytes >= 4096:
@@ -50,13 +50,15 @@ class _Staging:
         problem, self.sizes = box.problem, [*box.sizes]
         self.sizes[box.y_run[-1]] += ceil_div(halo, box.words(box.y_run[:-1]))
         self.read_bytes = box.words(box.x_run) * problem.word
-        self.slack = SLOT - box.alignment(SLOT, problem.x_phase, lambda a: a.x_stride, box.x_run)
+        self.slack = VECTOR_BYTES - box.alignment(
+            VECTOR_BYTES, problem.x_misalignment, lambda a: a.x_stride, box.x_run
+        )
         self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
         self.reads: list[Cut] = []
         span = self.read_bytes + self.slack  # so that no slot covers bytes of two runs
         for a, (axis, size) in enumerate(zip(box.axes, self.sizes, strict=True)):
             if size > 1 and a not in box.x_run:
-                self.strides[a] = span + int((axis.x_stride - span) % SLOT)
+                self.strides[a] = span + int((axis.x_stride - span) % VECTOR_BYTES)
                 self.reads.append(Cut(size, 1, axis.x_stride, self.strides[a]))
                 span += (size - 1) * self.strides[a]
         self.count = count(self.reads)
@@ -69,28 +71,30 @@ class _Staging:
         """Within x's span, that of the starts of boxes whose slots all lie in it."""
         reaches = [(cut.extent - 1) * cut.from_stride for cut in self.reads]
         before, after = sum(min(0, n) for n in reaches), sum(max(0, n) for n in reaches)
-        first, last = begin - before + self.slack, end - after - self.read_bytes - SLOT
+        first, last = begin - before + self.slack, end - after - self.read_bytes - VECTOR_BYTES
         return (first, last) if first <= last else (1, 0)  # a halo may reach far beyond x
 
 
-def _plan_with(box: Box, gpu: Gpu) -> Plan | None:
+def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     problem, word, halo = box.problem, box.problem.word, box.halo
-    staging, pack, spacing = _Staging(box, halo), min(8, SLOT // word), max(1, 4 // word)
+    staging, vector, spacing = _Staging(box, halo), min(8, VECTOR_BYTES // word), max(1, 4 // word)
     # The table of a run's terms is kept short, so a long run without a halo is written as several.
     words, writes = _runs_of_y(
         box, staging, MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
     )
     own_words = box.words(box.y_run) if halo else count(words)
     length, spaced = own_words + halo, ceil_div(count(writes), spacing)
-    shared_bytes = staging.nbytes + 2 * pack * round_up(length + 8, 8)
-    if staging.nbytes > MAX_STAGED_BYTES or shared_bytes > gpu.shared_bytes or length < 2 * pack:
+    shared_bytes = staging.nbytes + 2 * vector * round_up(length + 8, 8)
+    if staging.nbytes > MAX_STAGED_BYTES or shared_bytes > gpu.shared_bytes or length < 2 * vector:
         return None
     resident = gpu.resident(BYTES_IN_FLIGHT, prod(box.sizes) * word)
 
-    strip = next((n for n in (32, 16) if length >= 2 * n * pack), 8)
+    strip = next((n for n in (32, 16) if length >= 2 * n * vector), 8)
     rounds = max(1, round(spaced * spacing * strip / THREADS))
     height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
-    fold = _fold(tuple(words), tuple(c._replace(to_stride=0) for c in writes), pack, strip, spacing)
+    fold = _fold(
+        tuple(words), tuple(c._replace(to_stride=0) for c in writes), vector, strip, spacing
+    )
 
     read_words, line = box.words(box.shared), box.y_run[-1]
     line_stride = box.words(box.y_run[:-1]) // read_words if halo else 0
@@ -104,10 +108,10 @@ def _plan_with(box: Box, gpu: Gpu) -> Plan | None:
     fields = [f for each, n in zip(lists, counts, strict=True) for f in cuts.fields(each, n, bits)]
     fields.append(own_words)
     fields += (box.axes[line].extent * line_stride, read_words) if halo else (staging.count, length)
-    fields += params.divisor(ceil_div(staging.read_bytes + staging.slack, SLOT), bits)
+    fields += params.divisor(ceil_div(staging.read_bytes + staging.slack, VECTOR_BYTES), bits)
     fields += [staging.read_bytes, staging.nbytes, *params.divisor(spaced, bits), fold]
     fields += [*problem.spans[0], *staging.inner(*problem.spans[0])]
-    return Plan(
+    return KernelConfig(
         family="boxes",
         reason="x and the result are contiguous along different axes, in odd or short rows",
         word=word,
@@ -115,7 +119,7 @@ def _plan_with(box: Box, gpu: Gpu) -> Plan | None:
         grid=(blocks, 1),
         block=(strip, height),
         shared_bytes=max(shared_bytes, gpu.claim(resident)),
-        shape=params.packed(bits, fields),
+        params=params.packed(bits, fields),
     )
 
 
@@ -144,11 +148,11 @@ def _order_of_boxes(box: Box) -> list[int]:
 
 @lru_cache(256)
 def _fold(
-    words: tuple[Cut, ...], writes: tuple[Cut, ...], pack: int, strip: int, spacing: int
+    words: tuple[Cut, ...], writes: tuple[Cut, ...], vector: int, strip: int, spacing: int
 ) -> int:
     """The swizzle with the fewest bank conflicts in one warp's gather, or 0 if none is needed."""
     places = [
-        cuts.start(words, lane % strip * pack)[0] + cuts.start(writes, lane // strip * spacing)[0]
+        cuts.start(words, lane % strip * vector)[0] + cuts.start(writes, lane // strip * spacing)[0]
         for lane in range(WARP)
     ]
 

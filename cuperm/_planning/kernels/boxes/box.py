@@ -35,7 +35,7 @@ class Box:
         return self.sizes[a] < self.axes[a].extent
 
     def alignment(
-        self, most: int, phase: int, stride: Callable[[Axis], int], run: list[int]
+        self, most: int, misalignment: int, stride: Callable[[Axis], int], run: list[int]
     ) -> int:
         """Of the starts of such runs, in all boxes."""
         steps = []
@@ -44,7 +44,7 @@ class Box:
                 steps.append(stride(axis))
             elif self.is_cut(a):
                 steps += [size * stride(axis), axis.extent * stride(axis)]
-        return gcd(most, phase, *steps)
+        return gcd(most, misalignment, *steps)
 
     @property
     def halo(self) -> int:
@@ -56,7 +56,9 @@ class Box:
         ends_apart = self.is_cut(self.y_run[-1]) and shared == self.y_run[:-1][: len(shared)]
         if not (ends_apart and self.words(self.y_run) * word in HALO_RUNS):
             return 0
-        alignment = self.alignment(SECTOR, self.problem.y_phase, lambda a: a.y_stride, self.y_run)
+        alignment = self.alignment(
+            SECTOR, self.problem.y_misalignment, lambda a: a.y_stride, self.y_run
+        )
         return (SECTOR - alignment) // word
 
     @property

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from math import prod
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div
 from cuperm._planning.kernels.tiles.groups import Groups, extent, is_transposition, split
 from cuperm._planning.kernels.tiles.shape import tile_shape
 from cuperm._planning.kernels.tiles.tuning import Tuning, is_large, tuning
 from cuperm._planning.problem import Problem
-from cuperm._planning.program import Plan
+from cuperm._planning.program import KernelConfig
 
 TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
 
@@ -28,15 +28,19 @@ def are_narrow(problem: Problem, gpu: Gpu) -> bool:
     tuned = tuning(problem, groups, gpu)
     tile = tile_shape(problem, groups, tuned, is_large=True)
     a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
-    load_bytes, store_bytes = (walk.pack * problem.word for walk in (tile.loads, tile.stores))
-    if problem.word == 1 and a_bytes <= SLOT <= 2 * load_bytes:
+    load_bytes, store_bytes = (walk.vector * problem.word for walk in (tile.loads, tile.stores))
+    if problem.word == 1 and a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
         return False  # a few interleaved streams, which tiles read well
-    if problem.word == 1 and groups.y_alignment < SECTOR and SLOT <= min(a_bytes, b_bytes) < LINE:
+    if (
+        problem.word == 1
+        and groups.y_alignment < SECTOR
+        and VECTOR_BYTES <= min(a_bytes, b_bytes) < LINE
+    ):
         return True  # short runs that end in half a sector
-    return tuned.is_ragged or min(2 * load_bytes, store_bytes) < SLOT
+    return tuned.is_unaligned or min(2 * load_bytes, store_bytes) < VECTOR_BYTES
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan:
+def plan(problem: Problem, gpu: Gpu) -> KernelConfig:
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
     while (planned := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
@@ -44,7 +48,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     return planned
 
 
-def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Plan:
+def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> KernelConfig:
     tile = tile_shape(problem, groups, tuned, is_large(problem, gpu))
     edges = list(zip((groups.a, groups.b, groups.m), tile.extents, strict=True))
 
@@ -82,15 +86,15 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Pla
     sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
     keeps_lines = groups.x_alignment >= LINE or patch_tiles > 1 or 8 * sweep_bytes <= gpu.l2_bytes
     prefetches = bool(tuned.bytes_in_flight) and keeps_lines
-    switches = tuned.is_ragged, in_strips, prefetches, groups.z_is_staged
-    return Plan(
+    switches = tuned.is_unaligned, in_strips, prefetches, groups.z_is_staged
+    return KernelConfig(
         family="tiles",
         reason="x and the result are contiguous along different axes",
         word=problem.word,
-        constants=(problem.finish, f"i{bits}", *types, *walks, *switches, tile.threads),
+        constants=(problem.epilogue, f"i{bits}", *types, *walks, *switches, tile.threads),
         grid=(blocks, 1),
         block=(tile.threads, 1),
         shared_bytes=shared_bytes,
-        shape=params.packed(bits, [*fields, *problem.spans[0]]),
+        params=params.packed(bits, [*fields, *problem.spans[0]]),
         scatters=scatters,
     )

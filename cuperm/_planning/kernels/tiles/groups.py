@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning.hardware import gcd
 from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
 
@@ -51,7 +51,10 @@ def read_forwards(copy: Problem) -> tuple[Problem, int, int]:
     flipped = Axis(axis.extent, -axis.x_stride, -axis.y_stride)
     spans = ((begin - by, end - by) for (begin, end), by in zip(copy.spans, offsets, strict=True))
     batch = tuple(flipped if each is axis else each for each in copy.batch)
-    phases = {"x_phase": (copy.x_phase + x) % SLOT, "y_phase": (copy.y_phase + y) % SLOT}
+    phases = {
+        "x_misalignment": (copy.x_misalignment + x) % VECTOR_BYTES,
+        "y_misalignment": (copy.y_misalignment + y) % VECTOR_BYTES,
+    }
     return replace(copy, batch=batch, spans=tuple(spans), **phases), x, y  # type: ignore[arg-type]
 
 
@@ -90,6 +93,6 @@ def split(problem: Problem) -> Groups:
         b=tuple(b),
         m=tuple(rest) or (Axis(1, 0, 0),),  # not UNIT_AXIS, which may stand for the permuted one
         z_is_staged=z_is_staged,
-        x_alignment=gcd(LINE, problem.x_phase, *(axis.x_stride for axis in (*b, *rest))),
-        y_alignment=gcd(LINE, problem.y_phase, *(axis.y_stride for axis in (*a, *rest))),
+        x_alignment=gcd(LINE, problem.x_misalignment, *(axis.x_stride for axis in (*b, *rest))),
+        y_alignment=gcd(LINE, problem.y_misalignment, *(axis.y_stride for axis in (*a, *rest))),
     )

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import isqrt, prod
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning.hardware import WARP, gcd, round_up
 from cuperm._planning.kernels.tiles.groups import Groups, extent, nearness
-from cuperm._planning.kernels.tiles.tuning import RAGGED_LOADS, Tuning
+from cuperm._planning.kernels.tiles.tuning import UNALIGNED_LOADS, Tuning
 from cuperm._planning.problem import Axis, Problem
 
 # A tile's extents come from a list, so that a changing shape meets few kernels.
@@ -19,11 +19,11 @@ MAX_ITEMS = 32  # accesses a thread: each has its registers and its code
 
 @dataclass(frozen=True)
 class Walk:
-    pack: int
+    vector: int
     m_first: bool
 
     def __str__(self) -> str:
-        return f"Walk<{self.pack}, {str(self.m_first).lower()}>"
+        return f"Walk<{self.vector}, {str(self.m_first).lower()}>"
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class TileShape:
 def tile_shape(problem: Problem, groups: Groups, tuned: Tuning, is_large: bool) -> TileShape:
     tile = _shaped(problem, groups, tuned, MANY_EXTENTS if is_large else FEW_EXTENTS)
     length = extent(groups.a)
-    if is_large and length < RAGGED_LOADS and tile.loads.pack * problem.word <= 4:
+    if is_large and length < UNALIGNED_LOADS and tile.loads.vector * problem.word <= 4:
         # Short rows that follow each other load in wide packs, if the tile takes them exactly.
         exact = _shaped(problem, groups, tuned, sorted({*MANY_EXTENTS, length}))
-        return exact if exact.loads.pack > tile.loads.pack else tile
+        return exact if exact.loads.vector > tile.loads.vector else tile
     return tile
 
 
@@ -53,31 +53,31 @@ def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int])
         side = isqrt(capacity) if run > 1 else min(tuned.y_run_bytes // word, 2 * isqrt(capacity))
         a, b, m = box = _box(groups, capacity, side, extents)
         loads, stores = _walks(problem, groups, box)
-        if tuned.is_ragged:
-            loads = replace(loads, pack=SLOT // word)
-        elif run == 1 and stores.pack * word < 4 and b >= WARP and groups.x_alignment >= LINE:
+        if tuned.is_unaligned:
+            loads = replace(loads, vector=VECTOR_BYTES // word)
+        elif run == 1 and stores.vector * word < 4 and b >= WARP and groups.x_alignment >= LINE:
             # Rows staged 16 bytes at a time would start in only 8 of the 32 banks.
-            loads = replace(loads, pack=min(loads.pack, 4 // word))
-        accesses = prod(box) * run // min(loads.pack, stores.pack)
+            loads = replace(loads, vector=min(loads.vector, 4 // word))
+        accesses = prod(box) * run // min(loads.vector, stores.vector)
         if accesses <= tuned.threads * MAX_ITEMS or capacity < 8:
             break
         capacity //= 2
     pitch = a * problem.slice_bytes
-    if tuned.is_ragged:
-        pitch = round_up(pitch + SLOT - word, SLOT)
-    rows_in_set = stores.pack if run == 1 and b % stores.pack == 0 else 1
+    if tuned.is_unaligned:
+        pitch = round_up(pitch + VECTOR_BYTES - word, VECTOR_BYTES)
+    rows_in_set = stores.vector if run == 1 and b % stores.vector == 0 else 1
     set_bytes = rows_in_set * pitch
     # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more to bank conflicts,
     # unless they are stored in strips.
     stays_dense = (
-        loads.pack * word == stores.pack * word == SLOT
+        loads.vector * word == stores.vector * word == VECTOR_BYTES
         and set_bytes < LINE
         and (word >= 4 or groups.y_alignment >= SECTOR)
     )
     pad = 0
-    if b * run % stores.pack == 0 and not stays_dense:
-        pad = _pad(set_bytes, loads.pack * word, problem.slice_bytes)
-    shared_bytes = round_up(b * m * pitch + b * m // rows_in_set * pad, SLOT)
+    if b * run % stores.vector == 0 and not stays_dense:
+        pad = _pad(set_bytes, loads.vector * word, problem.slice_bytes)
+    shared_bytes = round_up(b * m * pitch + b * m // rows_in_set * pad, VECTOR_BYTES)
     threads = min(tuned.threads, round_up(accesses, WARP))
     return TileShape(box, loads, stores, threads, pad, shared_bytes)
 
@@ -104,28 +104,28 @@ def _fitted(length: int, room: int, extents: list[int]) -> int:
 
 
 def _walks(problem: Problem, groups: Groups, tile: tuple[int, int, int]) -> tuple[Walk, Walk]:
-    def walk(is_load: bool, stride: Callable[[Axis], int], phase: int) -> Walk:
+    def walk(is_load: bool, stride: Callable[[Axis], int], misalignment: int) -> Walk:
         own, other = (groups.a, groups.b) if is_load else (groups.b, groups.a)
         own_tile, other_tile = tile[:2] if is_load else tile[1::-1]
         m_first = tile[2] > 1 and nearness(stride(groups.m[0])) < nearness(stride(other[0]))
         if stride(own[0]) != problem.slice_bytes:
             return Walk(1, m_first)
         row = extent(own) * problem.slice_bytes
-        rest = gcd(SLOT, phase, *map(stride, (*other[1:], *groups.m)))
-        pack_bytes = gcd(rest, row, own_tile * problem.slice_bytes, stride(other[0]))
+        rest = gcd(VECTOR_BYTES, misalignment, *map(stride, (*other[1:], *groups.m)))
+        vector_bytes = gcd(rest, row, own_tile * problem.slice_bytes, stride(other[0]))
         rows_adjoin = stride(other[0]) == row and other[0] is not problem.permuted
         if rows_adjoin and own_tile == extent(own) and not m_first:
-            pack_bytes = gcd(rest, other[0].extent * row, other_tile * row)
-        return Walk(pack_bytes // problem.word, m_first)
+            vector_bytes = gcd(rest, other[0].extent * row, other_tile * row)
+        return Walk(vector_bytes // problem.word, m_first)
 
-    loads = walk(True, lambda axis: axis.x_stride, problem.x_phase)
-    stores = walk(False, lambda axis: axis.y_stride, problem.y_phase)
+    loads = walk(True, lambda axis: axis.x_stride, problem.x_misalignment)
+    stores = walk(False, lambda axis: axis.y_stride, problem.y_misalignment)
     if not problem.adds:
         return loads, stores
-    addend = walk(groups.z_is_staged, lambda axis: axis.z_stride, problem.z_phase)
+    addend = walk(groups.z_is_staged, lambda axis: axis.z_stride, problem.z_misalignment)
     shared = loads if groups.z_is_staged else stores
     joint = replace(
-        shared, pack=min(shared.pack, addend.pack) if addend.m_first == shared.m_first else 1
+        shared, vector=min(shared.vector, addend.vector) if addend.m_first == shared.m_first else 1
     )
     return (joint, stores) if groups.z_is_staged else (loads, joint)
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from cuperm._layout import LINE, SECTOR, SLOT
+from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning.hardware import Gpu, gcd
 from cuperm._planning.kernels.tiles.groups import Groups, extent
 from cuperm._planning.problem import Problem
 
 # A row of x that takes this many narrow loads is quicker as the aligned slots that cover it.
-RAGGED_LOADS = 64
+UNALIGNED_LOADS = 64
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Tuning:
     y_run_bytes: int = 128  # a tile's extent along B, if A and B are both long
     patch_tiles: int = 8
     bytes_in_flight: int | None = None  # on one SM, at most
-    is_ragged: bool = False  # as RAGGED in the kernel
+    is_unaligned: bool = False  # as RAGGED in the kernel
 
 
 def is_large(problem: Problem, gpu: Gpu) -> bool:
@@ -44,16 +44,16 @@ def _for_large(problem: Problem, groups: Groups) -> Tuning:
         return Tuning(4096, 256, 128, patch_tiles=1 if has_slices and b_bytes < 2**21 else 64)
 
     is_run = groups.a[0].x_stride == problem.slice_bytes
-    load_bytes = gcd(SLOT, groups.x_alignment, a_bytes) if is_run else problem.word
-    is_narrow = load_bytes < SLOT
+    load_bytes = gcd(VECTOR_BYTES, groups.x_alignment, a_bytes) if is_run else problem.word
+    is_narrow = load_bytes < VECTOR_BYTES
     if has_slices:
-        is_ragged = is_run and is_narrow and (problem.word < 4 or extent(groups.a) >= 32)
-        in_flight = 40960 if is_ragged and problem.word >= 4 else None
-        return Tuning(bytes_in_flight=in_flight, is_ragged=is_ragged)
-    has_narrow_stores = problem.word < 4 and groups.y_alignment < SLOT
+        is_unaligned = is_run and is_narrow and (problem.word < 4 or extent(groups.a) >= 32)
+        in_flight = 40960 if is_unaligned and problem.word >= 4 else None
+        return Tuning(bytes_in_flight=in_flight, is_unaligned=is_unaligned)
+    has_narrow_stores = problem.word < 4 and groups.y_alignment < VECTOR_BYTES
     if a_bytes < 64 or b_bytes < (256 if is_narrow or has_narrow_stores else 64):
         return Tuning()
-    if is_narrow and not (is_run and a_bytes >= RAGGED_LOADS * load_bytes):
+    if is_narrow and not (is_run and a_bytes >= UNALIGNED_LOADS * load_bytes):
         return _for_narrow_loads(problem, groups, a_bytes)
     # Blocks follow y, unless they would then come back to the lines and pages of x too late.
     is_tall = extent(groups.b) > 65536 and groups.x_alignment >= LINE
@@ -64,23 +64,23 @@ def _for_large(problem: Problem, groups: Groups) -> Tuning:
 def _streams(problem: Problem, groups: Groups) -> bool:
     """Whether even a small tile is long runs of 16-byte accesses on both sides."""
     if problem.slice_bytes > problem.word:
-        return problem.word == SLOT and problem.slice_bytes % LINE == 0
+        return problem.word == VECTOR_BYTES and problem.slice_bytes % LINE == 0
     return problem.word > 1 and any(
-        extent(short) * problem.word <= SLOT <= alignment
+        extent(short) * problem.word <= VECTOR_BYTES <= alignment
         for short, alignment in ((groups.a, groups.y_alignment), (groups.b, groups.x_alignment))
     )
 
 
-def _for_dram(problem: Problem, groups: Groups, is_ragged: bool) -> Tuning:
+def _for_dram(problem: Problem, groups: Groups, is_unaligned: bool) -> Tuning:
     """DRAM is the limit, and it is quickest with few rows open at once: 2% where runs of y are
     whole sectors, and 20% where each ends in one that another block completes."""
-    if problem.word == 1 and is_ragged:
-        return Tuning(bytes_in_flight=40960, is_ragged=True)
-    if groups.y_alignment < (SLOT if is_ragged and problem.word < 4 else SECTOR):
-        return Tuning(32768, 512, 512, bytes_in_flight=65536, is_ragged=is_ragged)
+    if problem.word == 1 and is_unaligned:
+        return Tuning(bytes_in_flight=40960, is_unaligned=True)
+    if groups.y_alignment < (VECTOR_BYTES if is_unaligned and problem.word < 4 else SECTOR):
+        return Tuning(32768, 512, 512, bytes_in_flight=65536, is_unaligned=is_unaligned)
     if problem.word == 1:
         return Tuning(32768, 512, 256, bytes_in_flight=65536)
-    return Tuning(16384, 512, 256, bytes_in_flight=49152, is_ragged=is_ragged)
+    return Tuning(16384, 512, 256, bytes_in_flight=49152, is_unaligned=is_unaligned)
 
 
 def _for_narrow_loads(problem: Problem, groups: Groups, a_bytes: int) -> Tuning:
