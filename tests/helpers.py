@@ -118,3 +118,18 @@ def reloaded_trace(model, x):
     traced = jit_trace(model, x)
     torch.jit.save(traced, stored := io.BytesIO())
     return torch.jit.load(io.BytesIO(stored.getvalue()))
+
+
+WILD = [-(2**63), 2**63 - 1, 2**32, 2**32 + 1, -(2**32), 2**31, -(2**31)]
+
+
+def orders(*shape, axis=-1, device="cpu"):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).argsort(axis).to(device)
+
+
+def drawn(size, *shape, device="cpu"):
+    return torch.randint(-size, size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def small_integers(shape, dtype):
+    return torch.randint(-3, 4, shape, device="cuda", dtype=torch.int8).to(dtype)

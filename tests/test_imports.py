@@ -50,3 +50,8 @@ def test_imports_run_one_way(path):
             assert part == own.parts[0] or DEPTHS[part] > DEPTHS[own.parts[0]], (own, part)
         elif package in HOMES:
             assert re.fullmatch(f"_commands/.*|{HOMES[package]}", own.as_posix()), (own, package)
+
+
+def test_no_test_file_imports_another():
+    for path in ROOT.glob("tests/**/*.py"):
+        assert not [parts for parts in imported(path) if "test_" in ".".join(parts)], path

@@ -1,6 +1,6 @@
 """torch's private interface. Where a name is missing, a slower public way stands in for it.
 
-tests/test_torch_internals.py pins what each use does, with the names and without them.
+tests/torch/test_internals.py pins what each use does, with the names and without them.
 """
 
 import sys

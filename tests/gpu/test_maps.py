@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cuperm._commands.indices import map_of
-from tests.helpers import assert_same_bits, churn
+from tests.helpers import assert_same_bits, churn, small_integers
 
 pytestmark = pytest.mark.gpu
 
@@ -18,10 +18,6 @@ def references(m, x, y, axis):
     forward = torch.zeros_like(y).index_copy_(axis, places, x.index_select(axis, taken))
     totals = torch.zeros_like(x, dtype=torch.float32)
     return forward, totals.index_add_(axis, taken, y.index_select(axis, places).float()).to(x.dtype)
-
-
-def small_integers(shape, dtype):
-    return torch.randint(-3, 4, shape, device="cuda", dtype=torch.int8).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

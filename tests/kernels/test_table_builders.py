@@ -17,7 +17,7 @@ from cuperm._planning.tables.cluster import NOWHERE, RECEIVER, SEND
 from cuperm._planning.tables.two_pass import HAND
 from cuperm._runtime.binding import bind
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100
-from tests.test_given import WILD
+from tests.helpers import WILD
 
 pytestmark = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), "simulated"], indirect=True

@@ -21,6 +21,7 @@ from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains
 from cuperm._commands.chains import moved, random_steps
 from cuperm._fuse import factoring, learned, routes
+from tests.fuse.helpers import assert_both_passes, framed
 from tests.helpers import (
     assert_same_bits,
     numbered,
@@ -31,21 +32,6 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error:.*without being fused")
-
-
-@fuse
-def framed(x, width=1):
-    """Reflects the edges."""
-    return pad(x.flip(-1), (width, width), mode="reflect")
-
-
-def assert_both_passes(fused, function, x):
-    leaf = x.detach().requires_grad_()
-    got, wanted = fused(leaf), function(leaf.contiguous())
-    assert got.is_contiguous()
-    assert_same_bits(got, wanted)
-    gradient = torch.randint(1, 4, wanted.shape, device=x.device).to(x.dtype)
-    assert torch.equal(*(torch.autograd.grad(y, leaf, gradient)[0] for y in (got, wanted)))
 
 
 @on_each_path

@@ -12,7 +12,7 @@ from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, numbered, on_each_device
 from tests.ways import ORDER, UNDO
 
-V1 = Path(__file__).parent / "stored" / "v1"  # from da05ea0, with torch 2.11
+V1 = Path(__file__).parent / "v1"  # from da05ea0, with torch 2.11
 V2 = V1.with_name("v2")  # from 1e0dad3: what no other folder holds
 MAP1 = V1.with_name("map1")  # the first formats of an IndexMap
 TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis

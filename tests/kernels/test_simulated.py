@@ -18,8 +18,7 @@ from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
 from tests.cpu_cuda.device import KernelError
 from tests.gpus import ANY_SIZE, CRAMPED, CRAMPED_CLUSTERS, FEW, H200, T4, TINY
-from tests.helpers import boxed_cases, random_cases, tiled_cases
-from tests.test_given import WILD
+from tests.helpers import WILD, boxed_cases, random_cases, tiled_cases
 
 CASES = [
     *((case, TINY) for case in quick_cases(fill_bytes=30_000)),

@@ -13,17 +13,16 @@ from cuperm._ops.op import Dtypes
 from cuperm._planning.builders import build_program
 from cuperm.nn import Permute
 from tests.gpus import H100
-from tests.helpers import assert_same_bits, numbered, on_each_device, on_each_path, scaled
-
-WILD = [-(2**63), 2**63 - 1, 2**32, 2**32 + 1, -(2**32), 2**31, -(2**31)]
-
-
-def orders(*shape, axis=-1, device="cpu"):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).argsort(axis).to(device)
-
-
-def drawn(size, *shape, device="cpu"):
-    return torch.randint(-size, size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+from tests.helpers import (
+    WILD,
+    assert_same_bits,
+    drawn,
+    numbered,
+    on_each_device,
+    on_each_path,
+    orders,
+    scaled,
+)
 
 
 def both_libraries(function, device, x, indices, *rest, **options):

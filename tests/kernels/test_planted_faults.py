@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
@@ -12,10 +13,10 @@ from cuperm._ops.op import Families, Op
 from cuperm._planning.builders import build_program
 from cuperm._runtime import executor as executor
 from cuperm._runtime import source
-from tests import test_hard_inputs
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
+from tests.helpers import shuffled
 
 ROWS = Case((301, 63), 4), TINY
 TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
@@ -190,8 +191,10 @@ def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
             return next((self[k] for k in alike), None)
 
     monkeypatch.setattr(Op, "caches", (Forgetful(), Families()))
+    p, memory = shuffled(48), torch.zeros(900 * 48 + 1, dtype=torch.int16)
+    p(memory[:-1].view(900, 48))
     with pytest.raises(KernelError, match="misaligned"):
-        test_hard_inputs.test_alignment_is_not_cached_with_the_shape("cpu", "table", (9000, 48))
+        p(memory[1:].view(900, 48))
 
 
 def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):

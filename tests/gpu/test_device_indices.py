@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from cuperm import permute, take, take_along_axis
-from tests.helpers import assert_same_bits, keep_busy, numbered
-from tests.test_given import WILD
-from tests.test_maps_on_gpu import small_integers
+from tests.helpers import WILD, assert_same_bits, keep_busy, numbered, small_integers
 
 pytestmark = pytest.mark.gpu
 

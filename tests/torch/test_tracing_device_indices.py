@@ -10,8 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from cuperm import permute, take, take_along_axis
-from tests.helpers import numbered, on_each_device, on_each_path, reloaded_trace
-from tests.test_given import drawn, orders
+from tests.helpers import drawn, numbered, on_each_device, on_each_path, orders, reloaded_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
