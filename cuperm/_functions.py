@@ -9,15 +9,15 @@ from cuperm._backends import Array, Ops, backend_for
 from cuperm._dynamo import is_compiling
 from cuperm._indices.validation import checked_flag, checked_integer, has_rows
 from cuperm._ops.copy import Add, Transpose
-from cuperm._ops.device import PERMUTES, TAKES
+from cuperm._ops.device import DevicePermute, Take
 from cuperm._permutation import Permutation
 
 Check = bool | Literal["assert"]
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _SUMS = Ops(Transpose), Ops(lambda _: Add())
-_PERMUTES = Ops(lambda key: PERMUTES[key[0]](*key[1:]))
-_TAKES = Ops(lambda key: TAKES[key[0]](*key[1:]))
+_PERMUTES = Ops(lambda key: DevicePermute(*key))
+_TAKES = Ops(lambda key: Take(*key))
 
 
 def permute(
@@ -57,7 +57,7 @@ def permute(
         axis = -1
     elif type(axis) is not int:
         axis = checked_integer(axis, "axis")
-    return _PERMUTES.apply((check, axis, inverse), x, perm, out)
+    return _PERMUTES.apply((axis, inverse, check), x, (perm,), out)
 
 
 def _checked_mode(check: object) -> Check:
@@ -75,7 +75,10 @@ def _rank(x: object) -> int | None:
 
 
 def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options: Any) -> Array:
-    y: Array = backend_for(x).record(function, x, *indices, **options)
+    backend_for(x)  # which raises unless x is a proxy of torch.fx
+    from cuperm._backends.torch.proxies import record
+
+    y: Array = record(function, x, *indices, **options)
     return y
 
 
@@ -117,7 +120,7 @@ def take(
         check = _checked_mode(check)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, False, out, pad_index, check)
-    return _TAKES.apply((check, axis, False, None), x, indices, out)
+    return _TAKES.apply((axis, False, None, check), x, (indices,), out)
 
 
 def take_along_axis(
@@ -144,7 +147,7 @@ def take_along_axis(
         check = _checked_mode(check)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, True, out, pad_index, check)
-    return _TAKES.apply((check, axis, True, None), x, indices, out)
+    return _TAKES.apply((axis, True, None, check), x, (indices,), out)
 
 
 def _only_axis(x: Any) -> int:
@@ -157,14 +160,14 @@ def _take_with_pad(
     x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Check
 ) -> Array:
     if type(pad).__name__ == "SymInt":  # an extent that torch.export leaves open
-        y: Array = backend_for(x).apply(_TAKES.make((check, axis, along, pad)), x, indices, out)
+        y: Array = backend_for(x).apply(_TAKES.make((axis, along, pad, check)), x, (indices,), out)
         return y
     if type(pad) is not int:
         checked_integer(pad, "pad_index")
         pad = int(pad)  # at which torch.jit.trace warns that it becomes a constant
     if not is_compiling() and not -(2**63) <= pad < 2**63:
         raise ValueError(f"pad_index is {pad}; it must fit in an int64")
-    return _TAKES.apply((check, axis, along, pad), x, indices, out)
+    return _TAKES.apply((axis, along, pad, check), x, (indices,), out)
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:
@@ -184,7 +187,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
     else:
         raise TypeError(f"axes is {axes!r:.60}; it must be a tuple or list of axes, or None")
-    return _TRANSPOSES.apply(order, x, None, out)
+    return _TRANSPOSES.apply(order, x, (), out)
 
 
 def copy(x: Array, *, out: Array | None = None) -> Array:
@@ -196,7 +199,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
     """
     if (rank := _rank(x)) is None:
         return _recorded(copy, x, out=out)
-    return _TRANSPOSES.apply(tuple(range(rank)), x, None, out)
+    return _TRANSPOSES.apply(tuple(range(rank)), x, (), out)
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
@@ -208,4 +211,4 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    return _SUMS.apply(None, a, b, out)
+    return _SUMS.apply(None, a, (b,), out)

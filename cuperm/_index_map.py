@@ -39,7 +39,7 @@ class IndexMap(Reordering):
         self._adopt(checked_map(indices, size, mask), size, specialize)
 
     def _adopt(self, indices: NDArray[np.int64], size: int, specialize: bool) -> "IndexMap":
-        self._order = order = shared_indices(indices, specialize, size)
+        self._static = order = shared_indices(indices, specialize, size)
         kind = StaticTake if order.stats else StaticPermute
         self._ops, self._adjoints = (Ops(partial(kind, order, inverse=i)) for i in (False, True))
         return self
@@ -52,7 +52,7 @@ class IndexMap(Reordering):
         """
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        return self._adjoints.apply(axis, y, None, out)
+        return self._adjoints.apply(axis, y, (), out)
 
     @untraced
     def then(self, other: Any) -> "IndexMap":
@@ -66,22 +66,24 @@ class IndexMap(Reordering):
     @property
     def size(self) -> int:
         """The length of the axis that it reads."""
-        return self._order.size
+        return self._static.size
 
     @property
     @untraced
     def mask(self) -> NDArray[np.bool_] | None:
         """False where the result is zero and `indices` reads 0; None if there is no such place."""
-        if not (self._order.stats and self._order.stats.fills):
+        if not (self._static.stats and self._static.stats.fills):
             return None
-        mask: NDArray[np.bool_] = self._order.indices != FILL
+        mask: NDArray[np.bool_] = self._static.indices != FILL
         mask.flags.writeable = False
         return mask
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, IndexMap):
             return NotImplemented
-        return self.size == other.size and np.array_equal(self._order.indices, other._order.indices)
+        return self.size == other.size and np.array_equal(
+            self._static.indices, other._static.indices
+        )
 
     __hash__ = Reordering.__hash__
 
@@ -91,7 +93,7 @@ class IndexMap(Reordering):
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
-        indices, specialize = self._stored("<i4"), self._order.specialize
+        indices, specialize = self._stored("<i4"), self._static.specialize
         return {"version": 1, "indices": indices, "size": self.size, "specialize": specialize}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -49,7 +49,7 @@ class Permutation(Reordering):
 
     def _adopt(self, order: StaticIndices, inverted: bool) -> "Permutation":
         # An inverse is the same order and a flag, so that torch.compile can trace making one.
-        self._order = order
+        self._static = order
         self._inverted = inverted
         self._ops = Ops(partial(StaticPermute, order, inverse=inverted))
         self._inverse: Permutation | None = None
@@ -69,7 +69,7 @@ class Permutation(Reordering):
         return self._inverse
 
     def _flipped(self) -> "Permutation":
-        return object.__new__(type(self))._adopt(self._order, not self._inverted)
+        return object.__new__(type(self))._adopt(self._static, not self._inverted)
 
     @overload
     def then(self, other: "Permutation") -> "Permutation": ...
@@ -86,7 +86,7 @@ class Permutation(Reordering):
             return composed(self, other)
         if len(other) != len(self):
             raise ValueError(f"other has {len(other)} indices; it must have {len(self)}, like this")
-        specialize = self._order.specialize and other._order.specialize
+        specialize = self._static.specialize and other._static.specialize
         return self._of(self._applied.indices[other._applied.indices], specialize)
 
     @classmethod
@@ -175,7 +175,7 @@ class Permutation(Reordering):
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
-        return {"indices": self._stored("<u4"), "specialize": self._order.specialize}
+        return {"indices": self._stored("<u4"), "specialize": self._static.specialize}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         indices = checked_indices(np.frombuffer(state["indices"], dtype="<u4"))

@@ -13,20 +13,20 @@ from cuperm._indices.validation import checked_integer
 
 class Reordering:
     # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
-    _order = StaticIndices(np.empty(0, np.int64), specialize=True)
+    _static = StaticIndices(np.empty(0, np.int64), specialize=True)
     _inverted = False
     _ops: Ops
     _shown: NDArray[np.int64] | None = None
 
     @property
     def _applied(self) -> StaticIndices:
-        return self._order.inverse if self._inverted else self._order
+        return self._static.inverse if self._inverted else self._static
 
     def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
         """Reorders `axis` of `x` into a new C-contiguous array, or into `out`, which may be `x`."""
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
-        return self._ops.apply(axis, x, None, out)
+        return self._ops.apply(axis, x, (), out)
 
     def explain(self, x: Any, axis: int = -1) -> str:
         """Says which kernel ``self(x, axis)`` runs and why, and what structure the indices have."""
@@ -45,14 +45,14 @@ class Reordering:
 
     @untraced
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if self._order.stats and self._order.stats.fills:
+        if self._static.stats and self._static.stats.fills:
             raise TypeError(
                 "no one array can stand for a map with a mask; use its indices and mask"
             )
         return np.array(self.indices, dtype, copy=copy)
 
     def __len__(self) -> int:
-        return self._order.length
+        return self._static.length
 
     def __hash__(self) -> int:
         return self._applied.hashed
@@ -60,7 +60,7 @@ class Reordering:
     def __repr__(self) -> str:
         if is_compiling():  # vmap asks for it, to name the function in its errors
             return type(self).__name__
-        option = "" if self._order.specialize else ", specialize=False"
+        option = "" if self._static.specialize else ", specialize=False"
         return f"{type(self).__name__}({self._arguments()}{option})"
 
     def _arguments(self) -> str:

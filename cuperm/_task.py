@@ -35,17 +35,38 @@ class Lookup(NamedTuple):
 
     axis: int
     structure: Structure | None = None  # without one, no tables are planned from the indices
-    given: DeviceIndices | None = None  # unless they are fixed
+    device_indices: DeviceIndices | None = None  # unless they are fixed
     inverse: bool = False  # of given indices, or of a map
     stats: IndexStats | None = None  # of fixed ones, unless they are a permutation
     outer: Outer | None = None
 
 
-class Epilogue(NamedTuple):
-    """The operand is added to what was moved. With none, what an inverse repeats is added."""
+class Number(NamedTuple):
+    """A type of kernels/epilogues.cuh that adds one dtype."""
 
-    addend: Layout | None
-    number: str  # a type of kernels/epilogues.cuh
+    name: str = ""
+    itemsize: int = 1
+    widening: int = 1  # its accumulator is this many times as wide
+
+
+class Epilogue(NamedTuple):
+    """What happens to the data between their loads and their store.
+
+    identity: nothing, so that bits move as they are.
+    add:      the operation's addend is added to them.
+    sum:      all that go to one element of y are added up.
+    """
+
+    kind: Literal["identity", "add", "sum"] = "identity"
+    number: Number = Number()
+    addend: Layout | None = None
+
+    def __str__(self) -> str:
+        """The template argument of a kernel that does not sum."""
+        return f"Add<{self.number.name}>" if self.addend else "Identity"
+
+
+IDENTITY = Epilogue()
 
 
 class Views(NamedTuple):
@@ -66,5 +87,5 @@ class Task(NamedTuple):
     x: Layout
     y: Layout
     lookup: Lookup | None = None
-    epilogue: Epilogue | None = None
+    epilogue: Epilogue = IDENTITY
     views: Views | None = None

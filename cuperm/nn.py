@@ -17,12 +17,12 @@ from cuperm._backends.torch.internals import assert_on_device
 from cuperm._backends.torch.routing import apply
 from cuperm._index_map import IndexMap
 from cuperm._indices.validation import checked_flag, checked_integer, has_values
-from cuperm._ops.device import ByModule
+from cuperm._ops.device import DevicePermute
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
 
-_op = cache(ByModule)
+_op = cache(DevicePermute)
 _NEVER_FILLED = (
     "the buffer of this Permute was never filled with a permutation; load a state_dict that holds "
     "it, or build the module from indices with values"
@@ -132,8 +132,8 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
         indices = _filled(layer, indices)
-    op = (ByModule if is_dynamo_compiling() else _op)(layer.axis, inverse)
-    y: Tensor = apply(op, x, indices, None)
+    op = (DevicePermute if is_dynamo_compiling() else _op)(layer.axis, inverse, "buffer")
+    y: Tensor = apply(op, x, (indices,), None)
     return y
 
 

@@ -12,7 +12,7 @@ struct BuildPlainParams : IndexBounds {
 
 // With HAS_BITMAP, a permutation is asserted by all threads, in memory that a later launch needs
 // zeroed anyway.
-template <class Index, class Lookup, bool INVERSE, bool HAS_BITMAP = false>
+template <class Word, class Lookup, bool INVERSE, bool HAS_BITMAP>
 __global__ void __launch_bounds__(1024) build_plain(const char* given, char* table, const void*,
                                                     const BuildPlainParams params, char* zeroed) {
   constexpr int CHECKING = HAS_BITMAP ? 0 : CHECKING_BLOCKS<Lookup>;
@@ -22,9 +22,9 @@ __global__ void __launch_bounds__(1024) build_plain(const char* given, char* tab
   const i64 position = (i64)(blockIdx.x - CHECKING) * blockDim.x + threadIdx.x;
   if (position >= params.length) return;
   const i64 index = Lookup::at(given, position, params), entry = INVERSE ? index : position;
-  const Index value = INVERSE ? position : index;
-  ((Index*)table)[entry] = value;
-  if (entry < TABLE_PADDING) ((Index*)table)[params.length + entry] = value;
+  const Word value = INVERSE ? position : index;
+  ((Word*)table)[entry] = value;
+  if (entry < TABLE_PADDING) ((Word*)table)[params.length + entry] = value;
   const Bitmap seen{(u32*)(zeroed + params.bitmap_at)};
   assert_indices<Lookup>(HAS_BITMAP
                              ? seen.add<Lookup>(Lookup::entry(given, position, params), 0, params)

@@ -18,11 +18,12 @@ struct GatherParams : Arguments {
 };
 
 // axes[AXIS] is the permuted one; a copy or a sum has -1. VECTOR > 1 only if it is contiguous in y.
-// KEEPS: z gets a copy of the given indices, for a backward pass.
+// KEEPS: `kept_indices` gets a copy of the given indices, for a backward pass.
 template <class Word, class Lookup, class Epilogue, class Int, int RANK, int AXIS, int VECTOR,
-          int ITEMS, bool KEEPS = false>
+          int ITEMS, bool KEEPS>
 __global__ void gather(const char* x, char* y, const void* indices,
-                       const GatherParams<typename Lookup::Arguments, Int, RANK> params, char* z) {
+                       const GatherParams<typename Lookup::Arguments, Int, RANK> params,
+                       char* kept_indices, const char* addend) {
   if constexpr (CHECKING_BLOCKS<Lookup>) {
     if (blockIdx.x == 0) return assert_permutation<Lookup>(indices, params);
   }
@@ -48,7 +49,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
       are_right &= sources[k] != OUT_OF_RANGE;
     }
     if constexpr (Epilogue::ADDS) {
-      vectors[item] = Epilogue::sum(vectors[item], Vector<Word, VECTOR>::load(z + location.z));
+      vectors[item] = Epilogue::sum(vectors[item], Vector<Word, VECTOR>::load(addend + location.z));
     }
     to[item] = location.y + (Lookup::SCATTERS ? sources[0] * params.stride : 0);
   }
@@ -56,7 +57,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
     static_assert(VECTOR == 1 && ITEMS == 1);  // so there is a thread for each index
     using Entry = typename Lookup::Entry;
     if (first < params.size)
-      ((Entry*)z)[first] = Lookup::entry((const char*)indices, first, params);
+      ((Entry*)kept_indices)[first] = Lookup::entry((const char*)indices, first, params);
   }
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {

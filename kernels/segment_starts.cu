@@ -7,7 +7,7 @@ struct SegmentStartsParams : SortedParams {
   FastDivmod<i64> in_group;  // one more than its lists
 };
 
-template <class Item, class Lookup>
+template <class Word, class Lookup>
 __global__ void segment_starts(const char* items, char* table, const void*,
                                const SegmentStartsParams params) {
   const i64 number = (i64)blockIdx.x * blockDim.x + threadIdx.x;

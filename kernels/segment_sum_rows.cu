@@ -80,7 +80,7 @@ struct SegmentGroup {
 // SLICES: an index selects more than one word.
 // FRAGMENTS: a row of x lies in several aligned runs.
 template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int VECTOR,
-          bool SLICES, bool FRAGMENTS = false>
+          bool SLICES, bool FRAGMENTS>
 __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y, const void* given,
                                                          const SegmentSumRowsParams<RANK> params) {
   using Sums = Accumulator<Number, Word>;

@@ -39,7 +39,7 @@ __device__ __forceinline__ Slot mirrored(Slot slot) {
 // If MIRRORED is not 0, a slice runs backwards through x, in elements of that many bytes.
 // If SLABS, axes[0] counts the slots of a slab, and the axis after the permuted one the slabs.
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
-          bool SLABS = false>
+          bool SLABS>
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesParams<typename Lookup::Arguments, Int, RANK> params) {
   constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;

@@ -86,11 +86,11 @@ struct Sorter {
 
 // x holds the indices for the first digit, and items for the others. A block has at least DIGITS
 // threads, and `counts` has DIGITS words for each block.
-template <class Item, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
+template <class Word, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
 __global__ void __launch_bounds__(1024, 1)
     sort(const char* x, char* y, const void*,
          const SortParams<typename Lookup::Arguments, Int, RANK> params, u32* counts) {
-  const Sorter<Item, ITEMS> sorter;
+  const Sorter<Word, ITEMS> sorter;
   const int thread = threadIdx.x, threads = blockDim.x, bit = params.first_bit;
   const Int group = STEP == WHOLE ? 0 : params.blocks.quotient(blockIdx.x);
   const Int block = blockIdx.x - group * params.blocks.value;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(1024, 1)
       min(params.share, (STEP == WHOLE ? params.items : params.positions.value) - begin);
 
   // Spare items have every bit set, and so stay last.
-  Item items[ITEMS];
+  Word items[ITEMS];
   const auto load = [&](int done) {
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
@@ -110,13 +110,13 @@ __global__ void __launch_bounds__(1024, 1)
             Lookup::template at<Int>(x + locate(origin + number, params.axes).x, 0, params);
         // Above the key stands the group's number in the tile.
         const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
-        const Item key = (Item)in_tile << params.key_bits | (index < 0 ? params.size : index);
+        const Word key = (Word)in_tile << params.key_bits | (index < 0 ? params.size : index);
         items[k] =
             key << params.position_bits | (STEP == WHOLE ? params.positions.remainder(at) : number);
       } else {
-        items[k] = __ldg((const Item*)x + origin + number);
+        items[k] = __ldg((const Word*)x + origin + number);
       }
-      if (at >= count) items[k] = ~Item{};
+      if (at >= count) items[k] = ~Word{};
     }
   };
 
@@ -129,10 +129,10 @@ __global__ void __launch_bounds__(1024, 1)
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) items[k] = sorter.tile[first_item<ITEMS>() + k * WARP];
     }
-    const Item kept = ~Item{} >> (8 * sizeof(Item) - params.key_bits - params.position_bits);
+    const Word kept = ~Word{} >> (8 * sizeof(Word) - params.key_bits - params.position_bits);
 #pragma unroll
     for (int k = 0, at = first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
-      if (at < count) ((Item*)y)[begin + at] = items[k] & kept;
+      if (at < count) ((Word*)y)[begin + at] = items[k] & kept;
     }
   } else if constexpr (STEP == HISTOGRAM) {
     if (thread < DIGITS) sorter.counts[thread] = 0;
@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(1024, 1)
       if (done + ITEMS * threads < count) load(done + ITEMS * threads);
       __syncthreads();
       for (int at = thread; at < min(ITEMS * threads, count - done); at += threads) {
-        const Item item = sorter.tile[at];
-        ((Item*)y)[origin + (u32)(at + sorter.shifts[(item >> bit) % DIGITS])] = item;
+        const Word item = sorter.tile[at];
+        ((Word*)y)[origin + (u32)(at + sorter.shifts[(item >> bit) % DIGITS])] = item;
       }
     }
   }

@@ -119,7 +119,7 @@ template <class Word, class Lookup, class Epilogue, class Int, class A, class B,
           bool Z_STAGED, int THREADS>
 __global__ void __launch_bounds__(THREADS)
     tiles(const char* x, char* y, const void* indices,
-          const __grid_constant__ TilesParams<Int, A, B, M> params, const char* z) {
+          const __grid_constant__ TilesParams<Int, A, B, M> params, const char* addend) {
   constexpr int WORD = sizeof(Word);
   constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, X_ROWS = B::TILE * M::TILE;
   constexpr u32 PITCH =
@@ -236,11 +236,11 @@ __global__ void __launch_bounds__(THREADS)
   if constexpr (UNALIGNED) stage_unaligned();
   else stage(x, &Offsets<Int>::x, params.a.axes[0].x_stride, staged);
   if constexpr (Z_STAGED)
-    stage(z, &Offsets<Int>::z, params.a.axes[0].z_stride, staged + TILE_BYTES);
+    stage(addend, &Offsets<Int>::z, params.a.axes[0].z_stride, staged + TILE_BYTES);
   if constexpr (ADDS_DIRECT) {
     each_store([&](int item, u32, Cell cell, bool exists) {
       const Int along = b.template along<RUN, WORD>(cell.word, params.b.axes[0].z_stride);
-      load_if(exists, addends[item].access[0], z + (a[cell.other].z + m[cell.m].z + along));
+      load_if(exists, addends[item].access[0], addend + (a[cell.other].z + m[cell.m].z + along));
     });
   }
   wait_for_copies();

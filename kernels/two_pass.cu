@@ -23,7 +23,6 @@ struct TwoPassParams {
   // Tasks go through a band of rows, then along the row, then on to the next band. A band's rows
   // so share one read of the tables from DRAM.
   FastDivmod<i32> band, chunks;
-  i32 unused;
 };
 
 constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 registers

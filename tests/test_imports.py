@@ -28,8 +28,10 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 # Where else than in the commands each library may be imported
 HOMES = {
-    "torch": r"_backends/(torch/.*|__init__)|nn|_dynamo|_permutation|_ops/extents",
-    "cupy": r"_backends/(cupy_arrays|__init__)|_runtime/(driver|installation)",
+    "torch": r"_backends/(torch/.*|__init__)|nn|_dynamo|_permutation|_ops/extents"
+    r"|_fuse/examples/torch_tensors",
+    "cupy": r"_backends/__init__|(_backends|_fuse/examples)/cupy_arrays"
+    r"|_runtime/(driver|installation)",
 }
 
 

@@ -1,39 +1,43 @@
 """CuPy arrays, as the executor sees them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import cupy
 
-from cuperm._backends.examples import Examples, fresh_result, situation_of
 from cuperm._indices.device import stored_part
+from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import rules
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
 from cuperm._runtime import driver, executor
-from cuperm._runtime.protocols import Device, Library
+from cuperm._runtime.protocols import Device, DeviceArrays
+
+name = "cupy"
 
 _current_device = cupy.cuda.runtime.getDevice
 
 
-class _Cupy(Library):
+class _Cupy(DeviceArrays):
     reserves_captured_memory = False
     address = staticmethod(attrgetter("data.ptr"))
 
-    def describe(self, x: Any) -> tuple[Any, ...]:
-        memory = x.data
+    def describe(self, x: Any) -> tuple[tuple[Any, ...], int, int]:
+        address = (memory := x.data).ptr
         # Its memory cannot shrink under it.
-        return x.shape, x.strides, x.dtype, memory.device_id, memory.ptr, 2**63
+        return (
+            (x.shape, x.strides, x.dtype, memory.device_id, address % VECTOR_BYTES),
+            address,
+            2**63,
+        )
 
-    def irregular(self, op: Any, x: Any, indices: Any, out: Any) -> Any:
+    def irregular(self, op: Op, x: Any, operands: Operands, out: Any) -> Any:
         device = self.device(x.data.device_id)
         rules.refuse_upload(device.is_capturing(self.stream(device.index)))
-        values = op.through_host(x, indices)
+        operands = op.through_host(x, *operands)
         with device.current():
-            stored = cupy.asarray(values[stored_part(values.strides)].copy())
-        return executor.execute(self, op.unchecked, x, cupy.broadcast_to(stored, values.shape), out)
+            operands = op.map_indices(_uploaded, operands)
+        return executor.execute(self, op.unchecked, x, operands, out)
 
     def stride_unit(self, dtype: Any) -> int:
         rules.check_numpy_dtype(dtype)
@@ -63,41 +67,18 @@ class _Cupy(Library):
 _CUPY = _Cupy()
 
 
-def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
-    if op.operand or out is not None:
-        rules.check_library(cupy.ndarray, op.operand, operand, out)
-        if op.operand and not isinstance(operand, cupy.ndarray):
-            return _CUPY.irregular(op, x, operand, out)
-    return executor.execute(_CUPY, op, x, operand, out)
+def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
+    for each in operands if out is None else (*operands, out):
+        if not isinstance(each, cupy.ndarray):
+            rules.check_library(cupy.ndarray, op, operands, out)
+            return _CUPY.irregular(op, x, operands, out)
+    return executor.execute(_CUPY, op, x, operands, out)
+
+
+def _uploaded(indices: Any, argument: str) -> Any:
+    stored = cupy.asarray(indices[stored_part(indices.strides)].copy())
+    return cupy.broadcast_to(stored, indices.shape)
 
 
 def explain(op: Op, x: Any) -> str:
     return executor.explain(_CUPY, op, x)
-
-
-class _CupyExamples(Examples):
-    xp, has_kernels = cupy, True
-
-    def __init__(self, like: Any) -> None:
-        super().__init__(like)
-        self._device = driver.device(like.data.device_id)
-
-    def download(self, integers: Any) -> Any:
-        return super().download(integers.get())
-
-    def apart(self) -> AbstractContextManager[Any]:
-        return self._device.current()
-
-    def is_capturing(self) -> bool:
-        return self._device.is_capturing(_CUPY.stream(self._device.index))
-
-    def wait(self) -> None:
-        cupy.cuda.get_current_stream(self._device.index).synchronize()
-
-
-examples = _CupyExamples
-itself = partial(fresh_result, cupy)
-
-
-def situation(x: Any) -> tuple[Any, ...] | None:
-    return situation_of(x, cupy.ndarray, x.data.device_id)

@@ -1,19 +1,18 @@
 """NumPy arrays, which NumPy itself reorders."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._backends.examples import Examples, fresh_result, situation_of
 from cuperm._dynamo import untraced
 from cuperm._indices.device import stored_part
 from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.device import DeviceIndexed, DevicePermute
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
+
+name = "numpy"
 
 
 class _Primitives:
@@ -45,34 +44,30 @@ class _Primitives:
             np.add.at(totals, indices, terms)
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
 
-    def places(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
+    def positions(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
         stored = indices[stored_part(indices.strides)]
         is_place = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
-        places = np.where(is_place, stored.astype(np.int64) % max(size, 1), FILL)
-        return np.broadcast_to(places, indices.shape)
+        positions = np.where(is_place, stored.astype(np.int64) % max(size, 1), FILL)
+        return np.broadcast_to(positions, indices.shape)
 
-    def inverted(self, places: NDArray[Any], axis: int) -> Any:
-        return places.argsort(axis)
+    def inverted(self, positions: NDArray[Any], axis: int) -> Any:
+        return positions.argsort(axis)
 
-    def take_along(self, x: NDArray[Any], places: Any, axis: int) -> Any:
-        return np.asanyarray(np.take_along_axis(x, places, axis), order="C")
+    def take_along(self, x: NDArray[Any], positions: Any, axis: int) -> Any:
+        return np.asanyarray(np.take_along_axis(x, positions, axis), order="C")
 
-    def take_along_or_fill(self, x: NDArray[Any], places: Any, axis: int) -> Any:
+    def take_along_or_fill(self, x: NDArray[Any], positions: Any, axis: int) -> Any:
         if not x.shape[axis]:  # there is no place to take instead
             x = np.zeros_like(x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-        y = self.take_along(x, places, axis)
-        y[np.broadcast_to(places == FILL, y.shape)] = np.zeros((), x.dtype)
+        y = self.take_along(x, positions, axis)
+        y[np.broadcast_to(positions == FILL, y.shape)] = np.zeros((), x.dtype)
         return y
 
 
 @untraced
-def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
-    if isinstance(op, DeviceIndexed):
-        operand = op.through_host(x, operand)
-    _check(op, x, operand, out)
-    if isinstance(op, DevicePermute):
-        operand = op.in_bounds(_Primitives(), x, operand)
-    y = op.reference(_Primitives(), x, operand)
+def apply(op: Op, x: NDArray[Any], operands: Operands, out: Any) -> Any:
+    _check(op, x, operands := op.through_host(x, *operands), out)
+    y = op.reference(_Primitives(), x, *op.in_bounds(_Primitives(), x, *operands))
     if out is None:
         return y
     out[...] = y
@@ -80,19 +75,14 @@ def apply(op: Op, x: NDArray[Any], operand: Any, out: Any) -> Any:
 
 
 def explain(op: Op, x: NDArray[Any]) -> str:
-    _check(op, x, None, None)
+    _check(op, x, (), None)
     return "no kernel: x is a NumPy array, so NumPy reorders it"
 
 
-examples = Examples
-situation = partial(situation_of, kind=np.ndarray, device=None)
-itself = untraced(partial(fresh_result, np))
-
-
-def _check(op: Op, x: NDArray[Any], operand: Any, out: Any) -> None:
+def _check(op: Op, x: NDArray[Any], operands: Operands, out: Any) -> None:
     rules.check_numpy_dtype(x.dtype)
-    rules.check_library(np.ndarray, op.operand, operand, out)
-    shape = op.result(x, operand)
+    rules.check_library(np.ndarray, op, operands, out)
+    shape = op.result(x, *operands)
     if out is not None:
         rules.check_like(x, shape, out, "out")
         rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))

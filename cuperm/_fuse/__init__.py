@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._backends import backend_for
-from cuperm._backends.examples import RefusedError, UnvouchedError
 from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling
 from cuperm._functions import copy
+from cuperm._fuse.examples import Examples, RefusedError, UnvouchedError, examples_for
 from cuperm._fuse.learned import Learned, Way
 from cuperm._reordering import Reordering
 
@@ -34,7 +33,7 @@ _NO_METHOD = (
     "fuse takes neither a bound method nor a Module, since what it reads of self may change; "
     "fuse a function or a staticmethod, and pass it those values"
 )
-_backends: dict[type, Any] = {}
+_kinds: dict[type, type[Examples]] = {}
 
 
 def fuse(fn: Callable[..., Any]) -> "Fused":
@@ -104,21 +103,21 @@ class Fused:
                 raise TypeError(f"{self._name} needs an array as its first argument")
             x = options.pop(self._first)
         if is_compiling():
-            y = backend_for(x).itself(self._fn, x, further, options, False)
+            y = examples_for(x).itself((self._fn, further, options), x, False)
             return y if out is None else copy(y, out=out)
-        backend = _backends.get(type(x)) or _backends.setdefault(type(x), backend_for(x))
+        examples = _kinds.get(type(x)) or _kinds.setdefault(type(x), examples_for(x))
         is_pure = self._is_pure
         if self._skips > 0:
             self._skips -= 1
-        elif situation := backend.situation(x):
+        elif situation := examples.situation(x):
             learned, way = self._way(x, situation, further, options)
-            if way and not (self._shows_saved and backend.examples.has_hooks()):
-                return way.apply(way.how, x, None, out)
+            if way and not (self._shows_saved and examples.has_hooks()):
+                return way.apply(way.how, x, (), out)
             is_pure = not learned.doubt if learned else is_pure
         else:
             is_pure = False
         why, self._due_warning, self._shows_saved = self._due_warning, "", bool(self._shows_saved)
-        y = backend.itself(self._fn, x, further, options, is_pure, self._shows_saved)
+        y = examples.itself((self._fn, further, options), x, is_pure, self._shows_saved)
         if why and not self._has_warned:  # only now, since a call that raises is no cause for one
             self._has_warned = True
             warnings.warn(f"{self._name} runs without being fused, since {why}", stacklevel=2)
@@ -145,7 +144,7 @@ class Fused:
 
     def explain(self, x: Any, *further: Any, out: Any = None, **options: Any) -> str:
         """Says what was learned for such a call, and what runs."""
-        if (situation := backend_for(x).situation(x)) is None:
+        if (situation := examples_for(x).situation(x)) is None:
             return "nothing is learned: x is watched or has no values, so the function itself runs"
         learned, way = self._way(x, situation, further, options, must_learn=True)
         if not learned:
@@ -167,13 +166,13 @@ class Fused:
                 return learned, way
         elif not (must_learn or self._may_learn(key, is_stale=bool(learned))):
             return None, None
-        arrays, way = (backend := backend_for(x)).examples(x), None
+        arrays, way = examples_for(x)(x), None
         if arrays.is_capturing():
             raise RuntimeError(
                 f"fuse cannot learn {self._name} during a CUDA graph capture; call it once before "
                 "the capture, with an array like this one and the same need of a gradient"
             )
-        learned = learned if is_known else Learned(arrays, backend)
+        learned = learned if is_known else Learned(arrays)
         try:
             with arrays.apart():
                 way = learned.prepare((self._fn, further, options), strides, differentiates)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._backends.examples import CHUNK, Examples, chunks
+from cuperm._fuse.examples import CHUNK, Examples, chunks
+from cuperm._fuse.factors import Factor, Factors, Offsets, summed
 from cuperm._fuse.routes import MAX_ENTRIES
-from cuperm._indices.factors import Factor, Factors, Offsets, summed
 from cuperm._indices.statistics import FILL
 
 HOST_LENGTH = 2**18  # from here down, the host is quicker than waiting for a device

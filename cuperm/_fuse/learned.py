@@ -5,16 +5,22 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from cuperm._backends.examples import Examples, RefusedError, UnvouchedError, chunks, position_type
 from cuperm._cache import Cache
 from cuperm._functions import take
+from cuperm._fuse.chain import Chain, ChainOp
+from cuperm._fuse.examples import (
+    Called,
+    Examples,
+    RefusedError,
+    UnvouchedError,
+    chunks,
+    position_type,
+)
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.learning import Function, Teacher
 from cuperm._fuse.rearranging import adjoint_route, fitted_route, inverse_of
 from cuperm._fuse.routes import forward_route
-from cuperm._fuse.tracing.sandbox import Called
 from cuperm._indices.statistics import FILL
-from cuperm._ops.chains import Chain, ChainOp
 from cuperm._runtime.tables import captured
 
 Strides = tuple[int, ...] | None  # in items; None if C-contiguous
@@ -25,20 +31,20 @@ MAX_WAYS = 16
 
 
 class Way(NamedTuple):
-    """`apply(how, x, None, out)` gives the result."""
+    """`apply(how, x, (), out)` gives the result."""
 
     apply: Any
     how: Any
 
     def run(self, x: Any) -> Any:
-        return self.apply(self.how, x, None, None)
+        return self.apply(self.how, x, (), None)
 
 
 class Learned:
     """It holds no array of the caller's. With a `doubt`, the function itself must run."""
 
-    def __init__(self, arrays: Examples, backend: Any) -> None:
-        self._arrays, self._backend, self.refund, self.doubt = arrays, backend, 0.0, ""
+    def __init__(self, arrays: Examples) -> None:
+        self._arrays, self.refund, self.doubt = arrays, 0.0, ""
         self.ways = Cache(MAX_WAYS)  # for each layout and need of a gradient, or None
         self._guards: list[tuple[Any, object]] = []
         self._shape: Any = None
@@ -104,7 +110,7 @@ class Learned:
             why = "the function itself is faster" if on_gpu else "x is on no NVIDIA GPU"
             lines.append(f"no kernel: {why}, so the function runs")
         elif isinstance(way.how, ChainOp):
-            lines.append(self._backend.explain(way.how, x))
+            lines.append(self._arrays.backend.explain(way.how, x))
         else:
             lines.append(f"it runs as a take, by a flat table of {nbytes:,} bytes")
         return "\n".join(lines)
@@ -114,7 +120,7 @@ class Learned:
         if not chain or (differentiates and not chain.backward):
             return Way(partial(_by_flat_table, self._arrays), self._flat)
         route = fitted_route(chain, strides, self._arrays) if strides else None
-        return Way(self._backend.apply, ChainOp(chain, False, route))
+        return Way(self._arrays.backend.apply, ChainOp(chain, False, route))
 
     def _sums(self) -> bool:
         if self._chain and self._chain.backward:
@@ -126,7 +132,9 @@ class Learned:
         arrays: Any = self._arrays
         chain = self._chain
         routes = [chain.forward, *[chain.backward] * differentiates] if chain else [None]
-        has_long_table = any(not r or (r.order and r.order.length >= TIMED_ENTRIES) for r in routes)
+        has_long_table = any(
+            not r or (r.static and r.static.length >= TIMED_ENTRIES) for r in routes
+        )
         # The function's own sums may be neither repeatable nor rounded once.
         if not has_long_table or (differentiates and self._sums()):
             return False
@@ -142,13 +150,13 @@ class Learned:
 
         rivals = (
             self._way(None, differentiates).run,
-            lambda x: self._backend.itself(function, x, (), {}, True),
+            lambda x: arrays.itself((function, (), {}), x, True),
         )
         ours, theirs = (min(seconds(each) for _ in range(3)) for each in rivals)
         return ours > MARGIN * theirs
 
 
-def _by_flat_table(arrays: Examples, table: Any, x: Any, _: None, out: Any) -> Any:
+def _by_flat_table(arrays: Examples, table: Any, x: Any, _: object, out: Any) -> Any:
     if not arrays.is_capturing():
         arrays.note_use(table)
     elif not any(each is table for each in captured):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._backends.examples import (
+from cuperm._fuse.examples import (
+    Called,
     Examples,
     RefusedError,
     UnvouchedError,
@@ -14,7 +15,7 @@ from cuperm._backends.examples import (
     position_type,
     refuse_result,
 )
-from cuperm._fuse.tracing.sandbox import Called, Sandbox
+from cuperm._fuse.tracing.sandbox import Sandbox
 
 Function = Callable[[Any], Any]
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from cuperm._backends.examples import Examples, chunks, position_type
+from cuperm._fuse.chain import Chain, Route
+from cuperm._fuse.examples import Examples, chunks, position_type
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.routes import forward_route, summing_route
 from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout, dense_strides
-from cuperm._ops.chains import Chain, Route
 
 
 def fitted_route(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Route | None:

@@ -5,11 +5,11 @@ from math import gcd, inf, prod
 
 import numpy as np
 
-from cuperm._indices.factors import Factor, Factors, Offsets, as_one_table, summed
+from cuperm._fuse.chain import Route
+from cuperm._fuse.factors import Factor, Factors, Offsets, as_one_table, summed
 from cuperm._indices.static import StaticIndices
 from cuperm._indices.statistics import FILL, stats_of
 from cuperm._layout import dense_strides
-from cuperm._ops.chains import Route
 from cuperm._ops.static import SEARCHED_LENGTH
 from cuperm._task import Lookup, Outer
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from functools import cached_property, lru_cache
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,7 +15,9 @@ from cuperm._indices.structure import Structure, structure_of
 from cuperm._indices.validation import checked_indices, checked_length, checked_map
 
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
-_by_name: WeakValueDictionary[str, "StaticIndices"] = WeakValueDictionary()
+by_name: WeakValueDictionary[str, Any] = (
+    WeakValueDictionary()
+)  # what torch operators take as strings
 
 
 class StaticIndices:
@@ -35,7 +38,7 @@ class StaticIndices:
         digest = hashlib.sha256(self.indices.data).hexdigest()[:32]
         self.key = f"key:{int(specialize)}{digest}:{self.size}"
         self.text = ""
-        self.caches = Cache()  # of the operations that use it
+        self.calls = Cache()  # of each operation that uses them
         # What the launcher makes of the indices. An inverse shares this rather than the whole
         # order, which would make a cycle.
         self.tables = _tables.setdefault(self.key, Cache())
@@ -68,7 +71,7 @@ class StaticIndices:
             encoded = base64.b64encode(self.indices.astype(f"<{dtype}").tobytes()).decode()
             start = f"map1:{self.size}" if self.stats else "v1"
             self.text = f"{start}:{'constant' if self.specialize else 'table'}:{dtype}:{encoded}"
-            _by_name[self.text] = self
+            by_name[self.text] = self
         return self.text
 
 
@@ -77,12 +80,12 @@ def shared_indices(
 ) -> StaticIndices:
     """The one live Order with these indices, so that equal permutations share their calls."""
     order = StaticIndices(indices, specialize, size)
-    return _by_name.setdefault(order.key, order)
+    return by_name.setdefault(order.key, order)  # type: ignore[no-any-return]
 
 
-def named(name: str) -> StaticIndices:
+def named(name: str) -> Any:
     """The order with this `key`, which must be alive, or this `text`, which stands for itself."""
-    if order := _by_name.get(name):
+    if order := by_name.get(name):
         return order
     if name.startswith("key:"):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Operations that copy a view."""
+"""Operations that take no indices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,52 +6,53 @@ from typing import Any
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import check_aligned, number_type
-from cuperm._ops.op import Array, Dtypes, Op, Primitives
+from cuperm._ops.op import Array, Caller, Dtypes, Op, Operand, Primitives, Shape
 from cuperm._task import Epilogue, Task
 
 
 class Transpose(Op):
-    """A copy is the one that keeps every axis in its place."""
+    """A copy is the transposition that leaves every axis where it is."""
 
     def __init__(self, axes: Sequence[int]) -> None:
         self.axes = tuple(axes)
         self.settings = (self.axes,)
 
-    def result(self, x: Array, operand: None) -> tuple[int, ...]:
+    def result(self, x: Array) -> Shape:
         return tuple([x.shape[axis] for axis in rules.checked_axes(len(x.shape), self.axes)])
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
+    def lower(self, dtypes: Dtypes, x: Layout, y: Layout) -> Task:
         return Task(x.transposed(self.axes), y)
 
-    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any) -> Any:
         return library.transpose(x, self.axes)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         from_front = rules.checked_axes(len(self.axes), self.axes)
         return Transpose([from_front.index(axis) for axis in range(len(from_front))])
 
-    def batched(self, rank: int) -> Op:
-        return Transpose((0, *[axis + 1 for axis in rules.checked_axes(rank, self.axes)]))
+    def batched(self, call: Caller, count: int, x: Any) -> Any:
+        axes = rules.checked_axes(x.ndim - 1, self.axes)
+        return call(Transpose((0, *[axis + 1 for axis in axes])), x, ())
 
 
 class Add(Op):
-    operand = "addend"
+    operands = (Operand("addend", "b"),)
     sums = True
 
-    def result(self, a: Array, b: Array) -> tuple[int, ...]:
-        rules.check_like(a, tuple(a.shape), b, "b")
-        number_type(a.dtype, "a", "add")
-        return tuple(a.shape)
+    def result(self, x: Array, addend: Array) -> Shape:
+        rules.check_like(x, tuple(x.shape), addend, "b")
+        number_type(x.dtype, "a", "add", with_complex=False)
+        return tuple(x.shape)
 
-    def lower(self, a: Layout, b: Layout, y: Layout, dtypes: Dtypes) -> Task:
-        check_aligned("add", a, b, y)
-        return Task(a, y, epilogue=Epilogue(b, number_type(dtypes.x, "a", "add")))
+    def lower(self, dtypes: Dtypes, x: Layout, addend: Layout, y: Layout) -> Task:
+        check_aligned("add", x, addend, y)
+        return Task(x, y, epilogue=Epilogue("add", number_type(dtypes["x"], "a", "add"), addend))
 
-    def reference(self, library: Primitives, a: Any, b: Any) -> Any:
-        return library.add(a, b)
+    def reference(self, library: Primitives, x: Any, addend: Any) -> Any:
+        return library.add(x, addend)
 
     def adjoint(self, shape: Sequence[int]) -> None:
         return None
 
-    def batched(self, rank: int) -> Op:
-        return self
+    def batched(self, call: Caller, count: int, x: Any, addend: Any) -> Any:
+        return call(self, x.expand(count, *x.shape[1:]), (addend.expand(count, *addend.shape[1:]),))

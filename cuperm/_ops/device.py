@@ -1,9 +1,9 @@
-"""Operations whose indices are their operand, and so may be new at each call."""
+"""Operations whose indices are an input on the device, and so may be new at each call."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,10 @@ from cuperm._indices.device import check_orders, check_places
 from cuperm._indices.validation import MAX_LENGTH, on_host
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.epilogue import check_aligned, number_type
+from cuperm._ops.epilogue import check_aligned, number_type, summing
 from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
-from cuperm._ops.op import Array, Dtypes, Op, Primitives
-from cuperm._ops.static import AlongAxis
-from cuperm._task import DeviceIndices, Epilogue, Lookup, Task
-
-Shape = tuple[int, ...]
+from cuperm._ops.op import Array, Caller, Check, Dtypes, Op, Operand, Operands, Primitives, Shape
+from cuperm._task import DeviceIndices, Lookup, Task
 
 _SUM = "the backward pass of a take"
 
@@ -39,68 +36,73 @@ def _is_lone_index(value: Any) -> bool:
 
 
 class DeviceIndexed(Op):
-    operand = "indices"
-    name: ClassVar[str] = "indices"  # of that argument
-    permutes: ClassVar[bool] = False
-    checks: ClassVar[bool] = False  # the host waits until the device has checked the indices
-    asserts: ClassVar[bool] = False  # the device checks them, and the host does not wait
-    inverse = False
+    operands = (Operand("indices", "indices", is_indices=True),)
+    inverse = keeps_indices = False
     pad: int | None = None
 
     @abstractmethod
     def frame(self, x: Shape, indices: Shape) -> Frame:
-        """Raises if the shapes do not suit it."""
+        """Raises if the shapes do not suit the operation."""
 
     @abstractmethod
-    def stacked(self, frame: Frame, count: int) -> "DeviceIndexed":
-        """The same for stacks of arrays in a frame's shapes."""
+    def stacked(self, frame: Frame, count: int) -> Op:
+        """The same operation for stacks of arrays that have a frame's shapes."""
 
-    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
+    def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         """Raises for the first index that is wrong."""
 
-    @property
-    def validates(self) -> bool:
-        return self.checks or self.asserts
-
     @cached_property
-    def unchecked(self) -> "DeviceIndexed":
-        return (
-            (DevicePermute if self.permutes else Take)(*self.settings) if self.validates else self
-        )
+    def unchecked(self) -> Op:
+        return type(self)(*self.settings) if self.check else self
 
-    def as_meant(self, indices: Any) -> Any:
-        """Indices in any form, nested as deep as they count."""
-        return indices
-
-    def through_host(self, x: Array, indices: object) -> NDArray[Any]:
-        """Indices from anywhere as a NumPy array, which is checked. `unchecked` takes them."""
-        values = on_host(self.as_meant(indices), self.name)
+    def through_host(self, x: Array, indices: object) -> Operands:
+        values = on_host(self.as_meant(indices), self.operands[0].argument)
         self.frame(tuple(x.shape), values.shape)
-        if self.validates:
-            self.check(x.shape, values)
+        if self.check:
+            self.check_on_host(x.shape, values)
         if values.dtype.hasobject:  # Python's integers, of which some exceed 64 bits
-            return np.asarray(values.clip(-(2**63), 2**63 - 1), np.int64)
-        return values.astype(name := f"{values.dtype.kind}{values.itemsize}", copy=False).view(name)
+            return (np.asarray(values.clip(-(2**63), 2**63 - 1), np.int64),)
+        native = f"{values.dtype.kind}{values.itemsize}"
+        return (values.astype(native, copy=False).view(native),)
 
     def result(self, x: Array, indices: Array) -> Shape:
         return self.frame(tuple(x.shape), tuple(indices.shape)).result
 
-    def lower(self, x: Layout, indices: Layout, y: Layout, dtypes: Dtypes, /) -> Task:
+    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> Task:
         check_aligned("reading the indices", indices)
-        frame, is_signed = self.frame(x.shape, indices.shape), "uint" not in str(dtypes.operand)
-        facts = (is_signed, self.permutes, self.pad, self.checks, self.asserts, self.keeps)
-        given = DeviceIndices(indices.reshaped(frame.indices), *facts)
-        lookup = Lookup(frame.axis, given=given, inverse=self.inverse)
+        frame = self.frame(x.shape, indices.shape)
+        on_device = DeviceIndices(
+            indices.reshaped(frame.indices),
+            is_signed="uint" not in str(dtypes["indices"]),
+            permutes=self.permutes,
+            pad=self.pad,
+            checks=self.check is True,
+            asserts=isinstance(self.check, str),
+            keeps=self.keeps_indices,
+        )
+        lookup = Lookup(frame.axis, device_indices=on_device, inverse=self.inverse)
         return Task(x.reshaped(frame.x), y.reshaped(frame.y), lookup)
 
-    def batched(self, rank: int) -> Op:
-        raise NotImplementedError("its indices get a leading axis too; see `stacked`")
+    def batched(self, call: Caller, count: int, x: Any, indices: Any) -> Any:
+        frame = self.frame(tuple(x.shape[1:]), tuple(indices.shape[1:]))
+        x = x.reshape(x.shape[0], *frame.x)
+        if self.permutes or self.sums:  # a take broadcasts x itself, and so sums its gradient
+            x = x.expand(count, *frame.x)
+        y = call(
+            self.stacked(frame, count), x, (indices.reshape(indices.shape[0], *frame.indices),)
+        )
+        return y.reshape(count, *frame.result)
 
 
-class DevicePermute(AlongAxis, DeviceIndexed):
-    """Permutes all rows by one order, or each by its own."""
+class DevicePermute(DeviceIndexed):
+    """Permutes all rows by one permutation, or each row by its own."""
 
-    name, permutes = "perm", True
+    operands = (Operand("indices", "perm", is_indices=True),)
+    permutes = True
+
+    def __init__(self, axis: int, inverse: bool, check: Check = False) -> None:
+        self.axis, self.inverse = self.settings = axis, inverse
+        self.check = check
 
     def frame(self, x: Shape, indices: Shape) -> Frame:
         axis = rules.axis_within(len(x), self.axis)
@@ -117,8 +119,14 @@ class DevicePermute(AlongAxis, DeviceIndexed):
             raise ValueError(f"perm has shape {indices}, which does not broadcast to x's, {x}")
         return Frame(x, indices, x, axis, x)
 
-    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
-        return type(self)(frame.axis + 1, self.inverse)
+    def stacked(self, frame: Frame, count: int) -> Op:
+        return DevicePermute(frame.axis + 1, self.inverse, self.check)
+
+    def batched(self, call: Caller, count: int, x: Any, indices: Any) -> Any:
+        if indices.ndim != 2 or not is_known(indices.shape[0] == 1):
+            return super().batched(call, count, x, indices)
+        axis = rules.axis_within(x.ndim - 1, self.axis) + 1
+        return call(DevicePermute(axis, self.inverse, self.check), x, (indices[0],))
 
     def as_meant(self, indices: Any) -> Any:
         # A list of tensors, as from iterating over what nonzero gives, is one order.
@@ -126,51 +134,46 @@ class DevicePermute(AlongAxis, DeviceIndexed):
             return [each.reshape(()) if _is_lone_index(each) else each for each in indices]
         return indices
 
-    def through_host(self, x: Array, indices: Any) -> NDArray[Any]:
-        values = super().through_host(x, indices)
-        if self.validates and values.size and values.min() < 0:  # which ONNX's tracer would refuse
+    def through_host(self, x: Array, indices: Any) -> Operands:
+        (values,) = super().through_host(x, indices)
+        if self.check and values.size and values.min() < 0:  # which ONNX's tracer would refuse
             values = values.astype(np.int64) % values.shape[self.axis if values.ndim > 1 else 0]
-        return values
+        return (values,)
 
-    def in_bounds(self, library: Primitives, x: Any, indices: Any) -> Any:
-        """What `reference` needs, unless it is only traced for ONNX."""
-        return library.places(indices, x.shape[self.axis], None).clip(0, None)
+    def in_bounds(self, library: Primitives, x: Any, indices: Any) -> Operands:
+        return (library.positions(indices, x.shape[self.axis], None).clip(0, None),)
 
-    def reference(self, library: Primitives, x: Any, places: Any) -> Any:
-        frame = self.frame(tuple(x.shape), tuple(places.shape))
+    def reference(self, library: Primitives, x: Any, positions: Any) -> Any:
+        frame = self.frame(tuple(x.shape), tuple(positions.shape))
         if self.inverse:
-            places = library.inverted(places, frame.axis if places.ndim > 1 else 0)
-        return (library.take if places.ndim == 1 else library.take_along)(x, places, frame.axis)
+            positions = library.inverted(positions, frame.axis if positions.ndim > 1 else 0)
+        return (library.take if positions.ndim == 1 else library.take_along)(
+            x, positions, frame.axis
+        )
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return DevicePermute(self.axis, not self.inverse)
 
-    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        check_orders(indices, self.axis)
+    def side_outputs(self, x: Array, *operands: Any) -> dict[str, Array]:
+        return {"kept_indices": operands[0]} if self.keeps_indices else {}
+
+    def copying(self, indices: Any) -> Op | None:
+        """One permutation is copied, since it may change before the backward pass. Saving it
+        instead would fail at every write, even DistributedDataParallel's of equal values."""
+        return self._keeping if indices.ndim == 1 else None
 
     @cached_property
-    def keeping(self) -> "DevicePermute":
-        """The same, but it also copies its indices."""
-        op = type(self)(*self.settings)
-        op.keeps, op.caches = True, self.caches_for((*self.settings, "keeps"))
+    def _keeping(self) -> Op:
+        op = DevicePermute(self.axis, self.inverse, self.check)
+        op.keeps_indices, op.calls = True, self.calls_for((*self.settings, "keeps"))
         return op
 
-
-class ByChecked(DevicePermute):
-    checks = True
-
-
-class ByAsserted(DevicePermute):
-    asserts = True
-
-
-class ByModule(ByAsserted):
-    """The indices are the buffer of a `Permute`."""
-
-    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
+    def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         try:
             check_orders(indices, self.axis)
         except ValueError as error:
+            if self.check != "buffer":
+                raise
             raise ValueError(
                 f"the buffer of this Permute holds no permutation: {error}. Something, such as a "
                 "moving average, has overwritten it. Load a state_dict or call reset_parameters, "
@@ -181,19 +184,20 @@ class ByModule(ByAsserted):
 class Take(DeviceIndexed):
     """As `numpy.take_along_axis` if `along`, otherwise as `numpy.take`."""
 
-    def __init__(self, axis: int, along: bool, pad: int | None) -> None:
+    def __init__(self, axis: int, along: bool, pad: int | None, check: Check = False) -> None:
         self.axis, self.along, self.pad = self.settings = axis, along, pad
+        self.check = check
 
     def frame(self, x: Shape, indices: Shape) -> Frame:
         axis = rules.axis_within(len(x), self.axis)
         before, after = x[:axis], x[axis + 1 :]
         if not self.along:
-            places = indices or (1,)
+            positions = indices or (1,)
             return Frame(
-                before + (1,) * (len(places) - 1) + x[axis:],
-                (1,) * axis + places + (1,) * len(after),
-                before + places + after,
-                axis + len(places) - 1,
+                before + (1,) * (len(positions) - 1) + x[axis:],
+                (1,) * axis + positions + (1,) * len(after),
+                before + positions + after,
+                axis + len(positions) - 1,
                 before + indices + after,
             )
         if len(indices) != len(x):
@@ -212,8 +216,8 @@ class Take(DeviceIndexed):
                 )
         return Frame(x, indices, tuple(y), axis, tuple(y))
 
-    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
-        return type(self)(frame.axis + 1, True, self.pad)
+    def stacked(self, frame: Frame, count: int) -> Op:
+        return Take(frame.axis + 1, True, self.pad, self.check)
 
     def as_meant(self, indices: Any) -> Any:
         """A mask that hides only the pad says nothing new."""
@@ -226,26 +230,18 @@ class Take(DeviceIndexed):
 
     def reference(self, library: Primitives, x: Any, indices: Any) -> Any:
         axis, shape = self.axis % x.ndim, self.result(x, indices)
-        places = library.places(
+        positions = library.positions(
             indices if self.along else indices.flatten(), x.shape[axis], self.pad
         )
         if self.along:
-            return library.take_along_or_fill(x, places, axis)
-        return library.take_or_fill(x, places, axis).reshape(shape)
+            return library.take_along_or_fill(x, positions, axis)
+        return library.take_or_fill(x, positions, axis).reshape(shape)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return TakeAdjoint(self.axis, self.along, self.pad, shape)
 
-    def check(self, x: Sequence[int], indices: NDArray[Any]) -> None:
+    def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         check_places(indices, x[self.axis], self.pad)
-
-
-class CheckedTake(Take):
-    checks = True
-
-
-class AssertedTake(Take):
-    asserts = True
 
 
 class TakeAdjoint(DeviceIndexed):
@@ -259,8 +255,8 @@ class TakeAdjoint(DeviceIndexed):
         self.settings = (axis, along, pad, self.shape)
 
     @cached_property
-    def caches(self) -> Any:
-        return self.caches_for(self.take.settings)  # the shape is in each call's key, as out's
+    def calls(self) -> Any:
+        return self.calls_for(self.take.settings)  # the shape is in each call's key, as out's
 
     def frame(self, y: Shape, indices: Shape) -> Frame:
         taken = self.take.frame(self.shape, indices)
@@ -268,41 +264,30 @@ class TakeAdjoint(DeviceIndexed):
             raise ValueError(f"y has shape {y}; it must have the take's, {taken.result}")
         return Frame(taken.y, taken.indices, taken.x, taken.axis, self.shape)
 
-    def stacked(self, frame: Frame, count: int) -> DeviceIndexed:
+    def stacked(self, frame: Frame, count: int) -> Op:
         return TakeAdjoint(frame.axis + 1, True, self.pad, (count, *frame.y))
 
     def into(self, shape: Shape) -> Op:
         return TakeAdjoint(self.take.axis, self.take.along, self.pad, shape)
 
-    def result(self, y: Array, indices: Array) -> Shape:
-        number_type(y.dtype, "the gradient", _SUM, with_complex=True)
-        return super().result(y, indices)
+    def result(self, x: Array, indices: Array) -> Shape:
+        number_type(x.dtype, "the gradient", _SUM)
+        return super().result(x, indices)
 
-    def lower(self, y: Layout, indices: Layout, x: Layout, dtypes: Dtypes, /) -> Task:
-        check_aligned(_SUM, y, x)
-        task = super().lower(y, indices, x, dtypes)
+    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> Task:
+        epilogue, task = summing(dtypes["x"], _SUM, x, y), super().lower(dtypes, x, indices, y)
         assert task.lookup
         size = task.y.shape[task.lookup.axis]
-        if x.nbytes and (places := y.nbytes * size // x.nbytes) > min(MAX_LENGTH, 2**62 // size):
-            raise ValueError(f"{_SUM} cannot sort {places:,} indices for one axis of {size:,}")
-        number = number_type(dtypes.x, "the gradient", _SUM, with_complex=True)
-        return task._replace(epilogue=Epilogue(None, number))
+        if y.nbytes and (count := x.nbytes * size // y.nbytes) > min(MAX_LENGTH, 2**62 // size):
+            raise ValueError(f"{_SUM} cannot sort {count:,} indices for one axis of {size:,}")
+        return task._replace(epilogue=epilogue)
 
     def reference(self, library: Any, y: Any, indices: Any) -> Any:
         frame = self.frame(tuple(y.shape), tuple(indices.shape))
-        places = library.places(indices.reshape(frame.indices), frame.y[frame.axis], self.pad)
-        return library.add_along(y.reshape(frame.x), places, frame.y, frame.axis).reshape(
+        positions = library.positions(indices.reshape(frame.indices), frame.y[frame.axis], self.pad)
+        return library.add_along(y.reshape(frame.x), positions, frame.y, frame.axis).reshape(
             self.shape
         )
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return self.take
-
-
-# By the argument `check`
-PERMUTES: dict[bool | str, type[DevicePermute]] = {
-    False: DevicePermute,
-    True: ByChecked,
-    "assert": ByAsserted,
-}
-TAKES: dict[bool | str, type[Take]] = {False: Take, True: CheckedTake, "assert": AssertedTake}

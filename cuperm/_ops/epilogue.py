@@ -1,23 +1,30 @@
-"""Operations that compute on what they move."""
+"""What operations that add need to know of a dtype."""
 
 from cuperm._layout import Layout
+from cuperm._task import Epilogue, Number
 
-_NUMBER_TYPES = {
-    "float16": "Float16",
-    "bfloat16": "BFloat16",
-    "float32": "Float32",
-    "float64": "Float64",
-} | {f"{sign}int{bits}": f"Integer<u{bits}>" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_COMPLEX_TYPES = {"complex64": "Float32", "complex128": "Float64"}
+_NUMBERS = {
+    "float16": Number("Float16", 2, widening=2),
+    "bfloat16": Number("BFloat16", 2, widening=2),
+    "float32": Number("Float32", 4),
+    "float64": Number("Float64", 8),
+    **{f"{u}int{n}": Number(f"Integer<u{n}>", n // 8) for u in ("", "u") for n in (8, 16, 32, 64)},
+}
+_COMPLEX_PARTS = {"complex64": _NUMBERS["float32"], "complex128": _NUMBERS["float64"]}
 
 
-def number_type(dtype: object, name: str, function: str, *, with_complex: bool = False) -> str:
-    """The type in kernels/epilogues.cuh that adds this torch or NumPy dtype, or its parts."""
-    types = _NUMBER_TYPES | _COMPLEX_TYPES if with_complex else _NUMBER_TYPES
+def number_type(dtype: object, name: str, function: str, *, with_complex: bool = True) -> Number:
+    """What adds this torch or NumPy dtype, or its parts. Raises if nothing does."""
+    types = _NUMBERS | _COMPLEX_PARTS if with_complex else _NUMBERS
     if not (found := types.get(str(dtype).removeprefix("torch."))):
         floats = "float16, bfloat16, float32, float64" + ", complex64, complex128" * with_complex
         raise TypeError(f"{name} has dtype {dtype}; {function} takes {floats} and the integers")
     return found
+
+
+def summing(dtype: object, function: str, x: Layout, y: Layout) -> Epilogue:
+    check_aligned(function, x, y)
+    return Epilogue("sum", number_type(dtype, "x", function))
 
 
 def check_aligned(function: str, *arrays: Layout) -> None:

@@ -1,25 +1,33 @@
-"""One value for each thing that can be done to an array. Every layer takes it as it is."""
+"""An `Op` is one thing that can be done to arrays. Every layer takes it as it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from cuperm._cache import Cache
 from cuperm._indices.static import StaticIndices
-from cuperm._layout import Layout
 from cuperm._task import Task
 
 Array = Any  # an array, or anything with its shape, dtype and device
+Operands = tuple[Array, ...]  # a call's inputs after x, as `Op.operands` names them
+Dtypes = Mapping[str, object]  # by the names of the arrays
+Shape = tuple[int, ...]
+Caller = Callable[["Op", Array, Operands], Array]  # applies an operation
+# The public argument `check`, or "buffer": an assertion whose error speaks of a Permute's buffer
+Check = bool | Literal["assert", "buffer"]
 
 
-class Dtypes(NamedTuple):
-    x: object
-    operand: object = None
+class Operand(NamedTuple):
+    """An input besides x."""
+
+    name: str  # by which `lower` gets its layout, and a program's `Ref` its address
+    argument: str  # what error messages call it
+    is_indices: bool = False  # otherwise it holds values, and must be an array of x's library
 
 
 class Primitives(Protocol):
-    """A library's own functions, for where no kernel runs. Each gives a new array."""
+    """An array library's own functions, for where no kernel runs. Each gives a new array."""
 
     def take(self, x: Any, indices: Any, axis: int) -> Any: ...
     def transpose(self, x: Any, axes: tuple[int, ...]) -> Any: ...
@@ -29,73 +37,129 @@ class Primitives(Protocol):
         """With zeros where an index is FILL."""
 
     def add_at(self, x: Any, indices: Any, size: int, axis: int) -> Any:
-        """Adds each place of x to its index's, of `size`. 16-bit floats are added in float32."""
+        """Sums x by index into `size` positions. 16-bit floats are added in float32."""
 
-    def places(self, indices: Any, size: int, pad: int | None) -> Any:
-        """Given indices as int64 from the front, with FILL for the pad and any out of range."""
+    def positions(self, indices: Any, size: int, pad: int | None) -> Any:
+        """A caller's indices as int64 from the front, with FILL for the pad or if out of range."""
 
-    def inverted(self, places: Any, axis: int) -> Any: ...
-    def take_along(self, x: Any, places: Any, axis: int) -> Any: ...
-    def take_along_or_fill(self, x: Any, places: Any, axis: int) -> Any: ...
-
-
-class Families(Cache):
-    """By family of calls. `latest` is the executor's note of the pattern that served last."""
-
-    latest: Any = None
+    def inverted(self, positions: Any, axis: int) -> Any: ...
+    def take_along(self, x: Any, positions: Any, axis: int) -> Any: ...
+    def take_along_or_fill(self, x: Any, positions: Any, axis: int) -> Any: ...
 
 
-_caches = Cache()  # of the operations without fixed indices
+class Calls(Cache):
+    """The executor's calls by key, its `families` of keys, and the pattern that served last."""
+
+    __slots__ = ("families", "latest")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.families = Cache()
+        self.latest: Any = None
+
+
+_calls = Cache()  # of the operations that have no static indices
 
 
 class Op(ABC):
-    """A linear function of x, or of x and an addend. torch.compile traces making one."""
+    """A linear function of x and of any operands that hold values. torch.compile traces making one.
 
-    operand: ClassVar[Literal["addend", "indices", None]] = None  # what a second array is to it
-    order: StaticIndices | None = None  # its fixed indices
-    sums = False  # whether it needs to know the dtype
-    keeps = False  # whether it also copies its operand
-    shape: tuple[int, ...] | None = None  # of the result, if the arrays do not decide it
-    settings: tuple[Any, ...] = ()  # all else that it was made from
+    Methods with `*operands` take an array for each member of `operands`, which a subclass names.
+    """
 
-    @abstractmethod
-    def result(self, x: Array, operand: Array, /) -> tuple[int, ...]:
-        """The result's shape. Raises if the arrays do not suit it."""
-
-    @abstractmethod
-    def lower(self, x: Layout, operand: Any, y: Layout, dtypes: Dtypes, /) -> Task:
-        """The work for the kernels, given the layouts of arrays that suit it."""
+    operands: ClassVar[tuple[Operand, ...]] = ()
+    static: StaticIndices | None = None
+    settings: tuple[Any, ...] = ()  # the arguments of its torch operator after arrays and constant
+    axis: Any = None  # the one axis that it reorders, if there is one
+    check: Check = False  # how its device indices are checked
+    permutes = False  # its device indices must be a permutation
+    sums = False  # it needs to know the dtype
+    shape: Shape | None = None  # of the result, if the inputs do not decide it
+    is_exportable = True  # its torch operator means the same in another process
 
     @abstractmethod
-    def reference(self, library: Primitives, x: Any, operand: Any, /) -> Any: ...
+    def result(self, x: Array, /, *operands: Any, **_: Any) -> Shape:
+        """The result's shape. Raises if the arrays do not suit the operation."""
+
+    @abstractmethod
+    def lower(self, dtypes: Dtypes, /, *_: Any, **layouts: Any) -> Task:
+        """The work for the kernels, from the layouts of x, y and each operand, by name."""
+
+    @abstractmethod
+    def reference(self, library: Primitives, x: Any, /, *operands: Any, **_: Any) -> Any:
+        """The result, by the array library's own functions."""
 
     @abstractmethod
     def adjoint(self, shape: Sequence[int], /) -> "Op | None":
-        """What takes the gradient to an x of this shape; None if both terms get it as it is."""
+        """What takes y's gradient, with the same indices, to an x of this shape.
+
+        None if each input gets that gradient as it is.
+        """
 
     @abstractmethod
-    def batched(self, rank: int) -> "Op":
-        """The same for a stack of arrays of this rank."""
+    def batched(self, call: Caller, count: int, x: Any, /, *operands: Any, **_: Any) -> Any:
+        """The result under `vmap`. Each input has a new first axis, of extent `count` or 1."""
 
-    def into(self, shape: tuple[int, ...]) -> "Op":
+    def side_outputs(self, x: Array, /, *operands: Any) -> dict[str, Array]:
+        """The name of each output besides y, and an input whose shape and dtype it has."""
+        return {}
+
+    def into(self, shape: Shape) -> "Op":
         """The same with another `shape`, if it has one."""
+        return self
+
+    def map_indices(self, function: Callable[[Any, str], Any], operands: Operands) -> Operands:
+        """Replaces each operand that holds indices by `function(operand, argument)`."""
+        pairs = zip(self.operands, operands, strict=True)
+        return tuple([function(a, o.argument) if o.is_indices else a for o, a in pairs])
+
+    def through_host(self, x: Array, /, *operands: Any, **_: Any) -> Operands:
+        """The operands, with indices from anywhere as checked NumPy arrays, for `unchecked`."""
+        return operands
+
+    def as_meant(self, indices: Any) -> Any:
+        """Indices in any form, nested only as deep as they count."""
+        return indices
+
+    def in_bounds(self, library: Primitives, x: Any, /, *operands: Any, **_: Any) -> Operands:
+        """The operands as `reference` needs them, unless it is only traced."""
+        return operands
+
+    def copying(self, *operands: Any, **_: Any) -> "Op | None":
+        """If a backward pass should get a copy of the indices: the same, with that side output."""
+        return None
+
+    @property
+    def unchecked(self) -> "Op":
         return self
 
     @property
     def applied(self) -> StaticIndices | None:
-        """The indices that its piece's lookup stands for."""
-        return self.order
+        """The static indices that its task's lookup stands for."""
+        return self.static
+
+    @property
+    def constant(self) -> Any:
+        """What its torch operator takes by name, as a string."""
+        return self.static
 
     @property
     def is_warm(self) -> bool:
-        """Whether its fixed indices have been in a call."""
-        return self.order is not None and any(calls for calls, _ in [*self.order.caches.values()])
+        """Whether its static indices have been in a call."""
+        return self.static is not None and any([*self.static.calls.values()])
 
     @cached_property
-    def caches(self) -> tuple[Cache, Families]:
-        """The executor's calls and formulas. Equal operations share them, until the indices go."""
-        return self.caches_for(self.settings)
+    def calls(self) -> Calls:
+        """Equal operations share them, for as long as any static indices live."""
+        return self.calls_for(self.settings)
 
-    def caches_for(self, settings: tuple[Any, ...]) -> tuple[Cache, Families]:
-        owner, key = self.order.caches if self.order else _caches, (type(self), settings)
-        return owner.get(key) or owner.add(key, (Cache(), Families()))  # type: ignore[no-any-return]
+    def calls_for(self, settings: tuple[Any, ...]) -> Calls:
+        owner = self.static.calls if self.static else _calls
+        key = type(self), self.check, settings
+        found: Calls | None = owner.get(key)
+        return owner.add(key, Calls()) if found is None else found
+
+    @cached_property
+    def adjoints(self) -> Cache:
+        """By the shape of x. Autograd keeps them here, so each finds its calls only once."""
+        return Cache()

@@ -7,6 +7,7 @@ import numpy as np
 
 from cuperm._layout import Layout, overlaps_itself
 from cuperm._ops.extents import must_be_alike, must_equal
+from cuperm._ops.op import Op, Operands
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
 
@@ -47,9 +48,12 @@ def check_numpy_dtype(dtype: np.dtype[Any]) -> None:
         )
 
 
-def check_library(library: type[Any], operand: str | None, b: object, out: object) -> None:
-    for name, other, is_given in (("b", b, operand == "addend"), ("out", out, out is not None)):
-        if is_given and not isinstance(other, library):
+def check_library(library: type[Any], op: Op, operands: Operands, out: object) -> None:
+    arrays = [
+        (o.argument, a) for o, a in zip(op.operands, operands, strict=True) if not o.is_indices
+    ]
+    for name, other in arrays if out is None else [*arrays, ("out", out)]:
+        if not isinstance(other, library):
             raise TypeError(
                 f"{name} is of type {_type_name(type(other))}; like the input, it must be a "
                 f"{_type_name(library)}"

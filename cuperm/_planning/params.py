@@ -1,69 +1,111 @@
-"""The structs that kernels take, as lists of fields; see kernels/axes.cuh."""
+"""The parameter structs that kernels take by value, with their members by name.
+
+tests/kernels/test_signatures.py compares every name, offset and width with the CUDA source.
+"""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuperm._planning.hardware import ceil_div, round_up
 from cuperm._planning.problem import Axis
 from cuperm._planning.symbolic import symbolic
 
-# Under this, a count or an offset still fits in an i32 after a block's worth is added to it.
+# Below this, a count or an offset still fits in an i32 after a block's worth is added to it.
 NARROW_LIMIT = 2**31 - 2**16
+
+# Each member is an integer, a list (an array), or Members or Params (a nested struct).
+Members = dict[str, Any]
+# Runs of members in the order of their declaration, each with the width of its integers in bits
+Params = tuple[tuple[int, Members], ...]
+
+
+class Field(NamedTuple):
+    """One integer of a struct."""
+
+    name: str  # as C++ spells it, such as "axes[0].extent.value"
+    offset: int  # in bytes
+    code: str  # of the `struct` module
+    value: int
+
+
+def of(bits: int, /, **members: Any) -> Params:
+    """Members whose integers have this width. Members of another width follow with `+`."""
+    return ((bits, members),)
+
+
+def fields(params: Params) -> Iterator[Field]:
+    """The integers in order, each aligned to its own width."""
+    end = 0
+    for name, bits, value in _flattened("", 0, params):
+        offset = round_up(end, bits // 8)
+        end = offset + bits // 8
+        yield Field(name[1:], offset, "i" if bits == 32 else "q", value)
+
+
+def _flattened(name: str, bits: int, member: Any) -> Iterator[tuple[str, int, int]]:
+    if isinstance(member, tuple):
+        for own_bits, members in member:
+            yield from _flattened(name, own_bits, members)
+    elif isinstance(member, dict):
+        for key, inner in member.items():
+            yield from _flattened(f"{name}.{key}", bits, inner)
+    elif isinstance(member, list):
+        for at, inner in enumerate(member):
+            yield from _flattened(f"{name}[{at}]", bits, inner)
+    else:
+        yield name, bits, member
+
+
+def packed(params: Params) -> bytes:
+    """The struct's bytes. Constant fields are packed now, and symbolic ones once they are known."""
+    listed = list(fields(params))
+    codes = "".join(field.code for field in listed)
+    constants = (field.value if isinstance(field.value, int) else 0 for field in listed)
+    image = struct.pack(f"@{codes}0{max(codes)}", *constants)  # "0q" pads the end, as C++ does
+    form, parts, done = "<", list[Any](), 0
+    for _, offset, code, value in listed:
+        if not isinstance(value, int):
+            form += f"{offset - done}s" * (offset > done) + code
+            parts += [image[done:offset], value] if offset > done else [value]
+            done = offset + struct.calcsize(code)
+    return symbolic(struct.Struct(f"{form}{len(image) - done}s").pack)(*parts, image[done:])
 
 
 def integer_bits(count: int, *spans: tuple[int, int]) -> int:
-    """The width of a kernel's Int."""
+    """The width of a kernel's `Int`, which must hold a count and any offset in these spans."""
     return 32 if all(n < NARROW_LIMIT for n in (count, *(b - a for a, b in spans))) else 64
 
 
-def packed(bits: int, fields: Iterable[int]) -> bytes:
-    """Fields that do not follow the batch size are packed once, ahead of any formula."""
-    form, parts = "<", list[Any]()
-    for is_fixed, run in groupby(fields, lambda field: isinstance(field, int)):
-        values = list(run)
-        codes = f"{len(values)}{'i' if bits == 32 else 'q'}"
-        form += f"{len(values) * bits // 8}s" if is_fixed else codes
-        parts += [struct.pack(f"<{codes}", *values)] if is_fixed else values
-    return symbolic(struct.Struct(form).pack)(*parts)
-
-
-def joined(first: bytes, rest: bytes) -> bytes:
-    """A struct whose base, of 64-bit fields, is `first`."""
-    return _concatenated(first, rest, bytes(-len(rest) % 8))
-
-
-@symbolic
-def _concatenated(*parts: bytes) -> bytes:
-    return b"".join(parts)
-
-
-def divisor(value: int, bits: int) -> tuple[int, int, int]:
-    """The fields of a Divisor."""
-    return value, _magic(value, bits), (value - 1).bit_length()
+def fast_divmod(value: int, bits: int = 32) -> Members:
+    """A `FastDivmod` of kernels/axes.cuh, like the structs that follow."""
+    return dict(value=value, magic=_magic(value, bits), shift=(value - 1).bit_length())
 
 
 @symbolic
 @lru_cache(1024)
 def _magic(value: int, bits: int) -> int:
-    """Granlund and Montgomery's multiplier, less its top bit."""
+    """Granlund and Montgomery's multiplier, without its top bit."""
     magic = ((1 << (value - 1).bit_length()) - value << bits) // value + 1
     return magic - (magic >> bits - 1 << bits)  # signed, like the field
 
 
-def spread(axis: Axis, rows: int, multiple: int) -> tuple[Axis, int, list[int]]:
-    """An axis of each thread's first row, a thread's rows, and the fields of a Spread."""
+def span(extremes: tuple[int, int]) -> Members:
+    return dict(begin=extremes[0], end=extremes[1])
+
+
+def spread(axis: Axis, rows: int, multiple: int) -> tuple[Axis, int, Members]:
+    """The axis of each thread's first row, the number of rows per thread, and their `Spread`."""
     apart = round_up(ceil_div(axis.extent, rows), multiple)
     if (rows - 1) * apart >= axis.extent + apart // 2 or apart >= axis.extent:  # too many are spare
-        return axis, 1, [0] * 5
-    steps = (apart * stride for stride in axis.strides)
-    return replace(axis, extent=apart), rows, [apart, axis.extent, *steps]
+        return axis, 1, dict(apart=0, extent=0, step=dict(x=0, y=0, z=0))
+    step = dict(zip("xyz", (apart * stride for stride in axis.strides), strict=True))
+    return replace(axis, extent=apart), rows, dict(apart=apart, extent=axis.extent, step=step)
 
 
-def axes(walked: Sequence[Axis], bits: int) -> list[int]:
-    """Nothing is divided by the outermost extent, which is the one that changes most."""
-    inner = [field for a in walked[:-1] for field in (*divisor(a.extent, bits), *a.strides)]
-    return [*inner, walked[-1].extent, 0, 0, *walked[-1].strides]
+def axes(walked: Sequence[Axis], bits: int) -> list[Members]:
+    """Nothing is divided by the outermost extent, which is the one that changes most often."""
+    outermost = vars(walked[-1]) | dict(extent=dict(value=walked[-1].extent, magic=0, shift=0))
+    return [*(vars(a) | dict(extent=fast_divmod(a.extent, bits)) for a in walked[:-1]), outermost]

@@ -9,7 +9,7 @@ from cuperm._indices.statistics import IndexStats
 from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning.hardware import ceil_div, gcd
 from cuperm._planning.symbolic import least
-from cuperm._task import Epilogue
+from cuperm._task import IDENTITY, Epilogue
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Problem:
     y_misalignment: int
     z_misalignment: int
     spans: tuple[tuple[int, int], ...]  # of x, y and any z
-    epilogue: str = "Identity"  # a type of kernels/epilogues.cuh
+    epilogue: Epilogue = IDENTITY
     widest: int = VECTOR_BYTES  # word that a family wants
     x_extent: int = 1  # along `permuted`
     stats: IndexStats | None = None  # unless the indices are a permutation
@@ -53,7 +53,7 @@ class Problem:
 
     @property
     def adds(self) -> bool:
-        return self.epilogue.startswith("Add")
+        return self.epilogue.kind == "add"
 
     @property
     def has_row_orders(self) -> bool:
@@ -73,15 +73,8 @@ class Problem:
     def word(self) -> int:
         """The widest word, in bytes, that is aligned wherever a slice starts or ends."""
         strides = (stride for axis in self.axes for stride in axis.strides[: 2 + self.adds])
-        return gcd(
-            self.widest,
-            self.slice_bytes,
-            self.pick_stride,
-            self.x_misalignment,
-            self.y_misalignment,
-            self.z_misalignment,
-            *strides,
-        )
+        starts = self.x_misalignment, self.y_misalignment, self.z_misalignment
+        return gcd(self.widest, self.slice_bytes, self.pick_stride, *starts, *strides)
 
     @property
     def rows(self) -> int:
@@ -95,6 +88,18 @@ class Problem:
     @property
     def x_row_bytes(self) -> int:
         return self.x_extent * self.slice_bytes
+
+    @property
+    def accumulator_bytes(self) -> int:
+        """What a thread needs to sum one word."""
+        return self.word * self.epilogue.number.widening
+
+    def x_alignment(self, *also: int) -> int:
+        """The alignment, of up to 16 bytes, of where x's rows start and of these byte counts."""
+        return gcd(VECTOR_BYTES, *also, self.x_misalignment, *(a.x_stride for a in self.batch))
+
+    def y_alignment(self, *also: int) -> int:
+        return gcd(VECTOR_BYTES, *also, self.y_misalignment, *(a.y_stride for a in self.batch))
 
     def read_bytes(self, block_bytes: int) -> int:
         """About what is read of a row of x, if memory comes in blocks of up to 64 bytes."""
@@ -121,7 +126,7 @@ def simplify(
     x: Layout,
     y: Layout,
     axis: int | None,
-    epilogue: Epilogue | None = None,
+    epilogue: Epilogue = IDENTITY,
     stats: IndexStats | None = None,
     indices: Layout | None = None,
 ) -> Problem:
@@ -129,7 +134,7 @@ def simplify(
 
     `indices` has the strides from one row's to the next.
     """
-    z = epilogue and epilogue.addend
+    z = epilogue.addend
     layouts = tuple(each for each in (x, y, z, indices) if each)
     axes = [Axis(*each) for each in zip(y.shape, *(a.strides for a in layouts), strict=True)]
     permuted, x_extent = (UNIT_AXIS, 1) if axis is None else (axes.pop(axis), x.shape[axis])
@@ -148,7 +153,7 @@ def simplify(
         y_misalignment=y.misalignment,
         z_misalignment=z.misalignment if z else 0,
         spans=tuple(layout.span for layout in layouts),
-        epilogue=(f"Add<{epilogue.number}>" if z else epilogue.number) if epilogue else "Identity",
+        epilogue=epilogue,
         x_extent=x_extent,
         stats=stats,
     )

@@ -1,55 +1,69 @@
-"""What to run, as plain data: the planner's answer, and all that the executor is told."""
+"""What to run, as plain data. It is the planner's answer, and all that the executor is told."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from cuperm._planning.params import Params
 from cuperm._planning.tables import Format
 
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """A family's answer: one launch, less its addresses and its indices."""
+    """One launch without its pointers. Every kernel has the form
 
-    family: str  # the kernel's name, and its file's
-    reason: str
-    word: int  # in bytes
-    constants: tuple[int | bool | str, ...]  # the template arguments after Word and Lookup
+    `family<Word, Lookup, template_args...>(x, y, indices, params, further_pointers...)`.
+    """
+
+    family: str  # the name of the kernel and of its file
+    reason: str  # why it was chosen, for `explain`
+    word: int  # the size of `Word` in bytes
+    template_args: dict[str, Any]
+    params: Params
     grid: tuple[int, int]
     block: tuple[int, int]
-    shared_bytes: int
-    params: bytes  # the kernel's argument after the arrays and the indices
-    fixed: tuple[int, ...] = ()  # further template arguments, if the indices are compiled in
-    cluster: int = 1  # blocks in one
-    counters: int = 0  # zeroed u32 that the kernel needs
-    scatters: bool = False  # it wants the inverse of the indices
-    keeps: bool = False  # it copies given indices to its last pointer
-    bitmap_bytes: int = 0  # with so much more shared memory, it can assert each row's order
-    tables: Format | None = None  # it wants them in this format
+    shared_bytes: int = 0
+    further_pointers: tuple[str, ...] = ()
+    lookup: str = ""  # a type of kernels/lookups.cuh, unless a static table decides it
+    compiled_in_args: dict[str, Any] = field(default_factory=dict)  # if the indices are compiled in
+    cluster: int = 1  # blocks per cluster
+    counters: int = 0  # how many zeroed u32 the pointer of that name needs
+    scatters: bool = False  # it needs the inverse of the indices
+    bitmap_bytes: int = 0  # with this much more shared memory, it can assert each row's permutation
+    tables: Format | None = None  # it needs the indices in this format
+
+    def with_lookup(self, lookup: str, arguments: Params = ()) -> "KernelConfig":
+        """A lookup's `Arguments` are the base of the kernel's parameter struct."""
+        return replace(self, lookup=lookup, params=arguments + self.params)
 
 
 class Ref(NamedTuple):
-    """An address that is known only when the program runs."""
+    """An address that is known only when the program runs.
 
-    space: Literal["x", "y", "operand", "kept", "scratch", "table"]
-    number: int = 0  # which scratch or table
+    `name` is that of an input or an output of the operation, or else "table", "prepared",
+    "scratch" or "error_flag".
+    """
+
+    name: str
+    number: int = 0  # which table or buffer
     offset: int = 0  # in bytes
 
     def past(self, nbytes: int) -> "Ref":
         return self._replace(offset=self.offset + nbytes)
 
 
-X, Y, OPERAND, KEPT = Ref("x"), Ref("y"), Ref("operand"), Ref("kept")
+X, Y, INDICES, ADDEND = Ref("x"), Ref("y"), Ref("indices"), Ref("addend")
+KEPT_INDICES, ERROR_FLAG = Ref("kept_indices"), Ref("error_flag")
 
 
-class Scratch(NamedTuple):
-    """Memory for one call. Each has its own, as calls may run at the same time."""
+class Buffer(NamedTuple):
+    """Device memory for one call. Calls never share it, since they may run at the same time."""
 
     nbytes: int
     is_zeroed: bool = False
 
 
 class Table(NamedTuple):
-    """What is made from the operation's fixed indices, and kept with them."""
+    """What the host makes from the operation's static indices, and keeps with them."""
 
     by_runs: bool = False  # one index for each run of neighbours
     inverse: bool = False
@@ -58,16 +72,55 @@ class Table(NamedTuple):
 
 class Launch(NamedTuple):
     config: KernelConfig
-    x: Ref
-    y: Ref
-    indices: Ref | None = None
-    extra: Ref | None = None  # such as an addend, or counters
-    lookup: str = ""  # a type of kernels/lookups.cuh, unless there is none or a table names its own
+    pointers: dict[str, Ref | None]  # in the order in which the kernel takes them
 
 
-class Program(NamedTuple):
-    launches: tuple[Launch, ...] = ()
-    scratch: tuple[Scratch, ...] = ()
-    tables: tuple[Table, ...] = ()
+@dataclass
+class Stage:
+    """Launches that run in order on one stream, and the scratch memory that only they use."""
+
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Buffer] = field(default_factory=list)
     cleared: int = 0  # bytes of y that are zeroed first
-    check: "Program | None" = None  # runs first; its x is the operand, and its y the verdict
+
+    def launch(
+        self, config: KernelConfig, x: Ref, y: Ref, indices: Ref | None = None, **further: Any
+    ) -> None:
+        if config.counters:
+            further["counters"] = self.new_scratch(4 * config.counters, is_zeroed=True)
+        named = {name: further.pop(name, None) for name in config.further_pointers}
+        assert not any(further.values()), f"{config.family} has no such pointer"
+        self.launches.append(Launch(config, dict(x=x, y=y, indices=indices, **named)))
+
+    def new_scratch(self, nbytes: int, is_zeroed: bool = False) -> Ref:
+        self.scratch.append(Buffer(nbytes, is_zeroed))
+        return Ref("scratch", len(self.scratch) - 1)
+
+
+@dataclass
+class Program:
+    """Three stages, of which any may be empty.
+
+    check:   sets the error flag if an index is wrong. The host waits for this stage alone.
+    prepare: reads only device indices, and writes only `prepared`, which would therefore serve any
+             call of this program with the same indices.
+    run:     moves the data.
+    """
+
+    check: Stage = field(default_factory=Stage)
+    prepare: Stage = field(default_factory=Stage)
+    run: Stage = field(default_factory=Stage)
+    prepared: list[Buffer] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [*self.check.launches, *self.prepare.launches, *self.run.launches]
+
+    def new_prepared(self, nbytes: int, is_zeroed: bool = False) -> Ref:
+        self.prepared.append(Buffer(nbytes, is_zeroed))
+        return Ref("prepared", len(self.prepared) - 1)
+
+    def new_table(self, table: Table) -> Ref:
+        self.tables.append(table)
+        return Ref("table", len(self.tables) - 1)

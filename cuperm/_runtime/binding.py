@@ -1,19 +1,22 @@
 """Ties a program to a device: compiles its kernels, uploads its tables, and runs its launches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import add, itemgetter
 from typing import Any
 
 from cuperm._ops.op import Op
-from cuperm._planning.program import Launch, Program, Ref, X, Y
+from cuperm._planning import params
+from cuperm._planning.program import ERROR_FLAG, Buffer, Launch, Program, Ref, Stage
 from cuperm._runtime import source
-from cuperm._runtime.protocols import Device, Library, Size
+from cuperm._runtime.protocols import Device, DeviceArrays, Size
 from cuperm._runtime.tables import DeviceTable, captured, table_on
 
-# Takes the sizes, the stream, and the addresses of x, y, the operand, and its copy or else
-# itself again. A launcher takes as many, so a program of one launch needs nothing around that.
-Run = Callable[[Any, int, int, int, int, int], None]
-
-_ARRAYS = ("x", "y", "operand", "kept")
+Addresses = tuple[int, ...]
+# Takes the sizes, the stream, and the addresses of the call's arrays. A Launcher has the same form,
+# so a program that is one launch on those very arrays needs no Python frame around it.
+Run = Callable[[Any, int, Addresses], None]
+# The sizes stand apart from the function, since they may be symbolic.
+Bound = tuple[Run, Any]
 
 
 class RefusedError(Exception):
@@ -24,110 +27,145 @@ class NoClusterError(Exception):
     """The stream has too few SMs for the program's clusters. Nothing has been written."""
 
 
-def bind(
-    program: Program, op: Op, library: Library, device: Device, is_fresh: bool
-) -> tuple[Run, Any]:
-    """What runs the program, and apart from that its sizes, which may follow the batch size."""
-    run, sizes = _launching(program, op, library, device)
-    if (blocks := max((each.config.cluster for each in program.launches), default=1)) > 1:
-        run = _if_clusters_fit(run, device, blocks)
-    if not program.check:
-        return run, sizes
-    check, check_sizes = _launching(program.check, op, library, device)
+class Binder:
+    def __init__(self, program: Program, op: Op, library: DeviceArrays, device: Device) -> None:
+        self._program, self._op, self._library, self._device = program, op, library, device
 
-    def run_checked(sizes: Any, stream: int, x: int, y: int, indices: int, kept: int) -> None:
+    def bind(self, names: Sequence[str], is_fresh: bool) -> Bound:
+        """`names` are those of the arrays whose addresses a call passes, starting with x and y."""
+        program, arrays = self._program, [Ref(name) for name in names]
+        prepared = [*arrays, *(Ref("prepared", n) for n in range(len(program.prepared)))]
+        bound = self._stage(program.run, prepared)
+        if program.prepare.launches:
+            bound = self._after_preparing(self._stage(program.prepare, prepared), bound)
+        if (blocks := max((each.config.cluster for each in program.launches), default=1)) > 1:
+            bound = _if_clusters_fit(bound, self._device, blocks)
+        if program.check.launches:
+            check = self._stage(program.check, [*arrays, ERROR_FLAG])
+            bound = _after_checking(check, bound, self._device, is_fresh)
+        return bound
+
+    def _stage(self, stage: Stage, passed: list[Ref]) -> Bound:
+        tables, device = self._tables(stage), self._device
+        scratch = [Ref("scratch", n) for n in range(len(stage.scratch))]
+        refs: list[Ref | None] = [*passed, None, *tables, *scratch]  # as `run` lists them
+        steps, sizes = [], []
+        for launch in stage.launches:
+            pointers = [ref and Ref(ref.name, ref.number) for ref in launch.pointers.values()]
+            pointers = [
+                None if r and r.name == "table" and r not in tables else r for r in pointers
+            ]
+            while not pointers[-1]:
+                pointers.pop()
+            kernel, size = source.kernel_for(launch, self._program, self._op.applied), _size(launch)
+            launcher = device.launcher(kernel, len(pointers), len(size[-1]))
+            steps.append((launcher, itemgetter(*map(refs.index, pointers))))
+            offsets = tuple(ref.offset if ref else 0 for ref in launch.pointers.values())
+            sizes.append((size, offsets if any(offsets) else ()))
+        lasting, used = (0, *(table.address for table in tables.values())), [*tables.values()]
+
+        if len(steps) == 1 and not (scratch or stage.cleared or sizes[0][1]):
+            ((launcher, select),) = steps
+
+            def run_one(size: Size, stream: int, addresses: Addresses) -> None:
+                launcher(size, stream, select(addresses + lasting))
+                for table in used:
+                    table.note_use(stream)
+
+            return launcher if pointers == passed else run_one, size
+
+        allocate = self._allocator(stage.scratch)
+
+        def run(sizes: Any, stream: int, addresses: Addresses) -> None:
+            launches, scratch_bytes, cleared = sizes
+            addresses += lasting
+            if cleared:
+                device.zero(addresses[1], cleared, stream)
+            if scratch_bytes:
+                _held, addresses = allocate(scratch_bytes, stream, addresses)
+            for (launcher, select), (size, offsets) in zip(steps, launches):  # noqa: B905
+                pointers = select(addresses)
+                launcher(size, stream, (*map(add, pointers, offsets),) if offsets else pointers)
+            for table in used:
+                table.note_use(stream)
+
+        return run, (tuple(sizes), tuple(each.nbytes for each in stage.scratch), stage.cleared)
+
+    def _tables(self, stage: Stage) -> dict[Ref, DeviceTable]:
+        """Those that the stage reads from memory. The others are compiled in."""
+        tables, op = {}, self._op
+        for ref in (launch.pointers["indices"] for launch in stage.launches):
+            if ref and ref.name == "table":
+                table = source.TableSource.of(op.applied, self._program.tables[ref.number])
+                if not table.are_compiled_in:
+                    tables[ref] = table_on(self._device, table, self._library, op.is_warm)
+        return tables
+
+    def _allocator(self, buffers: list[Buffer]) -> Callable[..., tuple[object, Addresses]]:
+        """Its function gives the owner of new buffers, and appends their addresses to others."""
+        library, device, zeroed = self._library, self._device, [b.is_zeroed for b in buffers]
+
+        def allocate(sizes: Any, stream: int, addresses: Addresses) -> tuple[object, Addresses]:
+            held = []
+            for nbytes, is_zeroed in zip(sizes, zeroed):  # noqa: B905
+                memory, address = library.allocate(nbytes, device.index)
+                held.append(memory)
+                addresses += (address,)
+                if is_zeroed:
+                    device.zero(address, nbytes, stream)
+            if not library.reserves_captured_memory and device.is_capturing(stream):
+                captured.append(held)
+            return held, addresses
+
+        return allocate
+
+    def _after_preparing(self, first: Bound, second: Bound) -> Bound:
+        prepare, run, allocate = first[0], second[0], self._allocator(self._program.prepared)
+
+        def prepare_and_run(sizes: Any, stream: int, addresses: Addresses) -> None:
+            _held, addresses = allocate(sizes[0], stream, addresses)
+            prepare(sizes[1], stream, addresses)
+            run(sizes[2], stream, addresses)
+
+        nbytes = tuple(each.nbytes for each in self._program.prepared)
+        return prepare_and_run, (nbytes, first[1], second[1])
+
+
+def _size(launch: Launch) -> Size:
+    config = launch.config
+    return (*config.grid, *config.block, config.shared_bytes, params.packed(config.params))
+
+
+def _if_clusters_fit(bound: Bound, device: Device, blocks: int) -> Bound:
+    run = bound[0]
+
+    def run_if_they_fit(sizes: Any, stream: int, addresses: Addresses) -> None:
+        if not device.runs_clusters(blocks, stream):
+            raise NoClusterError
+        run(sizes, stream, addresses)
+
+    return run_if_they_fit, bound[1]
+
+
+def _after_checking(first: Bound, second: Bound, device: Device, is_fresh: bool) -> Bound:
+    check, run = first[0], second[0]
+
+    def check_and_run(sizes: Any, stream: int, addresses: Addresses) -> None:
         if device.is_capturing(stream):
             raise RuntimeError(
                 "checking the indices waits for the GPU, which a CUDA graph cannot capture; pass "
                 'check="assert" or check=False'
             )
-        error_flag = device.error_flag()
-        check(sizes[0], stream, indices, error_flag.address, 0, 0)
-        error_flag.mark(stream)
+        flag = device.error_flag()
+        check(sizes[0], stream, (*addresses, flag.address))
+        flag.mark(stream)
         # Wrong indices can spoil only the result, so a fresh one is started before the wait.
-        if not is_fresh and error_flag.is_set():
+        if not is_fresh and flag.is_set():
             raise RefusedError
         try:
-            run(sizes[1], stream, x, y, indices, kept)
-        finally:  # so that the word is used again
-            if is_fresh and error_flag.is_set():
+            run(sizes[1], stream, addresses)
+        finally:  # so that the flag is used again
+            if is_fresh and flag.is_set():
                 raise RefusedError
 
-    return run_checked, (check_sizes, sizes)
-
-
-def _if_clusters_fit(run: Run, device: Device, blocks: int) -> Run:
-    def run_if_they_fit(sizes: Any, stream: int, x: int, y: int, operand: int, kept: int) -> None:
-        if not device.runs_clusters(blocks, stream):
-            raise NoClusterError
-        run(sizes, stream, x, y, operand, kept)
-
-    return run_if_they_fit
-
-
-def _launching(program: Program, op: Op, library: Library, device: Device) -> tuple[Run, Any]:
-    launchers = [device.launcher(kernel) for kernel in source.kernels(program, op.applied)]
-    tables: dict[int, DeviceTable] = {}
-    for number, table in enumerate(program.tables):
-        if not (indices := source.TableSource.of(op.applied, table)).are_compiled_in:
-            tables[number] = table_on(device, indices, library, op.is_warm)
-
-    if _is_one_launch(program):
-        launcher, size = launchers[0], _size(program.launches[0])
-        if not tables:
-            return launcher, size
-        address, note_use = tables[0].address, tables[0].note_use
-
-        def run_with_table(size: Size, stream: int, x: int, y: int, _: int, operand: int) -> None:
-            launcher(size, stream, x, y, address, operand)
-            note_use(stream)
-
-        return run_with_table, size
-
-    def place(ref: Ref | None) -> int:
-        """In the list of addresses that `run` makes."""
-        if ref is None:
-            return 0
-        first = {"table": 5, "scratch": 5 + len(program.tables)}.get(ref.space)
-        return first + ref.number if first else 1 + _ARRAYS.index(ref.space)
-
-    lasting = [tables[n].address if n in tables else 0 for n in range(len(program.tables))]
-    zeroed = [scratch.is_zeroed for scratch in program.scratch]
-    steps: list[Any] = [
-        (launcher, *map(place, (each.x, each.y, each.indices, each.extra)))
-        for launcher, each in zip(launchers, program.launches, strict=True)
-    ]
-
-    def run(sizes: Any, stream: int, x: int, y: int, operand: int, kept: int) -> None:
-        at, held = [0, x, y, operand, kept, *lasting], []
-        if sizes[2]:
-            device.zero(y, sizes[2], stream)
-        for nbytes, is_zeroed in zip(sizes[0], zeroed):  # noqa: B905
-            memory, address = library.allocate(nbytes, device.index)
-            held.append(memory)
-            at.append(address)
-            if is_zeroed:
-                device.zero(address, nbytes, stream)
-        for (launcher, a, b, c, d), (size, a_offset, b_offset) in zip(steps, sizes[1]):  # noqa: B905
-            launcher(size, stream, at[a] + a_offset, at[b] + b_offset, at[c], at[d])
-        for table in tables.values():
-            table.note_use(stream)
-        if held and not library.reserves_captured_memory and device.is_capturing(stream):
-            captured.append(held)
-
-    launches = tuple((_size(each), each.x.offset, each.y.offset) for each in program.launches)
-    return run, (tuple(scratch.nbytes for scratch in program.scratch), launches, program.cleared)
-
-
-def _is_one_launch(program: Program) -> bool:
-    arrays = [(launch.x, launch.y) for launch in program.launches]
-    return arrays == [(X, Y)] and not (program.scratch or program.cleared)
-
-
-def _size(launch: Launch) -> Size:
-    return (
-        *launch.config.grid,
-        *launch.config.block,
-        launch.config.shared_bytes,
-        launch.config.params,
-    )
+    return check_and_run, (first[1], second[1])

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cuperm._planning.hardware import H100_RATE, Gpu
 from cuperm._runtime import installation, libcuda, source
-from cuperm._runtime.protocols import Launcher, Size
+from cuperm._runtime.protocols import MAX_POINTERS, Launcher, Size
 
 with installation.explained():
     import cupy
@@ -34,9 +34,10 @@ class _ArgumentSlots(threading.local):
 
     def __init__(self) -> None:
         values = ctypes.create_string_buffer(4096)  # CUDA's limit
-        first = ctypes.addressof(values)
-        # The shape is the fourth argument, but lies last here as its size varies.
-        self._pointers = (ctypes.c_void_p * 5)(*(first + 8 * slot for slot in (0, 1, 2, 4, 3)))
+        # The parameter struct is the fourth argument, but lies last here as its size varies.
+        slots = (0, 1, 2, MAX_POINTERS, *range(3, MAX_POINTERS))
+        addresses = (ctypes.addressof(values) + 8 * slot for slot in slots)
+        self._pointers = (ctypes.c_void_p * len(slots))(*addresses)
         self.both = memoryview(values), ctypes.addressof(self._pointers)
 
 
@@ -46,10 +47,7 @@ _slots = _ArgumentSlots()
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.launcher = cache(self._launcher)
-        self._probe = cache(
-            lambda blocks: self._load(source.Kernel("probe", "probe", cluster=blocks))
-        )
+        self.launcher, self.load = cache(self._launcher), cache(self._load)
         self.spare_error_flags: deque[_ErrorFlag] = (
             deque()
         )  # kept, since freeing one waits for the GPU
@@ -72,51 +70,56 @@ class CudaDevice:
     def _attribute(self, which: int) -> int:
         return int(runtime.deviceGetAttribute(which, self.index))
 
+    def _probe(self, blocks: int) -> int:
+        return int(self.load(source.Kernel("probe", "probe", cluster=blocks)).ptr)
+
     def _resident_clusters(self, blocks: int) -> int:
         if not self._attribute(_CLUSTER_LAUNCH):
             return 0
         with self._primary():
-            return libcuda.resident_clusters(self._probe(blocks).ptr, blocks, self._shared_bytes)
+            return libcuda.resident_clusters(self._probe(blocks), blocks, self._shared_bytes)
 
     def runs_clusters(self, blocks: int, stream: int) -> bool:
         if not libcuda.is_green(stream):
             return True
         with self.current():  # `gpu.clusters` has loaded the probe
-            probe = self._probe(blocks).ptr
+            probe = self._probe(blocks)
             return libcuda.resident_clusters(probe, blocks, self._shared_bytes, stream) > 0
 
     def _load(self, kernel: source.Kernel) -> Any:
-        with installation.explained():
-            module = cupy.RawModule(
-                code=source.family_source(kernel.family) + kernel.declaration,
-                options=source.OPTIONS,
-                name_expressions=[kernel.expression],
-            )
-            function = module.get_function(kernel.expression)
-        function.max_dynamic_shared_size_bytes = self._shared_bytes
-        if kernel.cluster > PORTABLE_CLUSTER:
-            driver.funcSetAttribute(function.kernel.ptr, _LARGE_CLUSTERS, 1)
-        return function.kernel
+        with self._primary():
+            with installation.explained():
+                module = cupy.RawModule(
+                    code=source.family_source(kernel.family) + kernel.declaration,
+                    options=source.OPTIONS,
+                    name_expressions=[kernel.expression],
+                )
+                function = module.get_function(kernel.expression)
+            function.max_dynamic_shared_size_bytes = self._shared_bytes
+            if kernel.cluster > PORTABLE_CLUSTER:
+                driver.funcSetAttribute(function.kernel.ptr, _LARGE_CLUSTERS, 1)
+            self._functions.append(loaded := function.kernel)
+        return loaded
 
-    def _launcher(self, kernel: source.Kernel) -> Launcher:
+    def _launcher(self, kernel: source.Kernel, pointers: int, params_bytes: int) -> Launcher:
         """Calling a RawKernel converts each argument through NumPy, which alone would make a call
         slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
-        with self._primary():
-            function, context = self._load(kernel), self._context
-        self._functions.append(function)
-        handle, write = function.ptr, struct.Struct(f"PPPP{kernel.params_bytes}s").pack_into
+        handle, context = self.load(kernel).ptr, self._context
+        write = struct.Struct(
+            f"{pointers}P{8 * (MAX_POINTERS - pointers)}x{params_bytes}s"
+        ).pack_into
 
-        def launch(size: Size, stream: int, x: int, y: int, indices: int, extra: int) -> None:
-            across, down, width, height, shared, shape = size
-            values, pointers = _slots.both
-            write(values, 0, x, y, indices, extra, shape)
+        def launch(size: Size, stream: int, addresses: tuple[int, ...]) -> None:
+            across, down, width, height, shared, params = size
+            values, arguments = _slots.both
+            write(values, 0, *addresses, params)
             previous = _current_context()
             # They differ on a thread's first CUDA call, and for an array on another GPU.
             if must_switch := previous != context and not self._is_in_green_context():
                 driver.ctxSetCurrent(context)
             try:
                 _launch_kernel(
-                    handle, across, down, 1, width, height, 1, shared, stream, pointers, 0
+                    handle, across, down, 1, width, height, 1, shared, stream, arguments, 0
                 )
             finally:
                 if must_switch:

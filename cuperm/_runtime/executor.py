@@ -1,25 +1,28 @@
 """The one way from an operation and its arrays to launches.
 
-A call that has been seen is looked up. One that differs from earlier ones only in a few sizes,
-such as its batch's, gets its launches from a formula. Any other is planned.
+A call that has been seen is looked up. One that differs from earlier ones only in a few sizes, such
+as the batch size, is served by a guarded function of those sizes. Any other is planned.
 """
+
+# ruff: noqa: RUF005  # joining tuples with + is quicker than unpacking them
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import gt
 from typing import Any
 
-from cuperm._layout import VECTOR_BYTES, Layout, dense_strides
+from cuperm._layout import Layout, dense_strides
 from cuperm._ops import rules
-from cuperm._ops.op import Dtypes, Op
-from cuperm._planning.builders import APART, build_program
+from cuperm._ops.op import Op, Operands
+from cuperm._planning.builders import Near, build_program
 from cuperm._planning.symbolic import ShapeEnv
 from cuperm._runtime import source
-from cuperm._runtime.binding import NoClusterError, RefusedError, Run, bind
+from cuperm._runtime.binding import Binder, NoClusterError, RefusedError, Run
 from cuperm._runtime.patterns import MAX_GUARDED_CALLS, Family, Key
-from cuperm._runtime.protocols import Library, Signature
+from cuperm._runtime.protocols import DeviceArrays, Signature
 from cuperm._task import Task
 
-_IN_PLACE = 0, None
+_IN_PLACE: Near = (("x", 0),)
 
 
 @dataclass(slots=True)
@@ -28,136 +31,149 @@ class Call:
 
     run: Run
     sizes: Any
-    allocate: Callable[..., Any]
-    result: tuple[Any, ...]  # the arguments of `allocate`
-    kept: tuple[Any, ...]  # and those for the operand's copy, if there is one
     device: int
-    # Between these distances from x to out, and from the operand, their spans intersect.
-    bounds: tuple[int, ...]
-    # The bytes of memory that x, the operand and out each need from their address on
+    allocate: Callable[..., Any]
+    result: tuple[Any, ...]  # the arguments of `allocate` for y
+    side_outputs: tuple[tuple[Any, ...], ...]  # and for each other output
+    # The bytes of memory that x, each operand and y need from their addresses on
     x_reach: int
-    operand_reach: int
-    out_reach: int
+    reaches: tuple[int, ...]
+    y_reach: int
+    # With `out`: each input's name, and the distances to `out` between which their spans intersect
+    windows: tuple[tuple[str, int, int], ...]
 
 
-def execute(library: Library, op: Any, x: Any, operand: Any, out: Any) -> Any:
-    """The result, and if the operation `keeps` its operand, the copy too.
+def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any) -> Any:
+    """The result, or if the operation has side outputs, a tuple of the result and those.
 
-    Each Python frame is 1% of a small call, and torch's own indexing is the time to beat.
+    Each Python frame or iterator is 1% of a small call, and torch's indexing is the time to beat.
     """
-    shape, strides, dtype, device, x_at, x_room = library.describe(x)
-    key: Key = shape, strides, dtype, device, x_at % VECTOR_BYTES
-    z_at = z_room = y_room = 0
-    if operand is not None:
-        shape, strides, dtype, device, z_at, z_room = library.describe(operand)
-        key += shape, strides, dtype, device, z_at % VECTOR_BYTES
+    signature, x_address, x_room = library.describe(x)
+    key: Key = None, signature
+    addresses: tuple[int, ...] = ()
+    rooms: tuple[int, ...] = ()
+    for operand in operands:
+        signature, address, room = library.describe(operand)
+        key, addresses, rooms = key + (signature,), addresses + (address,), rooms + (room,)
+    y_room = 0
     if out is not None:
-        shape, strides, dtype, device, y_at, y_room = library.describe(out)
-        key += (
-            shape,
-            strides,
-            dtype,
-            device,
-            y_at % VECTOR_BYTES,
-            _IN_PLACE if y_at == x_at else APART,
-        )
-    call = op.caches[0].get(key) or _new_call(library, op, key)
-    if not call or call.x_reach > x_room or call.operand_reach > z_room or call.out_reach > y_room:
-        return library.irregular(op, x, operand, out)
-    kept_at = z_at
+        signature, y_address, y_room = library.describe(out)
+        key = (_IN_PLACE if y_address == x_address else (),) + key[1:] + (signature,)
+    call = op.calls.get(key) or _new_call(library, op, key)
+    if (
+        not call
+        or call.x_reach > x_room
+        or call.y_reach > y_room
+        or (any(map(gt, call.reaches, rooms)) if len(rooms) > 1 else call.reaches > rooms)
+    ):
+        return library.irregular(op, x, operands, out)
     if (y := out) is None:
         y = call.allocate(*call.result)
-        y_at = library.address(y)
-        if call.kept:
-            kept_at = library.address(kept := call.allocate(*call.kept))
-            y = y, kept
+        y_address = library.address(y)
+        if call.side_outputs:
+            y = (y,)
+            for how in call.side_outputs:
+                y += (side := call.allocate(*how),)
+                addresses += (library.address(side),)
     else:
         # Arrays that lie apart share one call; arrays that lie near have one for each distance.
-        x_low, x_high, z_low, z_high = call.bounds
-        past_x = y_at - x_at if x_low < y_at - x_at < x_high else None
-        past_z = y_at - z_at if z_at and z_low < y_at - z_at < z_high else None
-        if past_x or past_z is not None:
-            key = *key[:-1], (past_x, past_z)
-            call = op.caches[0].get(key) or _new_call(library, op, key)
+        near: Near = ()
+        for (name, low, high), address in zip(call.windows, (x_address,) + addresses):  # noqa: B905
+            if low < y_address - address < high:
+                near += ((name, y_address - address),)
+        if near and near != key[0]:
+            key = near, *key[1:]
+            call = op.calls.get(key) or _new_call(library, op, key)
+    addresses = (x_address, y_address) + addresses
     try:
         try:
-            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
+            call.run(call.sizes, library.stream(call.device), addresses)
         except NoClusterError:
-            calls, name = op.caches[0], ("without clusters", key)
-            call = calls.get(name) or calls.add(name, _bound(library, op, key, may_cluster=False))
-            call.run(call.sizes, library.stream(call.device), x_at, y_at, z_at, kept_at)
+            name = "without clusters", key
+            call = op.calls.get(name) or op.calls.add(name, _planned(library, op, key, False))
+            call.run(call.sizes, library.stream(call.device), addresses)
         return y
     except RefusedError:
         pass
-    op.through_host(x, operand)  # which raises, unless the indices have changed meanwhile
-    return execute(library, op.unchecked, x, operand, y)
+    op.through_host(x, *operands)  # which raises, unless the indices have changed meanwhile
+    return execute(library, op.unchecked, x, operands, y)
 
 
-def explain(library: Library, op: Op, x: Any) -> str:
-    shape, strides, dtype, device, address, _ = library.describe(x)
-    task, _ = _lowered(library, op, (shape, strides, dtype, device, address % VECTOR_BYTES))
-    return source.explain(build_program(task, library.device(device).gpu), op.applied)
+def explain(library: DeviceArrays, op: Op, x: Any) -> str:
+    signature = Signature(*library.describe(x)[0])
+    task, _ = _lowered(library, op, {"x": signature})
+    return source.explain(build_program(task, library.device(signature.device).gpu), op.applied)
 
 
-def _new_call(library: Library, op: Op, key: Key) -> Any:
+def _new_call(library: DeviceArrays, op: Op, key: Key) -> Any:
     """None if an array is not regular."""
-    calls, families = op.caches
-    if families.latest and (call := families.latest.call_for(key)):
+    calls = op.calls
+    if calls.latest and (call := calls.latest.call_for(key)):
         return calls.add(key, call)
-    family = families.get(name := Family.name_of(key))
+    family = calls.families.get(name := Family.name_of(key))
     if (pattern := family and family.known(key)) and (call := pattern.call_for(key)):
-        families.latest = pattern
+        calls.latest = pattern
         return calls.add(key, call)
-    x, operand, out = _signatures(op, key)
-    if any(each.dtype is None for each in (x, operand, out) if each):
+    arrays = _named(op, key)
+    if any(each.dtype is None for each in arrays.values()):
         return None
-    if operand and op.operand == "indices" and not rules.are_indices_for(x, operand):
+    indices = (arrays[each.name] for each in op.operands if each.is_indices)
+    if not all(rules.are_indices_for(arrays["x"], each) for each in indices):
         return None
-    pattern = (family or families.add(name, Family())).pattern_for(key)
+    pattern = (family or calls.families.add(name, Family())).pattern_for(key)
     sizes = pattern and pattern.sizes_of(key)
     if not sizes or min(sizes) < 2 or len(pattern.guarded_calls) >= MAX_GUARDED_CALLS:
-        return calls.add(key, _bound(library, op, key))
-    env, families.latest = ShapeEnv(*sizes), pattern
-    pattern.guarded_calls.append(
-        guarded := env.guarded(_bound(library, op, pattern.symbolic_key(env)))
-    )
+        return calls.add(key, _planned(library, op, key))
+    env, calls.latest = ShapeEnv(*sizes), pattern
+    guarded = env.guarded(_planned(library, op, pattern.symbolic_key(env)))
+    pattern.guarded_calls.append(guarded)
     return calls.add(key, guarded(*sizes))
 
 
-def _bound(library: Library, op: Op, key: Key, may_cluster: bool = True) -> Call:
-    (x, operand, out), (task, shape) = _signatures(op, key), _lowered(library, op, key)
-    device = library.device(x.device)
+def _planned(library: DeviceArrays, op: Op, key: Key, may_cluster: bool = True) -> Call:
+    arrays = _named(op, key)
+    task, outputs = _lowered(library, op, arrays)
+    device = library.device(arrays["x"].device)
     gpu = device.gpu if may_cluster else replace(device.gpu, clusters=lambda blocks: 0)
-    program = build_program(task, gpu, key[-1] if out else APART)
-    run, sizes = bind(program, op, library, device, is_fresh=not out)
-    spans = [_layout(library, each).span if each else (0, 0) for each in (x, operand, out)]
-    (x_begin, x_end), (z_begin, z_end), (y_begin, y_end) = spans
-    reaches = (end or -(2**64) for _, end in spans)  # an empty array may lie anywhere
-    bounds = (x_begin - y_end, x_end - y_begin, z_begin - y_end, z_end - y_begin) if out else ()
-    allocate, result = library.allocator(device.index), (shape, dense_strides(shape), x.dtype)
-    kept = (tuple(operand.shape), (1,), operand.dtype) if operand and op.keeps else ()
-    return Call(run, sizes, allocate, result, kept, device.index, bounds, *reaches)
+    binder = Binder(build_program(task, gpu, key[0] or ()), op, library, device)
+    run, sizes = binder.bind([*dict.fromkeys(["x", "y", *arrays, *outputs])], "y" not in arrays)
+    result, *side_outputs = (
+        (tuple(each.shape), dense_strides(each.shape), each.dtype) for each in outputs.values()
+    )
+    spans = {name: _layout(library, each).span for name, each in arrays.items()}
+    begin, end = spans.pop("y", (0, 0))
+    windows = [(name, low - end, high - begin) for name, (low, high) in spans.items()]
+    x_reach, *reaches = (high or -(2**64) for _, high in spans.values())  # if empty, anywhere
+    return Call(
+        *(run, sizes, device.index, library.allocator(device.index), result, (*side_outputs,)),
+        *(x_reach, (*reaches,), end or -(2**64), (*windows,) if "y" in arrays else ()),
+    )
 
 
-def _lowered(library: Library, op: Op, key: Key) -> tuple[Task, tuple[int, ...]]:
-    """Checks the arrays, and gives the work and the result's shape."""
-    x, operand, out = _signatures(op, key)
+def _lowered(
+    library: DeviceArrays, op: Op, arrays: dict[str, Signature]
+) -> tuple[Task, dict[str, Signature]]:
+    """Checks the arrays, and gives the task and what the outputs are like, by name."""
+    x, out, operands = arrays["x"], arrays.get("y"), [arrays[each.name] for each in op.operands]
     op = op.into(tuple(out.shape)) if out else op
-    first, shape = _layout(library, x), op.result(x, operand)
-    y = first._replace(shape=shape).fresh()
+    layouts, shape = {"x": _layout(library, x)}, op.result(x, *operands)
+    layouts |= {name: _layout(library, each) for name, each in arrays.items()}
     if out:
         rules.check_like(x, shape, out, "out")
-        rules.check_out_layout(y := _layout(library, out))
-    dtypes = Dtypes(x.dtype, operand and operand.dtype)
-    return op.lower(first, operand and _layout(library, operand), y, dtypes), shape
+        rules.check_out_layout(layouts["y"])
+    else:
+        layouts["y"] = layouts["x"]._replace(shape=shape).fresh()
+    task = op.lower({name: each.dtype for name, each in arrays.items()}, **layouts)
+    return task, {"y": x._replace(shape=shape), **op.side_outputs(x, *operands)}
 
 
-def _signatures(op: Op, key: Key) -> tuple[Signature, Signature | None, Signature | None]:
-    operand = Signature(*key[5:10]) if op.operand else None
-    return Signature(*key[:5]), operand, Signature(*key[-6:-1]) if len(key) % 5 else None
+def _named(op: Op, key: Key) -> dict[str, Signature]:
+    """The call's arrays. "y" is among them only if it is an `out`."""
+    names = "x", *(each.name for each in op.operands), "y"
+    return {name: Signature(*each) for name, each in zip(names, key[1:], strict=False)}
 
 
-def _layout(library: Library, array: Signature) -> Layout:
+def _layout(library: DeviceArrays, array: Signature) -> Layout:
     unit = library.stride_unit(array.dtype)
     strides = tuple([unit * stride for stride in array.strides])
     return Layout(tuple(array.shape), strides, array.dtype.itemsize, array.misalignment)

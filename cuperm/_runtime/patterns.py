@@ -1,7 +1,7 @@
 """Calls that differ only in a few sizes, such as a batch's, and so can share formulas."""
 
 from collections.abc import Callable, Iterable
-from itertools import combinations
+from itertools import combinations, product
 from math import prod
 from typing import Any
 
@@ -10,9 +10,10 @@ from cuperm._planning.symbolic import ShapeEnv
 MAX_SIZES = 3  # that change at once
 MAX_GUARDED_CALLS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
 
-# The Signature of x and then of any operand; with out, its own and how near to those it lies
+# A call's key is None, or with `out` the inputs that lie near it, and then the fields of a
+# Signature for each array: x, the operands in order, and any `out`.
 Key = tuple[Any, ...]
-Position = tuple[int, int]  # of a number in a key: the shape or strides, and the axis
+Position = tuple[int, int, int]  # of a number in a key: the array, shape or strides, and the axis
 
 
 class Pattern:
@@ -22,8 +23,8 @@ class Pattern:
         """`terms` has the numbers of the sizes that each changing extent or stride follows."""
         self._key, self._sizes, self._terms = key, sizes, terms
         self.guarded_calls: list[Callable[..., Any]] = []
-        env = ShapeEnv(*(key[field][axis] for field, axis in sizes))
-        found = "".join(f"n{n} := key[{field}][{axis}], " for n, (field, axis) in enumerate(sizes))
+        env = ShapeEnv(*(_at(key, position) for position in sizes))
+        found = "".join("n{} := key[{}][{}][{}], ".format(n, *at) for n, at in enumerate(sizes))
         holds = f"(sizes := ({found})) and key == {env.text(self.symbolic_key(env))}"
         # A key's sizes, or None if it has another pattern. IndexError if it has other ranks.
         self.sizes_of: Callable[[Key], Any] = env.compiled("key", holds, "sizes")
@@ -33,14 +34,20 @@ class Pattern:
 
     def symbolic_key(self, env: ShapeEnv) -> Key:
         """The key with these sizes, for the planner."""
-        fields = [
-            list(each) if _has_numbers(at, self._key) else each for at, each in enumerate(self._key)
-        ]
-        first = [self._key[field][axis] for field, axis in self._sizes]
-        for (field, axis), term in self._terms.items():
-            multiple = fields[field][axis] // prod(first[n] for n in term)
-            fields[field][axis] = prod((env.times(1, which=n) for n in term), start=multiple)
-        return tuple(tuple(each) if isinstance(each, list) else each for each in fields)
+        key, first = self._key, [_at(self._key, position) for position in self._sizes]
+
+        def number(*position: Any) -> Any:
+            term = self._terms.get(position, ())
+            multiple = _at(key, position) // prod(first[n] for n in term)
+            return prod((env.times(1, which=n) for n in term), start=multiple)
+
+        return key[0], *(
+            (
+                *(tuple(number(a, f, axis) for axis in range(len(key[a][f]))) for f in (0, 1)),
+                *key[a][2:],
+            )
+            for a in range(1, len(key))
+        )
 
     def call_for(self, key: Key) -> Any:
         try:
@@ -62,7 +69,7 @@ class Family:
 
     @staticmethod
     def name_of(key: Key) -> Key:
-        return len(key[0]), key[2:5], Family.name_of(key[5:]) if len(key) > 6 else key[5:]
+        return key[0], *[(len(array[0]), array[2:]) for array in key[1:]]
 
     def known(self, key: Key) -> Pattern | None:
         """The one with the fewest sizes, whose formulas are the quickest."""
@@ -84,17 +91,17 @@ class Family:
         return pattern
 
 
-def _has_numbers(field: int, key: Key) -> bool:
-    return field % 5 < 2 and field < len(key) - 1
+def _at(key: Key, position: Position) -> Any:
+    array, field, axis = position
+    return key[array][field][axis]
 
 
 def _changes(old: Key, new: Key) -> tuple[list[Position], dict[Position, tuple[int, ...]]] | None:
     """The arguments of the pattern that has both keys, unless that takes too many sizes."""
     changed = sorted(
-        (field % 5, abs(now), before, now, (field, axis))
-        for field in range(len(new))
-        if _has_numbers(field, new)
-        for axis, (before, now) in enumerate(zip(old[field], new[field], strict=True))
+        (field, abs(now), before, now, (array, field, axis))
+        for array, field in product(range(1, len(new)), (0, 1))
+        for axis, (before, now) in enumerate(zip(old[array][field], new[array][field], strict=True))
         if before != now
     )
     sizes: list[tuple[int, int, Position]] = []

@@ -9,8 +9,13 @@ from numpy.typing import NDArray
 from cuperm._planning.hardware import Gpu
 from cuperm._runtime.source import Kernel
 
-# The grid's two extents, the block's two, the bytes of shared memory, and the shape argument
+# The grid's two extents, the block's two, the bytes of shared memory, and the packed parameters
 Size = tuple[int, int, int, int, int, bytes]
+
+# Takes a Size, the stream, and the kernel's pointers. Any that are left out at the end are null.
+Launcher = Callable[[Size, int, tuple[int, ...]], None]
+
+MAX_POINTERS = 12  # that a kernel takes
 
 
 class Signature(NamedTuple):
@@ -20,14 +25,11 @@ class Signature(NamedTuple):
     strides: tuple[int, ...]
     dtype: Any
     device: int
-    misalignment: int  # its address modulo SLOT
+    misalignment: int  # its address modulo 16
 
 
-# What describes an array whose values are not in a device's memory as they are
-IRREGULAR = (), (), None, None, 0, 0
-
-# Takes a Size, the stream, and the addresses of x, y, the indices and one more array
-Launcher = Callable[[Size, int, int, int, int, int], None]
+# The description of an array whose values are not in a device's memory as they are
+IRREGULAR = ((), (), None, None, 0), 0, 0
 
 
 class ErrorFlag(Protocol):
@@ -46,7 +48,8 @@ class Device(Protocol):
     index: int
     gpu: Gpu
 
-    def launcher(self, kernel: Kernel) -> Launcher: ...
+    def launcher(self, kernel: Kernel, pointers: int, params_bytes: int) -> Launcher:
+        """Compiles a kernel, for launches that give it this many pointers and bytes."""
 
     def current(self) -> AbstractContextManager[None]:
         """Within this, memory is allocated and written here."""
@@ -70,14 +73,14 @@ class Device(Protocol):
         """One that no other call is using, cleared."""
 
 
-class Library(Protocol):
+class DeviceArrays(Protocol):
     # Whether memory that is allocated and freed during a graph capture stays the graph's
     reserves_captured_memory: bool
 
-    def describe(self, x: Any, /) -> tuple[Any, ...]:
-        """Its shape, strides, dtype, device, address, and the bytes of memory from there on."""
+    def describe(self, x: Any, /) -> tuple[tuple[Any, ...], int, int]:
+        """The fields of its Signature, its address, and the bytes of memory from there on."""
 
-    def irregular(self, op: Any, x: Any, operand: Any, out: Any) -> Any:
+    def irregular(self, op: Any, x: Any, operands: tuple[Any, ...], out: Any) -> Any:
         """Takes over a call in which an array is not regular, has too little memory, or holds
         indices that are not integers on x's device."""
         raise ValueError("an array's values are not in its memory")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._indices.static import StaticIndices
+from cuperm._planning import params
 from cuperm._planning.program import Launch, Program, Table
 from cuperm._planning.tables import index_type, plain_table
 
@@ -28,66 +29,78 @@ class Kernel(NamedTuple):
     expression: str
     declaration: str = ""  # what the source must have appended
     cluster: int = 1  # blocks in one
-    params_bytes: int = 0  # of that argument
 
 
 class TableSource(NamedTuple):
     """A program's table, with the indices that it is made from."""
 
-    order: StaticIndices
+    static: StaticIndices
     table: Table
 
     @classmethod
-    def of(cls, order: StaticIndices | None, table: Table) -> "TableSource":
-        assert order
-        order = order.of_runs if table.by_runs else order
-        return cls(order.inverse if table.inverse else order, table)
+    def of(cls, static: StaticIndices | None, table: Table) -> "TableSource":
+        assert static
+        static = static.of_runs if table.by_runs else static
+        return cls(static.inverse if table.inverse else static, table)
 
     @property
     def are_compiled_in(self) -> bool:
         """A table in a family's format also grows with the size."""
-        longest = max(self.order.length, self.order.size if self.table.format else 0)
-        return self.order.specialize and longest <= NAMED_LIMIT
+        longest = max(self.static.length, self.static.size if self.table.format else 0)
+        return self.static.specialize and longest <= NAMED_LIMIT
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        fills = bool(self.order.stats and self.order.stats.fills)
-        return np.dtype("u2") if self.table.format else index_type(self.order.size, fills)
+        fills = bool(self.static.stats and self.static.stats.fills)
+        return np.dtype("u2") if self.table.format else index_type(self.static.size, fills)
 
     def values(self) -> NDArray[Any]:
-        form, indices = self.table.format, self.order.indices
+        form, indices = self.table.format, self.static.indices
         return form.build(indices) if form else plain_table(indices, self.dtype)
 
     def lookup(self) -> tuple[str, str]:
         """Their type in kernels/lookups.cuh, and its declaration."""
-        order, form, entry = (
-            self.order,
+        static, form, entry = (
+            self.static,
             self.table.format,
             f"{self.dtype.kind}{8 * self.dtype.itemsize}",
         )
         if not self.are_compiled_in:
             return f"RunTime<{entry}>", ""
-        if ("type", form) not in order.tables:
-            is_literal = order.length <= LITERAL_LIMIT and not form and self.dtype.itemsize == 2
-            order.tables["type", form] = (
-                _literal(order.indices) if is_literal else _named(self.values())
+        if ("type", form) not in static.tables:
+            is_literal = static.length <= LITERAL_LIMIT and not form and self.dtype.itemsize == 2
+            static.tables["type", form] = (
+                _literal(static.indices) if is_literal else _named(self.values())
             )
-        name, declaration = order.tables["type", form]
+        name, declaration = static.tables["type", form]
         return name if entry == "u16" else f"As<{entry}, {name}>", declaration
 
 
-def kernels(program: Program, order: StaticIndices | None) -> list[Kernel]:
-    """One for each launch. `order` is what the program's tables are made from."""
-    return [_kernel(launch, program, order) for launch in program.launches]
+def kernel_for(launch: Launch, program: Program, static: StaticIndices | None) -> Kernel:
+    """`static` is what the program's tables are made from."""
+    config, (arguments, declaration) = launch.config, _template_args(launch, program, static)
+    expression = f"{config.family}<{', '.join(arguments.values())}>"
+    return Kernel(config.family, expression, declaration, config.cluster)
 
 
-def explain(program: Program, order: StaticIndices | None) -> str:
+def kernels(program: Program, static: StaticIndices | None) -> list[Kernel]:
+    return [kernel_for(launch, program, static) for launch in program.launches]
+
+
+def explain(program: Program, static: StaticIndices | None) -> str:
     lines = []
-    for (config, *_), kernel in zip(program.launches, kernels(program, order), strict=True):
-        expression = re.sub(r"Literal<[^>]{200,}>", _shortened, kernel.expression)
+    for launch in program.launches:
+        config, (arguments, _) = launch.config, _template_args(launch, program, static)
+        members = {
+            field.name.removesuffix(".value"): f"{field.value:d}"
+            for field in params.fields(config.params)
+            if not field.name.endswith((".magic", ".shift"))  # which follow from a divisor's value
+        }
         lines += [
             f"kernel: {config.family}, because {config.reason}",
-            f"name expression: {expression}",
+            f"name expression: {_shortened(kernel_for(launch, program, static).expression)}",
+            _listed("template arguments", arguments),
+            _listed("parameters", members),
             f"grid: {config.grid[0]:,} x {config.grid[1]}; "
             f"block: {config.block[0]} x {config.block[1]}; "
             f"shared memory: {config.shared_bytes:,} bytes",
@@ -95,20 +108,30 @@ def explain(program: Program, order: StaticIndices | None) -> str:
     return "\n".join(lines) or "no kernel: the result is empty"
 
 
-def _shortened(found: re.Match[str]) -> str:
-    return textwrap.shorten(found[0], 80, placeholder=" ...>")
+def _listed(title: str, values: dict[str, str]) -> str:
+    pairs = (f"{name}={_shortened(value).replace(', ', ',')}" for name, value in values.items())
+    return textwrap.fill(f"{title}: {' '.join(pairs)}", 100, subsequent_indent="  ")
 
 
-def _kernel(launch: Launch, program: Program, order: StaticIndices | None) -> Kernel:
-    config, lookup, declaration = launch.config, launch.lookup or "NoLookup", ""
-    constants = config.constants
-    if launch.indices and launch.indices.space == "table" and not launch.lookup:
-        indices = TableSource.of(order, program.tables[launch.indices.number])
-        lookup, declaration = indices.lookup()
-        constants += config.fixed if indices.are_compiled_in else ()
-    spelled = (str(c).lower() if isinstance(c, bool) else str(c) for c in constants)
-    expression = f"{config.family}<{', '.join([f'u{8 * config.word}', lookup, *spelled])}>"
-    return Kernel(config.family, expression, declaration, config.cluster, len(config.params))
+def _shortened(text: str) -> str:
+    return re.sub(r"(Literal<[^>]{40}\d*,)[^>]{150,}>", r"\1 ...>", text)
+
+
+def _template_args(
+    launch: Launch, program: Program, static: StaticIndices | None
+) -> tuple[dict[str, str], str]:
+    """All of them by name, as C++ spells them, and any declaration that they need."""
+    config, ref = launch.config, launch.pointers["indices"]
+    arguments = dict(Word=f"u{8 * config.word}", Lookup=config.lookup or "NoLookup")
+    for name, value in config.template_args.items():
+        arguments[name] = str(value).lower() if isinstance(value, bool) else str(value)
+    if config.lookup or not ref:
+        return arguments, ""
+    table = TableSource.of(static, program.tables[ref.number])
+    arguments["Lookup"], declaration = table.lookup()
+    for name, pack in config.compiled_in_args.items() if table.are_compiled_in else ():
+        arguments[name] = ", ".join(str(field.value) for field in params.fields(pack))
+    return arguments, declaration
 
 
 def _literal(indices: NDArray[np.int64]) -> tuple[str, str]:

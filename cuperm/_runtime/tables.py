@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from cuperm._runtime.protocols import Device, Library
+from cuperm._runtime.protocols import Device, DeviceArrays
 from cuperm._runtime.source import TableSource
 
 PER_THREAD_STREAM = 2  # cudaStreamPerThread
@@ -26,7 +26,7 @@ class DeviceTable:
     _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
 
     def __init__(
-        self, indices: TableSource, library: Library, device: Device, is_warm: bool
+        self, indices: TableSource, library: DeviceArrays, device: Device, is_warm: bool
     ) -> None:
         self._events: dict[tuple[int, int], Any] = {}
         self._device = device
@@ -67,8 +67,10 @@ class DeviceTable:
             self._retire((self._memory, list(self._events.values())))
 
 
-def table_on(device: Device, indices: TableSource, library: Library, is_warm: bool) -> DeviceTable:
-    tables, key = indices.order.tables, (device, indices.table.format)
+def table_on(
+    device: Device, indices: TableSource, library: DeviceArrays, is_warm: bool
+) -> DeviceTable:
+    tables, key = indices.static.tables, (device, indices.table.format)
     found: DeviceTable | None = tables.get(key)
     return found or tables.setdefault(key, DeviceTable(indices, library, device, is_warm))
 

@@ -148,10 +148,10 @@ def test_torchs_own_functions_find_what_the_host_finds():
         if function == "permute" and random.random() < 0.5:
             indices = random.random(given).argsort() - random.choice([0, 0, 3], given)
         if checks.are_right(op, numbered(2, 3), torch.tensor(indices)):
-            op.check((2, 3), indices)
+            op.check_on_host((2, 3), indices)
         else:
             with pytest.raises(ValueError, match=r"perm|indices"):
-                op.check((2, 3), indices)
+                op.check_on_host((2, 3), indices)
 
 
 def ruined(length=8):

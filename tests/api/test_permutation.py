@@ -111,7 +111,7 @@ def test_an_inverse_makes_no_reference_cycle():
     try:
         p = Permutation.roll(11, 3)
         p.inverse.inverse(p.inverse(np.arange(11)))
-        orders = [weakref.ref(order) for order in (p._order, p._order.inverse)]
+        orders = [weakref.ref(order) for order in (p._static, p._static.inverse)]
         del p
         assert [order() for order in orders] == [None, None]
     finally:

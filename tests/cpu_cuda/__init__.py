@@ -9,10 +9,10 @@ import pytest
 
 from cuperm import _backends
 from cuperm._backends import numpy_arrays
-from cuperm._backends.examples import Examples
 from cuperm._backends.torch import tensors
 from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after
+from cuperm._fuse.examples import Examples
 from tests.cpu_cuda.device import CpuDevice, KernelError
 from tests.cpu_cuda.libraries import SimulatedNumpy, SimulatedTorch
 

@@ -10,6 +10,8 @@ from functools import partial
 
 import numpy as np
 
+from cuperm._runtime.protocols import MAX_POINTERS
+
 GUARD_BYTES = 64
 ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 
@@ -35,11 +37,13 @@ class CpuDevice:
         self._spans = [span for span in self._spans if span[0]() is not None]
         self._spans.append((weakref.ref(owner), begin, end))
 
-    def launcher(self, kernel):
-        return partial(self._runtime, kernel)
+    def launcher(self, kernel, pointers, params_bytes):
+        return partial(self._launch, kernel, pointers, params_bytes)
 
-    def _runtime(self, kernel, size, stream, *pointers):
+    def _launch(self, kernel, count, params_bytes, size, stream, pointers):
+        assert (len(pointers), len(size[-1])) == (count, params_bytes)
         self.launched.append(kernel)
+        pointers += (0,) * (MAX_POINTERS - count)
         spans = self._spans_around(pointers)
         # In the process, each span lies between guards and keeps its alignment.
         starts, end = [], 0
@@ -47,19 +51,19 @@ class CpuDevice:
             starts.append(end + GUARD_BYTES + (begin - end) % 64)
             end = starts[-1] + stop - begin
         arena = np.zeros(end + GUARD_BYTES, np.uint8)
-        places = [
+        slices = [
             slice(at, at + stop - begin) for at, (begin, stop) in zip(starts, spans, strict=True)
         ]
-        for place, span in zip(places, spans, strict=True):
-            arena[place] = _memory(*span)
+        for each, span in zip(slices, spans, strict=True):
+            arena[each] = _memory(*span)
         offsets = [
             next((at + p - b for at, (b, e) in zip(starts, spans, strict=True) if b <= p < e), 0)
             for p in pointers
         ]
-        after = self._run(kernel, size, offsets, places, arena)
-        for place, span in zip(places, spans, strict=True):
-            _memory(*span)[:] = after[place]
-            after[place] = 0
+        after = self._run(kernel, size, offsets, slices, arena)
+        for each, span in zip(slices, spans, strict=True):
+            _memory(*span)[:] = after[each]
+            after[each] = 0
         if after.any():
             raise KernelError("a write fell just outside an array")
 
@@ -78,14 +82,14 @@ class CpuDevice:
                 merged.append([begin, end])
         return merged
 
-    def _run(self, kernel, size, offsets, places, arena):
-        (program, number), (*geometry, shape) = self._programs.find(kernel), size
+    def _run(self, kernel, size, offsets, slices, arena):
+        (program, number), (*geometry, params) = self._programs.find(kernel), size
         fields = [number, *geometry, kernel.cluster, kernel.family == "two_pass", self._backwards]
-        fields += [*offsets, len(arena), len(shape), len(places)]
-        fields += [edge for place in places for edge in (place.start, place.stop)]
+        fields += [*offsets, len(arena), len(params), len(slices)]
+        fields += [edge for each in slices for edge in (each.start, each.stop)]
         ran = subprocess.run(
             [program],
-            input=struct.pack(f"{len(fields)}q", *fields) + arena.tobytes() + shape,
+            input=struct.pack(f"{len(fields)}q", *fields) + arena.tobytes() + params,
             capture_output=True,
             env=os.environ | ENVIRONMENT,
             timeout=120,

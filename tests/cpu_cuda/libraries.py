@@ -9,7 +9,7 @@ from cuperm._backends.torch.tensors import TorchLibrary
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._runtime import executor
-from cuperm._runtime.protocols import IRREGULAR, Library
+from cuperm._runtime.protocols import IRREGULAR, DeviceArrays
 
 POISON = 0xA5
 
@@ -19,13 +19,13 @@ class _OnCpuDevice:
         self._device = device
 
     def describe(self, x):
-        shape, strides, dtype, _, address, room = self.describe_itself(x)
+        (shape, strides, dtype, _, misalignment), address, room = self.describe_itself(x)
         if dtype is None:
             return IRREGULAR
         in_bytes = tuple(self.stride_unit(dtype) * stride for stride in strides)
         begin, end = Layout(tuple(shape), in_bytes, dtype.itemsize, 0).span
         self._device.allow(x, address + begin, address + min(end, room))
-        return shape, strides, dtype, self._device, address, room
+        return (shape, strides, dtype, self._device, misalignment), address, room
 
     def device(self, itself):
         return itself
@@ -54,13 +54,13 @@ class SimulatedTorch(_OnCpuDevice, TorchLibrary):
         return fresh
 
 
-class SimulatedNumpy(_OnCpuDevice, Library):
+class SimulatedNumpy(_OnCpuDevice, DeviceArrays):
     """Stands in for CuPy, whose strides are in bytes and may be negative."""
 
     reserves_captured_memory = False
 
     def describe_itself(self, x):
-        return x.shape, x.strides, x.dtype, None, self.address(x), 2**62
+        return (x.shape, x.strides, x.dtype, None, self.address(x) % 16), self.address(x), 2**62
 
     def stride_unit(self, dtype):
         rules.check_numpy_dtype(dtype)
@@ -76,15 +76,15 @@ class SimulatedNumpy(_OnCpuDevice, Library):
         memory = self.allocator(index)((nbytes,), (1,), np.dtype("u1"))
         return memory, self.address(memory)
 
-    def apply(self, op, x, operand, out):
-        rules.check_library(np.ndarray, op.operand, operand, out)
-        if op.operand and not isinstance(operand, np.ndarray):
-            return self.irregular(op, x, operand, out)
-        return executor.execute(self, op, x, operand, out)
+    def apply(self, op, x, operands, out):
+        rules.check_library(np.ndarray, op, operands, out)
+        if not all(isinstance(each, np.ndarray) for each in operands):
+            return self.irregular(op, x, operands, out)
+        return executor.execute(self, op, x, operands, out)
 
     def explain(self, op, x):
         return executor.explain(self, op, x)
 
-    def irregular(self, op, x, indices, out):
+    def irregular(self, op, x, operands, out):
         rules.refuse_upload(self._device.capturing)
-        return executor.execute(self, op.unchecked, x, op.through_host(x, indices), out)
+        return executor.execute(self, op.unchecked, x, op.through_host(x, *operands), out)

@@ -227,7 +227,7 @@ struct Mbarrier::State {
 void Mbarrier::open() { state = new State; }
 
 void Mbarrier::expect(unsigned bytes) {
-  shim::require(state->expected < 0, "a mbarrier is expected twice in one round");
+  shim::require(state->expected < 0, "an mbarrier is expected twice in one round");
   state->expected = bytes;
   state->end_round_if_complete();
 }
@@ -239,7 +239,7 @@ void Mbarrier::wait(unsigned round) {
 }
 
 void Mbarrier::load(char* to, const char* from, unsigned bytes) {
-  shim::require(bytes % 16 == 0, "a bulk copy is not whole slots");
+  shim::require(bytes % 16 == 0, "a bulk copy is not whole vectors");
   for (unsigned k = 0; k < bytes; k += 16) start_copy(state->copies, to + k, from + k, 16);
   state->end_round_if_complete();
 }
@@ -254,10 +254,10 @@ void Mbarrier::send(unsigned block, char* to, uint4 value) {
 }
 
 // Standard input: a Request, the spans of the arena that may be touched, the arena, and the
-// kernel's shape argument. Standard output: the arena afterwards.
+// kernel's parameter struct. Standard output: the arena afterwards.
 struct Request {
   long long kernel, across, down, width, height, shared_bytes, cluster, waits, backwards;
-  long long x, y, indices, extra;  // offsets in the arena; an absent one is in a guard
+  long long pointers[shim::MAX_POINTERS];  // offsets in the arena; an absent one is in a guard
   long long arena_bytes, params_bytes, spans;
 };
 
@@ -278,12 +278,8 @@ int main() {
   const Span* spans = (Span*)read_bytes(r.spans * sizeof(Span));
   char* arena = read_bytes(r.arena_bytes);
   shim::kernel = shim::launchers[r.kernel];
-  shim::arguments = {arena + r.x,
-                     arena + r.y,
-                     arena + r.indices,
-                     arena + r.extra,
-                     read_bytes(r.params_bytes),
-                     (size_t)r.params_bytes};
+  shim::arguments = {read_bytes(r.params_bytes), (size_t)r.params_bytes};
+  for (int k = 0; k < shim::MAX_POINTERS; ++k) shim::arguments.pointers[k] = arena + r.pointers[k];
   ASAN_POISON_MEMORY_REGION(arena, r.arena_bytes);
   for (const Span* span = spans; span < spans + r.spans; ++span)
     ASAN_UNPOISON_MEMORY_REGION(arena + span->begin, span->end - span->begin);

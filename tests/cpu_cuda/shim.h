@@ -73,9 +73,12 @@ inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned by) {
 
 namespace shim {
 
+constexpr int MAX_POINTERS = 12;
+
 struct Arguments {
-  char *x, *y, *indices, *extra, *params;
+  char* params;
   size_t params_bytes;
+  char* pointers[MAX_POINTERS];
 };
 
 using Launcher = void (*)(const Arguments&);
@@ -87,12 +90,18 @@ void require(bool condition, const char* message);
 
 inline void __builtin_assume(bool fact) { shim::require(fact, "an assumption is false"); }
 
-template <class Params, class... Extra>
-void call(void (*kernel)(const char*, char*, const void*, Params, Extra...),
+template <class Params, class... Further>
+void call(void (*kernel)(const char*, char*, const void*, Params, Further...),
           const shim::Arguments& given) {
   shim::require(given.params_bytes == sizeof(Params),
                 "the planner and the kernel disagree on the argument's size");
-  kernel(given.x, given.y, given.indices, *(Params*)given.params, (Extra)given.extra...);
+  struct InOrder {  // a braced list is evaluated from left to right, and a call's arguments are not
+    InOrder(decltype(kernel) run, char* const* first, Params params, Further... further) {
+      run(first[0], first[1], first[2], params, further...);
+    }
+  };
+  char* const* next = given.pointers + 3;
+  InOrder{kernel, given.pointers, *(Params*)given.params, (Further)*next++...};
 }
 
 template <auto KERNEL>

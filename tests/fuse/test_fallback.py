@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from cuperm import _fuse, fuse
-from cuperm._backends import examples
-from cuperm._fuse import factoring, learned
+from cuperm._fuse import examples, factoring, learned
 from tests.fuse.helpers import assert_both_passes, framed
 from tests.helpers import assert_same_bits, numbered, on_each_device, reloaded_trace, with_kernels
 

@@ -15,12 +15,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, _fuse, fuse, take
-from cuperm._backends import examples
-from cuperm._backends.torch.examples import TorchExamples
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import chains
 from cuperm._commands.chains import moved, random_steps
-from cuperm._fuse import factoring, learned, routes
+from cuperm._fuse import examples, factoring, learned, routes
+from cuperm._fuse.examples.torch_tensors import TorchExamples
 from tests.fuse.helpers import assert_both_passes, framed
 from tests.helpers import (
     assert_same_bits,
@@ -58,7 +57,7 @@ def test_many_more_random_chains_with_small_limits(seed, monkeypatch):
     for module, name in [
         (factoring, "HOST_LENGTH"),
         (factoring, "SECTIONED_LENGTH"),
-        (routes, "MERGED_SEGMENTS"),
+        (routes, "MERGED_FRAGMENTS"),
     ]:
         monkeypatch.setattr(module, name, 8)
     for module in (factoring, routes):
@@ -352,7 +351,7 @@ def test_a_compiled_backward_pass_is_not_taken_from_another_processes_cache(tmp_
         import os
         os.environ |= {{"TORCHINDUCTOR_CACHE_DIR": "{}", "TORCHINDUCTOR_COMPILE_THREADS": "1"}}
         import torch, cuperm
-        from cuperm._backends.torch.examples import TorchExamples
+        from cuperm._fuse.examples.torch_tensors import TorchExamples
 
         TorchExamples.has_kernels = property(lambda _: True, lambda *_: None)
         x = torch.ones({}, 3, requires_grad=True)

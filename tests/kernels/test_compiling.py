@@ -79,9 +79,9 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
     for case in cases:
         op = case.op()
         program = case.program(gpu, op)
-        for each in filter(None, (program, program.check)):
-            for kernel, launch in zip(source.kernels(each, op.applied), each.launches, strict=True):
-                launches[kernel.family, launch.config.block, kernel.expression[-24:]] = kernel
+        for launch in program.launches:
+            kernel = source.kernel_for(launch, program, op.applied)
+            launches[kernel.family, launch.config.block, kernel.expression[-24:]] = kernel
     for (family, block, _), kernel in launches.items():
         code = source.family_source(family) + kernel.declaration
         assert driver.compile_errors(code, [kernel.expression], architecture) is None

@@ -5,14 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cuperm._cache import Cache
 from cuperm._commands.check.case import Case
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
-from cuperm._ops.op import Families, Op
+from cuperm._ops.op import Calls, Op
 from cuperm._planning.builders import build_program
-from cuperm._runtime import executor as executor
-from cuperm._runtime import source
+from cuperm._runtime import executor, source
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
@@ -185,12 +183,12 @@ def test_without_a_fault_those_calls_are_right(programs):
 
 @pytest.mark.usefixtures("simulated")
 def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
-    class Forgetful(Cache):
+    class Forgetful(Calls):
         def get(self, key):
-            alike = (k for k in self if (k[:4], k[5:9]) == (key[:4], key[5:9]))
+            alike = (k for k in self if k[1][:-1] == key[1][:-1])
             return next((self[k] for k in alike), None)
 
-    monkeypatch.setattr(Op, "caches", (Forgetful(), Families()))
+    monkeypatch.setattr(Op, "calls", Forgetful())
     p, memory = shuffled(48), torch.zeros(900 * 48 + 1, dtype=torch.int16)
     p(memory[:-1].view(900, 48))
     with pytest.raises(KernelError, match="misaligned"):
@@ -200,7 +198,8 @@ def test_a_cache_key_that_forgets_alignment_is_caught(monkeypatch):
 def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):
     def forgetful(*how):
         program = build_program(*how)
-        return program._replace(launches=program.launches[:1])
+        del program.run.launches[1:]
+        return program
 
     case = Case((9, 64), 4, out="shifted")
     assert fault(programs, case, TINY) is None

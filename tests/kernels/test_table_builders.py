@@ -10,12 +10,13 @@ import torch
 
 from cuperm._backends.torch import tensors
 from cuperm._commands.check.given_case import GivenCase
+from cuperm._ops.copy import Transpose
 from cuperm._planning.kernels import build_tables
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.program import Program, X, Y
 from cuperm._planning.tables.cluster import NOWHERE, RECEIVER, SEND
 from cuperm._planning.tables.two_pass import HAND
-from cuperm._runtime.binding import bind
+from cuperm._runtime.binding import Binder
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100
 from tests.helpers import WILD
 
@@ -25,13 +26,14 @@ pytestmark = pytest.mark.parametrize(
 
 
 def built(tables, targets, device):
-    config, nbytes = build_tables.plan(tables)
-    launch = IndexReader("PermuteIndices", "i64", 8, len(targets)).launch(config, X, Y)
+    config, nbytes = build_tables.for_long_rows(tables)
+    program, library = Program(), tensors.library
+    program.run.launch(IndexReader("PermuteIndices", "i64", 8, len(targets)).reading(config), X, Y)
     arrays = torch.tensor(targets, device=device), torch.zeros(nbytes, device=device).byte()
-    (*_, index, x, _), (*_, y, _) = map(tensors.library.describe, arrays)
-    op = GivenCase((1,), 1).op()
-    run, sizes = bind(Program((launch,)), op, tensors.library, tensors.library.device(index), True)
-    run(sizes, 0, x, y, 0, 0)
+    ((*_, index, _), x, _), (_, y, _) = map(library.describe, arrays)
+    binder = Binder(program, Transpose(()), library, library.device(index))
+    run, sizes = binder.bind(["x", "y"], is_fresh=True)
+    run(sizes, 0, (x, y))
     return arrays[1].cpu().numpy()
 
 
@@ -41,14 +43,15 @@ def planned(device, word, length, small):
     return case.program(gpu).launches[-1].config.tables
 
 
-def sections(table, starts, *dtypes):
+def sections(table, tables, *dtypes):
+    starts = (0, *tables.sections.values())
     ends = (*starts[1:], len(table))
     return [table[a:b].view(dtype) for a, b, dtype in zip(starts, ends, dtypes, strict=True)]
 
 
 def exchanged(tables, table):
     """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
-    takes, sends, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
+    takes, sends, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
     vector, addresses = (
         16 // tables.word,
         addresses[: tables.blocks * tables.pieces * tables.vectors],
@@ -67,9 +70,7 @@ def exchanged(tables, table):
 
 def dealt(tables, table):
     """The source of each word of y, and the marks."""
-    takes, sends, marks, firsts, shifts = sections(
-        table, tables.starts, "u2", "u2", "u1", "i4", "i4"
-    )
+    takes, sends, marks, firsts, shifts = sections(table, tables, "u2", "u2", "u1", "i4", "i4")
     slots, span = np.arange(tables.length), HAND * 32
     starts_run = np.unpackbits(marks, bitorder="little")[: tables.chunks * tables.chunk]
     runs = firsts[slots // span] + starts_run.reshape(-1, span).cumsum(1, np.int64).ravel()[slots]
@@ -100,7 +101,7 @@ def test_the_device_builds_what_numpy_does(device, word, length, small, decoded,
 def test_an_exchange_never_overfills_an_inbox(device, wild):
     tables = planned(device, 4, 150_001, CRAMPED_CLUSTERS)
     table = built(tables, np.resize(wild, tables.length), device)
-    takes, _, addresses, totals = sections(table, tables.starts, "u2", "u2", "u4", "u4")
+    takes, _, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
     sent = addresses[addresses != NOWHERE]
     assert np.array_equal(16 * np.bincount(sent // RECEIVER, minlength=tables.blocks), totals)
     assert max(4 * int(takes.max()), (sent % SEND).max()) < tables.inbox_bytes

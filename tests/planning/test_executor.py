@@ -15,11 +15,11 @@ from cuperm._commands.check.cases import quick_cases
 from cuperm._commands.check.chain_case import ChainCase
 from cuperm._commands.check.given_case import GivenCase
 from cuperm._commands.options import DTYPES
-from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import op as operations
-from cuperm._planning.builders import APART
+from cuperm._planning import params
 from cuperm._planning.symbolic import ShapeEnv, symbolic
-from cuperm._runtime import executor
+from cuperm._runtime import executor, source
+from cuperm._runtime.binding import Binder
 from cuperm._runtime.patterns import Family
 from cuperm.nn import Permute
 from tests.cpu_cuda import simulating
@@ -32,8 +32,8 @@ from tests.helpers import assert_same_bits, numbered, random_cases, shuffled, ta
 @pytest.fixture
 def plans(monkeypatch):
     """A list that grows whenever a call is planned."""
-    made, bound = [], executor._bound
-    monkeypatch.setattr(executor, "_bound", lambda *how: made.append(None) or bound(*how))
+    made, planned = [], executor._planned
+    monkeypatch.setattr(executor, "_planned", lambda *how: made.append(None) or planned(*how))
     return made
 
 
@@ -50,43 +50,34 @@ class Dry(SimulatedNumpy):
             or (case.adjoint and case.dtype in DTYPES and case.dtype)
             or f"V{case.itemsize}"
         )
-        key = ()
+        key = []
         has_out = bool(case.out or (isinstance(case, GivenCase) and case.adjoint))
         for each in (x, *z, *[y] * has_out):
             own = np.dtype(case.entry) if each in z and not case.add else dtype
-            key += (
-                each.layout.shape,
-                each.layout.strides,
-                own,
-                self._device,
-                each.offset % VECTOR_BYTES,
-            )
+            layout = each.layout
+            key.append((layout.shape, layout.strides, own, self._device, layout.misalignment))
             if each is x and (case.module or case.one_off):
-                key += (case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0
-        return (*key, (0, None) if case.out == "x" else APART) if has_out else key
+                key.append(((case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0))
+        return ((("x", 0),) if case.out == "x" else () if has_out else None), *key
 
 
-def described(program, op, library, device, is_fresh):
-    launches = (
-        (
-            kernel,
-            *each.config.grid,
-            *each.config.block,
-            each.config.shared_bytes,
-            each.config.params,
+class Describing(Binder):
+    """In place of the sizes, it gives all that a program says."""
+
+    def bind(self, names, is_fresh):
+        program = self._program
+
+        def described(launch):
+            config, kernel = launch.config, source.kernel_for(launch, program, self._op.applied)
+            geometry = *config.grid, *config.block, config.shared_bytes
+            pointers = (ref and tuple(ref) for ref in launch.pointers.values())
+            return kernel, *geometry, params.packed(config.params), *pointers
+
+        stages = (
+            (stage.cleared, *map(described, stage.launches), *map(tuple, stage.scratch))
+            for stage in (program.check, program.prepare, program.run)
         )
-        for kernel, each in zip(
-            executor.source.kernels(program, op.applied), program[0], strict=True
-        )
-    )
-    pointers = (ref for each in program.launches for ref in each[1:5] if ref)
-    check = program.check and described(program.check, op, library, device, is_fresh)
-    return None, (
-        check,
-        program.cleared,
-        tuple(launches),
-        *map(tuple, (*pointers, *program.scratch, *program.tables)),
-    )
+        return None, (*stages, *map(tuple, (*program.prepared, *program.tables)))
 
 
 def resized(case, sizes):
@@ -105,13 +96,13 @@ def resized(case, sizes):
 @pytest.mark.parametrize("gpu", [H100, T4, TINY], ids=["H100", "T4", "TINY"])
 @pytest.mark.parametrize("changing", [1, 2, 3])
 def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypatch):
-    monkeypatch.setattr(executor, "bind", described)
+    monkeypatch.setattr(executor, "Binder", Describing)
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         if isinstance(case, ChainCase) or case.out == "shifted":  # a chain is for one shape
             continue
         op, free = case.op(), {*case.shape, *getattr(case, "given", ())} - {0, 1}
-        if len(free := sorted(free - {case.shape[case.axis] if op.order else 0})) < changing:
+        if len(free := sorted(free - {case.shape[case.axis] if op.static else 0})) < changing:
             continue
         chosen, key, family = draw.sample(free, changing), library.key(case), Family()
         family.pattern_for(library.key(resized(case, {n: n + 16 for n in chosen})))
@@ -119,13 +110,13 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
             continue
         env = ShapeEnv(*pattern.sizes_of(key))
         pattern.guarded_calls.append(
-            env.guarded(executor._bound(library, op, pattern.symbolic_key(env)))
+            env.guarded(executor._planned(library, op, pattern.symbolic_key(env)))
         )
         for steps in ([0], [1], [2], [16], [0, 16, 32], [2**12], [2**20], range(-50, 50)):
             sizes = {n: max(2, n + draw.choice(steps)) for n in chosen}
             other = library.key(resized(case, sizes))
             if got := Family.name_of(other) == Family.name_of(key) and pattern.call_for(other):
-                wanted = executor._bound(library, op, other)
+                wanted = executor._planned(library, op, other)
                 assert replace(got, allocate=None) == replace(wanted, allocate=None), (case, sizes)
                 served += other != key
     assert served > 400 // changing**2
@@ -141,8 +132,8 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
 )
 @pytest.mark.parametrize("adjoint", [False, True])
 def test_batches_of_graphs_are_seldom_planned(monkeypatch, plans, along, shapes, adjoint):
-    monkeypatch.setattr(executor, "bind", described)
-    monkeypatch.setattr(operations, "_caches", _cache.Cache())
+    monkeypatch.setattr(executor, "Binder", Describing)
+    monkeypatch.setattr(operations, "_calls", _cache.Cache())
     library, draw, function = Dry(H100), Random(0), "take_along_axis" if along else "take"
     for number in range(600):
         plans[:] = [] if number == 300 else plans
@@ -244,7 +235,7 @@ def test_tables_go_with_their_permutation(use):
     gc.disable()
     try:
         use(p, numbered(8, 50))
-        tables = [weakref.ref(table) for table in p._order.tables.values()]
+        tables = [weakref.ref(table) for table in p._static.tables.values()]
         del p
         assert [table() for table in tables] == [None]
     finally:

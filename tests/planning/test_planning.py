@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from cuperm._commands.check.case import Case
 from cuperm._layout import Layout, overlap, overlaps_itself
 from cuperm._planning.builders import build_program
-from cuperm._planning.params import divisor
+from cuperm._planning.params import fast_divmod
 from cuperm._planning.problem import simplify
 from cuperm._runtime.source import TableSource
-from cuperm._task import Epilogue, Lookup, Task
+from cuperm._task import IDENTITY, Epilogue, Lookup, Number, Task
 from tests.gpus import H100, T4
 from tests.helpers import families
 
@@ -73,7 +73,7 @@ def test_simplifying_moves_the_same_bytes(pair, is_dense, axis):
 @given(data=st.data())
 def test_magic_division_is_exact(bits, data):
     numbers = st.integers(1, 2 ** (bits - 1) - 1)
-    value, magic, shift = divisor(data.draw(numbers), bits)
+    value, magic, shift = fast_divmod(data.draw(numbers), bits).values()
     top = 2 ** (bits - 1) - 1
     assert -top - 1 <= magic <= top
     magic %= 2**bits
@@ -112,7 +112,7 @@ def test_every_plan_is_within_cudas_limits(case, gpu):
 def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
     shape, axes = transposition
     x = Layout(shape, shape, itemsize, 0).fresh().transposed(axes)
-    epilogue = Epilogue(x, "Float32") if operands == 2 else None
+    epilogue = Epilogue("add", Number("Float32", 4), x) if operands == 2 else IDENTITY
     assert_within_limits(build_program(Task(x, x.fresh(), epilogue=epilogue), T4), T4)
 
 
@@ -172,12 +172,12 @@ def test_the_family_chosen(case, family):
 
 
 def test_a_temporary_only_where_memory_is_truly_shared():
-    assert not Case((1, 4096), 2, out="x").program(H100).scratch
-    assert not Case((9, 30, 512), 2, axis=1, x="offset", out="x").program(H100).scratch
-    assert Case((9, 4096), 2, out="shifted").program(H100).scratch
+    assert not Case((1, 4096), 2, out="x").program(H100).run.scratch
+    assert not Case((9, 30, 512), 2, axis=1, x="offset", out="x").program(H100).run.scratch
+    assert Case((9, 4096), 2, out="shifted").program(H100).run.scratch
     assert len(Case((9, 2**21), 2, out="x").program(H100).launches) == 2
     half = Layout((100, 8), (64, 4), 4, 0)
-    assert not build_program(Task(half, half, Lookup(1)), H100, (32, None)).scratch
+    assert not build_program(Task(half, half, Lookup(1)), H100, (("x", 32),)).run.scratch
 
 
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
@@ -219,7 +219,7 @@ def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     case = Case((4096, n), itemsize)
     (table,) = case.program(gpu).tables
     assert TableSource.of(case.op().applied, table).values().nbytes <= 8 * n
-    assert replace(case, shape=(301, n), x="offset").program(gpu).tables == (table,)
+    assert replace(case, shape=(301, n), x="offset").program(gpu).tables == [table]
 
 
 @pytest.mark.parametrize(

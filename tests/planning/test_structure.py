@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cuperm import Permutation
 from cuperm._commands.check.case import Case
 from cuperm._commands.indices import indices_of
-from cuperm._indices import recognise
+from cuperm._indices import structure
 from cuperm._indices.structure import structure_of
 from tests.gpus import H100, T4
 
@@ -19,7 +19,7 @@ from tests.gpus import H100, T4
 def short_batches():
     """So that short indices cross the edges of batches."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recognise, "BATCH", 7)
+        patch.setattr(structure, "BATCH", 7)
         yield
 
 

@@ -16,7 +16,7 @@ from tests.helpers import DEVICES, ROOT, jit_trace, on_each_device, run_python
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.bits16])
 def test_dlpack_hands_over_the_tensor_itself(device, dtype):
     x = torch.empty(4, 6, dtype=dtype, device=device)[1:, 3:]
-    assert tensors.library.describe(x)[4] == x.data_ptr()
+    assert tensors.library.describe(x)[1] == x.data_ptr()
 
 
 def test_saving_hooks_and_shared_storage_are_seen():
@@ -115,10 +115,10 @@ def test_missing_private_names_cost_only_speed(device, hidden):
         pkgutil.resolve_name = resolve_name
         from cuperm._backends.torch import internals
         print(internals.HAS_NATIVE_AUTOGRAD)
-        files = ["derivatives", "tensors_without_memory", "hard_inputs"]
+        files = ["torch/test_derivatives", "torch/test_tensors_without_memory"]
         picked = "test_eager or memory or overwritten or exactly or compiled_autograd_follows"
         picked += " or test_maps_and_given and (functionalize or hessian or jvp and of)"
-        files = ["{ROOT}/tests/test_%s.py" % name for name in files]
+        files = ["{ROOT}/tests/%s.py" % name for name in (*files, "api/test_hard_inputs")]
         status = pytest.main([*files, "-xq", "-k", "{device} and (%s)" % picked])
         print(int(status))
     """

@@ -9,22 +9,26 @@ from torch.compiler import is_dynamo_compiling
 from cuperm import _layout
 from cuperm._backends.torch import internals, primitives
 from cuperm._ops import rules
-from cuperm._ops.device import DeviceIndexed
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
 
 
-def checked_result(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> tuple[int, ...]:
+def checked_result(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> tuple[int, ...]:
     """Its shape, after all checks that read no memory."""
     check_tensor(x, "x")
-    if isinstance(op, DeviceIndexed):
-        check_indices(operand, x, op.name)
-    elif op.operand:
-        check_tensor(operand, "b")
-    shape = op.result(x, operand)
+    check_operands(op, x, operands)
+    shape = op.result(x, *operands)
     if out is not None:
         check_tensor(out, "out")
         rules.check_like(x, shape, out, "out")
     return shape
+
+
+def check_operands(op: Op, x: Tensor, operands: Operands) -> None:
+    for operand, array in zip(op.operands, operands, strict=True):
+        if operand.is_indices:
+            check_indices(array, x, operand.argument)
+        else:
+            check_tensor(array, operand.argument)
 
 
 def check_tensor(x: object, name: str) -> None:
@@ -52,8 +56,8 @@ def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices
 
 
 def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
-    """What `op.check` finds, as a 0-d tensor from torch's own functions, which do not wait."""
-    positions = primitives.places(indices, x.shape[op.axis], None)
+    """Whether `op.check_on_host` would pass, as a 0-d tensor, so that nothing waits."""
+    positions = primitives.positions(indices, x.shape[op.axis], None)
     pad: int | None = op.pad
     if not op.permutes:
         if pad is None or (pad < 0 and not indices.is_signed()):

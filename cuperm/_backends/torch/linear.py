@@ -12,136 +12,134 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cuperm._backends.torch import checks, internals, onnx, primitives, tensors
 from cuperm._indices.static import named
-from cuperm._ops.device import DeviceIndexed, DevicePermute, Take
-from cuperm._ops.op import Op
+from cuperm._ops.op import Caller, Check, Op, Operands
 from cuperm._runtime.executor import execute
 
-Way = Callable[[Op, Tensor, Any], Tensor]  # to apply an operation to x and an operand
-
 _LIBRARY = torch.library.Library("cuperm", "DEF")
-_OPERATORS: dict[type[Op], Callable[..., Tensor]] = {}
+_OPERATORS: dict[type[Op], dict[Check, Callable[..., Tensor]]] = {}
 
 
 class Reorder(internals.SingleLevelFunction):
     """`run` gives the result. `derive` applies an operation so that it has derivatives in turn."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, operand: Any, op: Any, run: Way, derive: Way) -> Tensor:
-        ctx.op, ctx.derive = op, derive
-        if op.operand != "indices":
-            y = run(op, x, operand)
-        elif not (op.permutes and operand.ndim == 1):
-            ctx.shape = x.shape
-            ctx.save_for_backward(operand if ctx.needs_input_grad[0] else None)
-            ctx.save_for_forward(operand)
-            y = run(op, x, operand)
-        # One order is copied, since it may change before the backward pass. Saving it instead
-        # would fail at every write, even DistributedDataParallel's of equal values.
-        elif run is tensors.run and not op.checks:
-            y, ctx.kept = execute(tensors.library, op.keeping, x, operand, None)
+    def forward(ctx: Any, op: Op, run: Caller, derive: Caller, x: Tensor, *operands: Any) -> Any:
+        shape: tuple[int, ...] = ()
+        kept: Operands | None = ()  # the indices, or None if they are saved tensors
+        is_direct = run is tensors.run
+        if not (operands and op.operands[0].is_indices):
+            y = run(op, x, operands)
+        elif (copying := op.copying(*operands)) is None:
+            shape, kept = x.shape, None
+            ctx.save_for_backward(*operands if ctx.needs_input_grad[3] else ())
+            ctx.save_for_forward(*operands)
+            y = run(op, x, operands)
+        elif is_direct and op.check is not True:
+            outputs = execute(tensors.library, copying, x, operands, None)
+            y, kept = outputs[0], outputs[1:]
         else:
-            y = run(op, x, operand)
-            ctx.kept = operand.clone() if ctx.needs_input_grad[0] else operand
+            y = run(op, x, operands)
+            kept = tuple([a.clone() for a in operands]) if ctx.needs_input_grad[3] else operands
+        ctx.call = op, derive, shape, kept, is_direct
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if (adjoint := ctx.op.adjoint(getattr(ctx, "shape", ()))) is None:
-            return gradient, gradient, None, None, None
-        return ctx.derive(adjoint, gradient, _indices(ctx)), None, None, None, None
+        op, derive, shape, kept, is_direct = ctx.call
+        if not is_direct or is_dynamo_compiling():  # where the shape may be symbolic
+            adjoint = op.adjoint(shape)
+        elif (adjoint := op.adjoints.get(shape)) is None and (adjoint := op.adjoint(shape)):
+            op.adjoints.add(shape, adjoint)
+        if adjoint is None:
+            return (None,) * 3 + (gradient,) * (1 + len(op.operands))
+        indices = ctx.saved_tensors if kept is None else kept
+        return (None, None, None, derive(adjoint, gradient, indices)) + (None,) * len(indices)
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, of_operand: Tensor | None, *_: None) -> Any:
-        operand = of_operand if ctx.op.operand == "addend" else _indices(ctx)
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        op, derive, _, kept, _ = ctx.call
+        indices = ctx.saved_tensors if kept is None else kept
         # Otherwise a jvp around this one would see a constant.
         with internals.forward_mode_enabled():
-            return ctx.derive(ctx.op, tangent, operand)
-
-
-def _indices(ctx: Any) -> Any:
-    return ctx.saved_tensors[0] if hasattr(ctx, "shape") else getattr(ctx, "kept", None)
+            return derive(op, tangents[3], indices or tangents[4:])
 
 
 differentiably: Callable[..., Tensor] = Reorder.apply
 
 
-def call_operator(op: Op, x: Tensor, operand: Any, name: str = "") -> Tensor:
-    """`name` stands for the operation's order, if it has one."""
-    second = [name] if name else [operand] if op.operand else []
-    return _OPERATORS[type(op)](x, *second, *op.settings)
+def call_operator(op: Op, x: Tensor, operands: Operands, name: str = "") -> Tensor:
+    """`name` stands for the operation's constant, if it has one."""
+    return _OPERATORS[type(op)][op.check](x, *operands, *([name] if name else []), *op.settings)
 
 
-def in_torch(op: Op, x: Tensor, operand: Any, library: Any = primitives) -> Tensor:
+def in_torch(op: Op, x: Tensor, operands: Operands, library: Any = primitives) -> Tensor:
     """As torch's own functions, which every tracer and transform knows. No index is checked."""
-    if isinstance(op, DevicePermute) and operand.dtype != torch.int64:
-        operand = operand.long()
-    return op.reference(library, x, operand)  # type: ignore[no-any-return]
+    if op.permutes:
+        operands = op.map_indices(lambda a, _: a if a.dtype == torch.int64 else a.long(), operands)
+    return op.reference(library, x, *operands)  # type: ignore[no-any-return]
 
 
-def linear_operator(
-    kind: type[Op], schema: str, *tags: torch.Tag, named: Callable[[str], object] = named
-) -> None:
-    """The arguments are x, any operand or order's name, and then the operation's settings."""
-    defined = _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *tags))
-    operator = _OPERATORS[kind] = getattr(torch.ops.cuperm, defined).default
+def linear_operator(kind: type[Op], schema: str, check: Check = False) -> None:
+    """The arguments are x, the operands, the name of any constant, and then the settings."""
+    waits = (torch.Tag.cudagraph_unsafe,) if check is True else ()
+    defined = _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *waits))
+    operator = _OPERATORS.setdefault(kind, {})[check] = getattr(torch.ops.cuperm, defined).default
+    make: Callable[..., Op] = kind
+    make, count = partial(make, check=check) if check else make, len(kind.operands)
 
-    def parsed(rest: tuple[Any, ...]) -> tuple[Op, Any, str]:
-        if kind.operand:
-            return kind(*rest[1:]), rest[0], ""
-        if isinstance(rest[0], str):
-            return kind(named(rest[0]), *rest[1:]), None, rest[0]  # type: ignore[call-arg]
-        return kind(*rest), None, ""
+    def parsed(rest: tuple[Any, ...]) -> tuple[Op, Operands, str]:
+        operands, settings = rest[:count], rest[count:]
+        if settings and isinstance(name := settings[0], str):
+            return make(named(name), *settings[1:]), operands, name
+        return make(*settings), operands, ""
+
+    def values(x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
+        return [x, *(a for o, a in zip(kind.operands, rest, strict=False) if not o.is_indices)]
 
     def kernel(x: Tensor, *rest: Any) -> Any:
-        op, operand, _ = parsed(rest)
-        return tensors.run(op, x, operand)
+        op, operands, _ = parsed(rest)
+        return tensors.run(op, x, operands)
 
     def fake(x: Tensor, *rest: Any) -> Tensor:
-        op, operand, _ = parsed(rest)
-        return x.new_empty(checks.checked_result(op, x, operand, None))
+        op, operands, _ = parsed(rest)
+        return x.new_empty(checks.checked_result(op, x, operands, None))
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
         if onnx.is_exporting():
-            op, operand, _ = parsed(rest)
-            return in_torch(op, x, onnx.guarded(op, x, operand), onnx.LatePrimitives())
+            op, operands, _ = parsed(rest)
+            return in_torch(op, x, onnx.guarded(op, x, operands), onnx.LatePrimitives())
         modes = internals.grad_modes()
-        terms = (x, rest[0]) if kind.operand == "addend" else (x,)
-        if not any(map(internals.may_need_derivative, terms)):
+        if not any(map(internals.may_need_derivative, values(x, rest))):
             with internals.below_autograd(modes):
                 return operator(x, *rest)  # type: ignore[no-any-return]
-        op, operand, name = parsed(rest)
+        op, operands, name = parsed(rest)
         derive = partial(call_operator, name=name)
         with internals.within_operator():
-            return differentiably(x, operand, op, partial(_below_autograd, modes, derive), derive)
+            return differentiably(op, partial(_below_autograd, modes, derive), derive, x, *operands)
 
     def differentiated_publicly(keys: Any, x: Tensor, *rest: Any) -> Any:
         def below(*_: object) -> Any:
             return operator.redispatch(keys.remove(keys.highestPriorityTypeId()), x, *rest)
 
-        terms = (x, rest[0]) if kind.operand == "addend" else (x,)
-        if not any(map(internals.has_derivative, terms)):
+        if not any(map(internals.has_derivative, values(x, rest))):
             return below()
-        op, operand, name = parsed(rest)
+        op, operands, name = parsed(rest)
         if internals.has_storage(x):
-            return differentiably(x, operand, op, below, partial(call_operator, name=name))
+            return differentiably(op, below, partial(call_operator, name=name), x, *operands)
         # Under torch.func, only torch's own functions have derivatives now. Ours still checks, and
         # its result is used so that no compiler drops it.
-        checked, y = below().detach(), in_torch(op, x, operand).contiguous()
+        checked, y = below().detach(), in_torch(op, x, operands).contiguous()
         return y.where(checked == 0, y)
 
     def batched(info: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
-        op, operand, name = parsed(rest)
-        x = x[None] if dims[0] is None else x.movedim(dims[0], 0)
-        is_one_order = isinstance(op, DevicePermute) and operand.ndim == 1 and dims[1] is None
-        if kind.operand and not is_one_order:
-            operand = operand[None] if dims[1] is None else operand.movedim(dims[1], 0)
-            if isinstance(op, DeviceIndexed):
-                return _stacked(op, x, operand, info.batch_size), 0
-            x, operand = torch.broadcast_tensors(x, operand)
-        return call_operator(op.batched(x.ndim - 1), x, operand, name), 0
+        op, operands, name = parsed(rest)
+        pairs = zip((x, *operands), dims, strict=False)
+        stacks = (each[None] if dim is None else each.movedim(dim, 0) for each, dim in pairs)
+        return op.batched(partial(call_operator, name=name), info.batch_size, *stacks), 0
 
     _LIBRARY.impl(defined, kernel, "CompositeExplicitAutograd")
     if internals.HAS_NATIVE_AUTOGRAD:
@@ -152,15 +150,6 @@ def linear_operator(
     torch.library.register_vmap(f"cuperm::{defined}", batched, lib=_LIBRARY)
 
 
-def _stacked(op: DeviceIndexed, x: Tensor, indices: Tensor, count: int) -> Tensor:
-    """One call for a stack of each array, of which one may hold a single member for all."""
-    frame = op.frame(tuple(x.shape[1:]), tuple(indices.shape[1:]))
-    x, indices = x.reshape(x.shape[0], *frame.x), indices.reshape(indices.shape[0], *frame.indices)
-    if not isinstance(op, Take):  # which broadcasts x itself, and so sums its gradient as it goes
-        x = x.expand(count, *frame.x)
-    return call_operator(op.stacked(frame, count), x, indices).reshape(count, *frame.result)
-
-
-def _below_autograd(modes: internals.GradModes, way: Way, *call: Any) -> Tensor:
+def _below_autograd(modes: internals.GradModes, call: Caller, *arguments: Any) -> Any:
     with internals.below_autograd(modes):
-        return way(*call)
+        return call(*arguments)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from cuperm._backends.torch import buffers, checks, primitives
 from cuperm._dynamo import is_imported
-from cuperm._ops.device import ByModule, DeviceIndexed
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
 
 
 def is_exporting() -> bool:
@@ -25,14 +24,12 @@ def is_exporting() -> bool:
     return any(name.startswith("torch.onnx.") for name in modules)
 
 
-def guarded(op: Op, x: Tensor, operand: Any) -> Any:
-    """The operand, through any check. ONNX has no assertion, but a Gather out of range fails."""
-    if not (isinstance(op, DeviceIndexed) and op.validates):
-        return operand
-    if isinstance(op, ByModule) and buffers.holds_an_order(operand):
-        return operand
-    is_wrong = ~checks.are_right(op, x, operand)
-    return operand[None].index_select(0, is_wrong.long()[None]).squeeze(0)
+def guarded(op: Op, x: Tensor, operands: Operands) -> Operands:
+    """The operands, through any check. ONNX has no assertion, but a Gather out of range fails."""
+    if not op.check or (op.check == "buffer" and buffers.holds_an_order(*operands)):
+        return operands
+    is_wrong = (~checks.are_right(op, x, *operands)).long()[None]
+    return op.map_indices(lambda each, _: each[None].index_select(0, is_wrong).squeeze(0), operands)
 
 
 class LatePrimitives:

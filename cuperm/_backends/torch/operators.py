@@ -16,90 +16,68 @@ from cuperm._backends.torch import checks, onnx
 from cuperm._backends.torch.linear import call_operator, in_torch, linear_operator
 from cuperm._backends.torch.sharding import is_dtensor, on_shards
 from cuperm._dynamo import run_while_tracing
-from cuperm._indices.static import StaticIndices, named
+from cuperm._indices.static import named
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.chains import ChainOp, chains
 from cuperm._ops.copy import Add, Transpose
-from cuperm._ops.device import (
-    AssertedTake,
-    ByAsserted,
-    ByChecked,
-    ByModule,
-    CheckedTake,
-    DeviceIndexed,
-    DevicePermute,
-    Take,
-    TakeAdjoint,
-)
+from cuperm._ops.device import DevicePermute, Take, TakeAdjoint
 from cuperm._ops.extents import is_known
-from cuperm._ops.op import Op
-from cuperm._ops.static import AlongAxis, StaticPermute, StaticTake
+from cuperm._ops.op import Op, Operands
+from cuperm._ops.static import StaticPermute, StaticTake
 
-_WAITS = torch.Tag.cudagraph_unsafe
 _PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
 _TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
 linear_operator(StaticPermute, "permute(Tensor x, str order, int axis, bool inverse)")
 linear_operator(DevicePermute, f"permute_by_buffer({_PERMUTING})")
-linear_operator(ByChecked, f"permute_checked({_PERMUTING})", _WAITS)
-linear_operator(ByAsserted, f"permute_asserted({_PERMUTING})")
-linear_operator(ByModule, f"permute_by_module({_PERMUTING})")
+linear_operator(DevicePermute, f"permute_checked({_PERMUTING})", check=True)
+linear_operator(DevicePermute, f"permute_asserted({_PERMUTING})", check="assert")
+linear_operator(DevicePermute, f"permute_by_module({_PERMUTING})", check="buffer")
 linear_operator(Take, f"take(Tensor x, {_TAKING})")
-linear_operator(CheckedTake, f"take_checked(Tensor x, {_TAKING})", _WAITS)
-linear_operator(AssertedTake, f"take_asserted(Tensor x, {_TAKING})")
+linear_operator(Take, f"take_checked(Tensor x, {_TAKING})", check=True)
+linear_operator(Take, f"take_asserted(Tensor x, {_TAKING})", check="assert")
 linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
 linear_operator(StaticTake, "index_map(Tensor x, str order, int axis, bool adjoint)")
-linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)", named=chains.__getitem__)
 linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
 linear_operator(Add, "add(Tensor a, Tensor b)")
 
-# A compiled graph holds only an order's key, and may run after its Permutation is gone.
+# A compiled graph holds only a constant's key, and may run after its Permutation is gone.
 _compiled: set[object] = set()
 
 
-def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Tensor:
+def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
     checks.check_tensor(x, "x")
-    if op.operand == "addend":
-        checks.check_tensor(operand, "b")
+    checks.check_operands(op, x, operands)
     if out is None:
-        return _fresh(op, x, operand)
-    checks.checked_result(op, x, operand, out)
-    refuse_gradient(x, operand, out)
+        return _fresh(op, x, operands)
+    checks.checked_result(op, x, operands, out)
+    refuse_gradient(x, operands, out)
     if not is_dynamo_compiling():
         checks.check_storage(out, "out")
     if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
         # From here on, a graph serves one shape.
         _check_layout(tuple([index(n) for n in out.shape]), tuple([index(s) for s in out.stride()]))
-    return out.copy_(_fresh(op, x, operand))
+    return out.copy_(_fresh(op, x, operands))
 
 
-def refuse_gradient(x: Tensor, operand: Tensor | None, out: Tensor) -> None:
-    wanted = any(each is not None and each.requires_grad for each in (x, operand, out))
-    if wanted and torch.is_grad_enabled():
+def refuse_gradient(x: Tensor, operands: Operands, out: Tensor) -> None:
+    if any(each.requires_grad for each in (x, *operands, out)) and torch.is_grad_enabled():
         raise RuntimeError(
             "out= does not support automatic differentiation, but "
             f"{'out' if out.requires_grad else 'an input'} requires grad; call it without out="
         )
 
 
-def _fresh(op: Op, x: Tensor, operand: Any) -> Tensor:
-    if isinstance(op, DeviceIndexed):
-        operand = _readable(op, x, operand)
-    if isinstance(op, AlongAxis) and is_dtensor(x):
-        return on_shards(op, x, op.result(x, operand), lambda shard: _fresh(op, shard, operand))
-    if isinstance(op, ChainOp) and is_dynamo_compiling():
-        _keep_chain(op.chain.key)
-        return call_operator(op, x, None, op.chain.key)
-    if isinstance(op, ChainOp):  # whose backward pass alone can be watched
-        return in_torch(op, x, operand)
-    if not is_dynamo_compiling() and onnx.is_exporting():
-        return in_torch(op, x, onnx.guarded(op, x, operand))
-    return call_operator(op, x, operand, _name_of(op.order) if op.order else "")
+def _fresh(op: Op, x: Tensor, operands: Operands) -> Tensor:
+    operands = op.map_indices(lambda indices, _: _readable(op, x, indices), operands)
+    if op.axis is not None and is_dtensor(x):
+        return on_shards(op, x, op.result(x, *operands), lambda shard: _fresh(op, shard, operands))
+    if not is_dynamo_compiling() and (not op.is_exportable or onnx.is_exporting()):
+        return in_torch(op, x, onnx.guarded(op, x, operands))
+    return call_operator(op, x, operands, "" if op.constant is None else _name_of(op.constant))
 
 
-def _readable(op: DeviceIndexed, x: Tensor, indices: Any) -> Any:
-    checks.check_indices(indices, x, op.name)
+def _readable(op: Op, x: Tensor, indices: Any) -> Any:
     if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
         raise TypeError(
             "take, take_along_axis and a permute with an order for each row do not take DTensors; "
@@ -107,15 +85,15 @@ def _readable(op: DeviceIndexed, x: Tensor, indices: Any) -> Any:
         )
     indices = indices.full_tensor() if is_dtensor(indices) else indices
     # A compiler may capture an unchecked call, but knows to keep this copy out of its graph.
-    return indices if op.checks or indices.device == x.device else indices.to(x.device)
+    return indices if op.check is True or indices.device == x.device else indices.to(x.device)
 
 
-def _name_of(order: StaticIndices) -> str:
+def _name_of(constant: Any) -> Any:
     """A short key where the graph stays in this process; otherwise the indices themselves."""
     if not is_dynamo_compiling():
-        return order.spell_out()
-    _prepare(order.key, is_exporting := _is_exporting())
-    return order.text if is_exporting else order.key
+        return constant.spell_out()
+    _prepare(constant.key, is_exporting := _is_exporting())
+    return constant.text if is_exporting else constant.key
 
 
 @run_while_tracing
@@ -130,12 +108,6 @@ def _prepare(key: str, spelled_out: bool) -> bool:
         named(key).spell_out()
     else:
         _compiled.add(named(key))
-    return True
-
-
-@run_while_tracing
-def _keep_chain(key: str) -> bool:
-    _compiled.add(chains[key])
     return True
 
 

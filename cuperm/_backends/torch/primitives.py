@@ -23,23 +23,23 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def take_or_fill(x: Tensor, indices: Any, axis: int) -> Tensor:
-    places = _tensor(indices, x)
-    y = take(_with_a_place(x, axis), places.clamp(min=0), axis)
-    return y.masked_fill(_along(places == FILL, x, axis), 0)
+    positions = _tensor(indices, x)
+    y = take(_with_a_place(x, axis), positions.clamp(min=0), axis)
+    return y.masked_fill(_along(positions == FILL, x, axis), 0)
 
 
 def add_at(x: Tensor, indices: Any, size: int, axis: int) -> Tensor:
     """The indices are 1-D, or have x's rank."""
-    places = _tensor(indices, x)
+    positions = _tensor(indices, x)
     terms = x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
     totals = terms.new_zeros((*x.shape[:axis], size + 1, *x.shape[axis + 1 :]))
-    targets = places.masked_fill(places == FILL, size)
+    targets = positions.masked_fill(positions == FILL, size)
     targets = _along(targets, x, axis) if targets.ndim == 1 else targets
     totals = totals.scatter_add(axis, targets.expand(x.shape), terms).narrow(axis, 0, size)
     return totals.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def places(indices: Tensor, size: int, pad: int | None) -> Tensor:
+def positions(indices: Tensor, size: int, pad: int | None) -> Tensor:
     # A tracer must not take its example's strides for those of every input.
     stored = (indices[stored_part(indices.stride())] if is_plain(indices) else indices).long()
     # An unsigned index of 2^63 or more is negative by now.
@@ -50,31 +50,33 @@ def places(indices: Tensor, size: int, pad: int | None) -> Tensor:
     return torch.where(is_place, from_front, FILL).expand(indices.shape)
 
 
-def inverted(places: Tensor, axis: int) -> Tensor:
-    counting = _along(torch.arange(places.shape[axis], device=places.device), places, axis)
-    return places.new_zeros(places.shape).scatter(axis, places, counting.expand(places.shape))
+def inverted(positions: Tensor, axis: int) -> Tensor:
+    counting = _along(torch.arange(positions.shape[axis], device=positions.device), positions, axis)
+    return positions.new_zeros(positions.shape).scatter(
+        axis, positions, counting.expand(positions.shape)
+    )
 
 
-def take_along(x: Tensor, places: Tensor, axis: int) -> Tensor:
-    shape = [-1 if a == axis or n != 1 else places.shape[a] for a, n in enumerate(x.shape)]
+def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    shape = [-1 if a == axis or n != 1 else positions.shape[a] for a, n in enumerate(x.shape)]
     x = x.expand(shape)
-    return x.gather(axis, places.expand([-1 if a == axis else n for a, n in enumerate(x.shape)]))
+    return x.gather(axis, positions.expand([-1 if a == axis else n for a, n in enumerate(x.shape)]))
 
 
-def take_along_or_fill(x: Tensor, places: Tensor, axis: int) -> Tensor:
-    y = take_along(_with_a_place(x, axis), places.clamp(min=0), axis)
-    return y.masked_fill(places == FILL, 0)
+def take_along_or_fill(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    y = take_along(_with_a_place(x, axis), positions.clamp(min=0), axis)
+    return y.masked_fill(positions == FILL, 0)
 
 
-def add_along(y: Tensor, places: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
+def add_along(y: Tensor, positions: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
     """The adjoint of `take_along_or_fill` on an x of this shape, less its axes of extent 1."""
     summed = [a for a, n in enumerate(shape) if a == axis or n == 1]
     others = [a for a in range(y.ndim) if a not in summed]
     at = sum(a < axis for a in others)
-    places = places.expand([n if a in summed else -1 for a, n in enumerate(y.shape)])
+    positions = positions.expand([n if a in summed else -1 for a, n in enumerate(y.shape)])
     terms, targets = (
         each.permute(*others[:at], *summed, *others[at:]).flatten(at, at + len(summed) - 1)
-        for each in (y, places)
+        for each in (y, positions)
     )
     return add_at(terms, targets, shape[axis], at)
 

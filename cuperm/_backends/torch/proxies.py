@@ -10,14 +10,12 @@ from cuperm._backends.torch import checks
 from cuperm._backends.torch.linear import call_operator
 from cuperm._indices.validation import on_host
 from cuperm._ops import rules
-from cuperm._ops.device import DeviceIndexed
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
 
 
-def apply(op: Op, x: Any, operand: Any, out: Any) -> Any:
-    if isinstance(op, DeviceIndexed):
-        operand = _as_argument(op.as_meant(operand), op.name)
-    y = call_operator(op, x, operand, op.order.spell_out() if op.order else "")
+def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
+    operands = op.map_indices(lambda each, name: _as_argument(op.as_meant(each), name), operands)
+    y = call_operator(op, x, operands, op.constant.spell_out() if op.constant else "")
     if out is None:
         return y
     return (y if isinstance(y, Proxy) else out).tracer.create_proxy(
@@ -32,7 +30,7 @@ def _copied(y: Any, out: Any) -> Any:
     return out.copy_(y)
 
 
-def record(function: Callable[..., Any], x: Proxy, *indices: Any, **options: Any) -> Any:
+def record(function: Callable[..., Any], x: Any, *indices: Any, **options: Any) -> Any:
     """For a call of a public function whose meaning depends on the rank of x."""
     arguments = (x, *(_as_argument(each, "indices") for each in indices))
     return x.tracer.create_proxy("call_function", function, arguments, options)

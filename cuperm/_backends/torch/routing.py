@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from cuperm._backends.torch import checks, operators, proxies, tensors
-from cuperm._backends.torch.examples import TorchExamples, itself, situation
 from cuperm._backends.torch.internals import (
     PLAIN_TYPES,
     increment_version,
@@ -20,59 +19,54 @@ from cuperm._backends.torch.internals import (
 from cuperm._backends.torch.linear import differentiably
 from cuperm._backends.torch.tensors import explain, run, uploaded
 from cuperm._indices.validation import checked_integer, refuse_masked
-from cuperm._ops.device import DeviceIndexed
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Operands
 from cuperm._runtime.executor import execute
 
-__all__ = ["apply", "examples", "explain", "itself", "record", "situation"]
+__all__ = ["apply", "explain", "name"]
 
-examples, record = TorchExamples, proxies.record
+name = "torch"
 
 _SEQUENCES = (list, tuple, range)
 
 
-def apply(op: Op, x: Tensor, operand: Any, out: Tensor | None) -> Any:
-    if (
-        is_dynamo_compiling()
-        or not is_plain(x)
-        or (op.operand and type(operand) not in PLAIN_TYPES)
-        or (out is not None and type(out) not in PLAIN_TYPES)
-    ):
-        if isinstance(x, Proxy) or isinstance(operand, Proxy) or isinstance(out, Proxy):
-            return proxies.apply(op, x, operand, out)
-        if isinstance(op, DeviceIndexed) and not isinstance(operand, Tensor):
-            return _apply_converted(op, x, operand, out)
-        return operators.apply(op, x, operand, out)
-    if (
-        x.requires_grad
-        or (operand is not None and operand.requires_grad)
-        or (out is not None and out.requires_grad)
-    ) and torch.is_grad_enabled():
+def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
+    if is_dynamo_compiling() or not is_plain(x):
+        return _apply_indirectly(op, x, operands, out)
+    requires_grad = x.requires_grad
+    for each in operands if out is None else operands + (out,):  # noqa: RUF005
+        if type(each) not in PLAIN_TYPES:
+            return _apply_indirectly(op, x, operands, out)
+        requires_grad |= each.requires_grad
+    if requires_grad and torch.is_grad_enabled():
         if out is None:
-            return differentiably(unwrapped(x), operand, op, run, _derive)
-        operators.refuse_gradient(x, operand, out)
+            return differentiably(op, run, _derive, unwrapped(x), *operands)
+        operators.refuse_gradient(x, operands, out)
     if out is None:
-        return (
-            execute(tensors.library, op, x, operand, None)
-            if op.shape is None
-            else run(op, x, operand)
-        )
+        if op.shape is None:
+            return execute(tensors.library, op, x, operands, None)
+        return run(op, x, operands)
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
-    execute(tensors.library, op, x, operand, out)
+    execute(tensors.library, op, x, operands, out)
     increment_version((out,))
     return out
 
 
-def _derive(op: Op, gradient: Tensor, operand: Any) -> Any:
-    is_watched = is_dynamo_compiling() or is_batched_gradient(gradient)
-    return (operators.apply if is_watched else apply)(op, gradient, operand, None)
+def _derive(op: Op, gradient: Tensor, operands: Operands) -> Any:
+    is_traced = is_dynamo_compiling() or is_batched_gradient(gradient)
+    return (operators.apply if is_traced else apply)(op, gradient, operands, None)
 
 
-def _apply_converted(op: DeviceIndexed, x: Tensor, indices: Any, out: Tensor | None) -> Any:
-    if not is_dynamo_compiling():
-        return apply(op.unchecked, x, uploaded(op, x, indices), out)
-    return operators.apply(op, x, _as_tensor(op.as_meant(indices), op.name, x), out)
+def _apply_indirectly(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
+    """For a call that is traced or transformed, or whose indices are no tensor."""
+    if any(isinstance(each, Proxy) for each in (x, *operands, out)):
+        return proxies.apply(op, x, operands, out)
+    pairs = zip(op.operands, operands, strict=True)
+    if any(o.is_indices and not isinstance(a, Tensor) for o, a in pairs):
+        if not is_dynamo_compiling():
+            return apply(op.unchecked, x, uploaded(op, x, operands), out)
+        operands = op.map_indices(lambda a, name: _as_tensor(op.as_meant(a), name, x), operands)
+    return operators.apply(op, x, operands, out)
 
 
 def _as_tensor(indices: Any, name: str, x: Tensor) -> Tensor:

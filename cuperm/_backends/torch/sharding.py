@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cuperm._dynamo import is_imported
 from cuperm._ops import rules
-from cuperm._ops.static import AlongAxis
+from cuperm._ops.op import Op
 
 
 def is_dtensor(x: object) -> bool:
@@ -19,7 +19,7 @@ def is_dtensor(x: object) -> bool:
     return isinstance(x, DTensor)
 
 
-def on_shards(op: AlongAxis, x: Any, shape: Any, reorder: Callable[[Tensor], Tensor]) -> Tensor:
+def on_shards(op: Op, x: Any, shape: Any, reorder: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `reorder` to shards that hold all of the axis. The result is placed as x is."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 

@@ -67,7 +67,7 @@ def _compile_ahead(cases: list[Case]) -> None:
     device = driver.device(torch.cuda.current_device())
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
     try:
-        list(pool.map(device.launcher, {k for case in cases for k in case.kernels(device.gpu)}))
+        list(pool.map(device.load, {k for case in cases for k in case.kernels(device.gpu)}))
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -20,8 +20,8 @@ from cuperm._commands.views import Placed, view
 from cuperm._indices.static import StaticIndices
 from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._ops.copy import Add, Transpose
-from cuperm._ops.device import ByModule, DevicePermute
-from cuperm._ops.op import Dtypes, Op
+from cuperm._ops.device import DevicePermute
+from cuperm._ops.op import Op
 from cuperm._ops.static import StaticPermute
 from cuperm._planning.builders import build_program
 from cuperm._planning.hardware import Gpu, round_up
@@ -120,7 +120,9 @@ class Case:
         if self.axes:
             return Transpose(self.axes)
         if self.module or self.one_off:
-            return (ByModule if self.module else DevicePermute)(self.axis, self.module == "inverse")
+            return DevicePermute(
+                self.axis, self.module == "inverse", "buffer" if self.module else False
+            )
         return StaticPermute(StaticIndices(self.indices(), self.specialize), self.axis, False)
 
     def buffer(self) -> NDArray[np.int64]:
@@ -200,21 +202,19 @@ class Case:
 
     def program(self, gpu: Gpu, op: Op | None = None) -> Program:
         """What the call would run on such a GPU."""
-        (x, *z), y, op = self.arena.inputs, self.arena.y, op or self.op()
-        operand, dtypes = z[0].layout if z else None, Dtypes(*self.dtypes)
-        if op.operand == "indices" and not z:
-            operand, dtypes = Layout((self.shape[self.axis],), (8,), 8, 0), Dtypes(None, "int64")
-        task = op.lower(x.layout, operand, y.layout, dtypes)
-        return build_program(
-            task, gpu, (y.offset - x.offset, y.offset - z[0].offset if self.add else None)
-        )
+        (x, *others), y, op = self.arena.inputs, self.arena.y, op or self.op()
+        names = ["x", *(operand.name for operand in op.operands)]
+        layouts = dict(zip(names, (each.layout for each in (x, *others)), strict=False))
+        dtypes = dict(zip(names, (*self.dtypes, "int64"), strict=False))
+        if len(layouts) < len(names):
+            layouts["indices"] = Layout((self.shape[self.axis],), (8,), 8, 0)
+        near = [("x", y.offset - x.offset)]
+        near += [("addend", y.offset - others[0].offset)] if self.add else []
+        return build_program(op.lower(dtypes, y=y.layout, **layouts), gpu, tuple(near))
 
     def kernels(self, gpu: Gpu) -> list[source.Kernel]:
         op = self.op()
-        program = self.program(gpu, op)
-        return [
-            k for each in (program.check, program) if each for k in source.kernels(each, op.applied)
-        ]
+        return source.kernels(self.program(gpu, op), op.applied)
 
     def mismatch(self, got: NDArray[np.uint8], wanted: NDArray[np.uint8]) -> str | None:
         """The first difference between two arenas, in words."""

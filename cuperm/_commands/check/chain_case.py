@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 import cuperm
 from cuperm._backends import backend_for
-from cuperm._backends.examples import Examples
 from cuperm._commands.chains import Step, moved
 from cuperm._commands.check.case import Arena, Case
+from cuperm._fuse.chain import Chain, ChainOp
+from cuperm._fuse.examples import Examples
 from cuperm._fuse.factoring import factored
 from cuperm._fuse.rearranging import adjoint_route, fitted_route
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
-from cuperm._ops.chains import Chain, ChainOp
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class ChainCase(Case):
     def call(self, device: str) -> Callable[..., Any]:
         if self.learns:
             return cuperm.fuse(partial(moved, steps=self.steps))
-        return lambda x, out=None: backend_for(x).apply(self._op, x, None, out)
+        return lambda x, out=None: backend_for(x).apply(self._op, x, (), out)
 
     def _result(self, x: NDArray[Any], *others: NDArray[Any]) -> NDArray[Any]:
         sources, spare = self._sources, np.zeros(prod(self.shape) + 1, x.dtype)  # for a FILL

@@ -14,7 +14,7 @@ from cuperm._backends import backend_for
 from cuperm._commands.check.case import Arena, Case
 from cuperm._commands.indices import taken_of
 from cuperm._functions import Check
-from cuperm._ops.device import PERMUTES, TAKES, DeviceIndexed, Frame, TakeAdjoint
+from cuperm._ops.device import DeviceIndexed, DevicePermute, Frame, Take, TakeAdjoint
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class GivenCase(Case):
 
     def op(self) -> DeviceIndexed:
         if self._permutes:
-            return PERMUTES[self.check](self.axis, self.function == "inverse")
+            return DevicePermute(self.axis, self.function == "inverse", self.check)
         settings = self.axis, self.function == "take_along_axis", self.pad
         if self.adjoint:
             return TakeAdjoint(*settings, self.shape)
-        return TAKES[self.check](*settings)
+        return Take(*settings, self.check)
 
     def call(self, device: str) -> Callable[..., Any]:
         if self.adjoint:  # which autograd would allow for floats alone
-            return lambda y, indices: backend_for(y).apply(self.op(), y, indices, None)
+            return lambda y, indices: backend_for(y).apply(self.op(), y, (indices,), None)
         if self._permutes:
             inverse = self.function == "inverse"
             return partial(cuperm.permute, axis=self.axis, inverse=inverse, check=self.check)

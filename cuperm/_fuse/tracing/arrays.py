@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._backends.examples import Examples, RefusedError, UnvouchedError
 from cuperm._dynamo import is_imported
+from cuperm._fuse.examples import Examples, RefusedError, UnvouchedError
 from cuperm._fuse.tracing import moves
 
 
@@ -58,7 +58,7 @@ class Trace:
             raise UnvouchedError(f"lets its input's values steer {name}")
         words = {each for each in others if isinstance(each, str)}
         has_other_mode = moves.WITH_MODES.search(name) and not words.issubset(moves.MODES)
-        mapping = name == "IndexMap.adjoint" and others[0]._array._order.stats
+        mapping = name == "IndexMap.adjoint" and others[0]._array._static.stats
         # An offset, after the sizes and strides, counts from the start of x's whole storage.
         has_offset = name.endswith("as_strided") and len(others) % 2
         if (
@@ -160,6 +160,6 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _refusing_draws() -> Any:
-    from cuperm._backends.torch.draws import RefusingDraws
+    from cuperm._fuse.examples.torch_tensors import RefusingDraws
 
     return RefusingDraws()

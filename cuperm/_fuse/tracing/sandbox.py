@@ -11,14 +11,12 @@ from operator import getitem
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from cuperm._backends.examples import Examples, RefusedError, UnvouchedError
 from cuperm._functions import copy
+from cuperm._fuse.examples import Called, Examples, RefusedError, UnvouchedError
 from cuperm._fuse.tracing import moves
 from cuperm._fuse.tracing.arrays import Trace, Traced, mapped, unwrapped
 from cuperm._index_map import IndexMap
 from cuperm._permutation import Permutation
-
-Called = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function, and its arguments after x
 
 MAX_SEGMENT = 64  # outside the function, since each call compares every item
 

@@ -10,33 +10,32 @@ from cuperm._planning.hardware import Gpu
 from cuperm._planning.program import Program, Y
 from cuperm._task import Task
 
-# y's address less x's and less the operand's, each only if the two arrays' spans intersect
-Near = tuple[int | None, int | None]
-APART: Near = (None, None)
+# For each input whose span intersects y's: its name, and y's address less its own
+Near = tuple[tuple[str, int], ...]
 
 
-def build_program(task: Task, gpu: Gpu, near: Near = APART) -> Program:
+def build_program(task: Task, gpu: Gpu, near: Near = ()) -> Program:
     builder = _builder_for(task)(task, gpu)
     if task.y.nbytes and not _write_over_inputs(builder, task, near):
-        temporary, at = task.y.fresh(), builder.new_scratch(task.y.nbytes)
-        builder.write(temporary, at)
-        builder.copy(temporary, at, task.y, Y)
-    return builder.program()
+        builder.write_through(task.y.fresh(), task.y, Y, builder.write)
+    builder.finish()
+    return builder.program
 
 
 def _builder_for(task: Task) -> type[ProgramBuilder]:
-    if task.lookup and task.lookup.given:
-        return TakeAdjointBuilder if task.epilogue else DeviceBuilder
+    if task.lookup and task.lookup.device_indices:
+        return TakeAdjointBuilder if task.epilogue.kind == "sum" else DeviceBuilder
     return ViewsBuilder if task.views else StaticBuilder
 
 
 def _write_over_inputs(builder: ProgramBuilder, task: Task, near: Near) -> bool:
     """Writes y itself, unless that could destroy an input before it is read."""
     y, is_in_place = task.y, False
-    for x, distance in zip((task.x, task.epilogue and task.epilogue.addend), near, strict=True):
+    for name, distance in near:
+        x = {"x": task.x, "addend": task.epilogue.addend}.get(name)
         if x and distance == 0 and x.walks_like(y):
             is_in_place = True
-        elif distance is not None and (not x or overlap(x, y, distance)):
+        elif not x or overlap(x, y, distance):
             return False
     if is_in_place and (task.lookup or task.views):
         return builder.write_in_place()

@@ -5,27 +5,20 @@ through a table that an earlier launch makes.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from cuperm._layout import SECTOR, Layout
 from cuperm._planning import select_map
 from cuperm._planning.builders.base import ProgramBuilder
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
-from cuperm._planning.kernels import (
-    build_plain,
-    build_tables,
-    gather,
-    per_row,
-    slices,
-    tiles,
-    validate,
-)
+from cuperm._planning.kernels import build_tables, gather, per_row, slices, tiles, validate
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import Problem, simplify, worst_case_stats
-from cuperm._planning.program import KEPT, OPERAND, KernelConfig, Launch, Program, Ref, X, Y
+from cuperm._planning.program import INDICES, KEPT_INDICES, KernelConfig, Ref, X, Y
 from cuperm._planning.select import fills_gpu, in_place, is_small, select_kernel
 from cuperm._planning.symbolic import greatest
 from cuperm._planning.tables import index_type
-from cuperm._task import Task
+from cuperm._task import IDENTITY, Task
 
 # In rows of up to so many words, and with under so many for each SM, the direct gather has finished
 # before a table is made and the rows are staged.
@@ -39,27 +32,25 @@ PLANNED_WORDS, DEALT_ROWS = 40_000, 16
 class DeviceBuilder(ProgramBuilder):
     def __init__(self, task: Task, gpu: Gpu) -> None:
         super().__init__(task, gpu)
-        assert task.lookup and task.lookup.given
+        assert task.lookup and task.lookup.device_indices
         self.axis, self.inverse = task.lookup.axis, task.lookup.inverse
-        self.given, self.size = task.lookup.given, task.x.shape[self.axis]
-        self._owes_assertion = self.given.asserts
+        self.indices, self.size = task.lookup.device_indices, task.x.shape[self.axis]
+        self._owes_assertion, self._owes_copy = self.indices.asserts, self.indices.keeps
 
-    def program(self) -> Program:
-        given = self.given
-        if given.keeps and given.layout.nbytes and not any(a.config.keeps for a in self.launches):
-            self.copy(given.layout, OPERAND, given.layout.fresh(), KEPT)
-        is_due = given.checks or self._owes_assertion
-        check = validate.program(given, self.axis, self.size, self.gpu) if is_due else None
-        if check and given.asserts:
-            marks = self.new_scratch(*check.scratch[0]) if check.scratch else None
-            self.launches.insert(0, check.launches[0]._replace(extra=marks))
-            check = None
-        return super().program()._replace(check=check)
+    def finish(self) -> None:
+        indices = self.indices
+        if not indices.layout.nbytes:
+            return
+        if self._owes_copy:
+            self.copy(indices.layout, INDICES, indices.layout.fresh(), KEPT_INDICES)
+        if indices.checks or self._owes_assertion:
+            stage = self.program.check if indices.checks else self.prepare
+            validate.launch(stage, indices, self.axis, self.size, self.gpu)
 
     def write_in_place(self) -> bool:
         problem, reader = self._problem(self.x, self.y)
         if not problem.has_row_orders:
-            config = in_place(problem, self.gpu, may_plan=self.given.permutes)
+            config = in_place(problem, self.gpu, may_plan=self.indices.permutes)
             if config and problem.permutes:
                 self._write_by_table(config, problem, reader, X, Y)
             return bool(config) or not problem.permutes
@@ -77,23 +68,19 @@ class DeviceBuilder(ProgramBuilder):
             if slices.suits(direct, can_stage=config is not None):
                 config = None
             return self._write_directly(config or self._direct(direct), problem, reader, at)
-        if (
-            may_turn
-            and problem.stats
-            and select_map.needs_two_passes(problem, gpu, has_plain_table=False)
-        ):
-            temporary, between = y.ordered_like(self.x), self.new_scratch(y.nbytes)
-            self.write(temporary, between, may_turn=False)
-            return self.copy(temporary, between, y, at)
+        may_turn = may_turn and problem.stats is not None
+        if may_turn and select_map.needs_two_passes(problem, gpu, has_plain_table=False):
+            write = partial(self.write, may_turn=False)
+            return self.write_through(y.ordered_like(self.x), y, at, write)
         if config := self._with_table(problem):
             return self._write_by_table(config, problem, reader, X, at)
         return self._write_directly(self._direct(direct), problem, reader, at)
 
     def _problem(self, x: Layout, y: Layout) -> tuple[Problem, IndexReader]:
-        axis, indices = self.axis, self.given.layout.broadcast(y.shape)
+        axis, indices = self.axis, self.indices.layout.broadcast(y.shape)
         x = x.broadcast(y.shape).with_axis(axis, self.size, x.strides[axis])
         # Indices of several axes count as one list, if they and y lie that way.
-        for outer in range(axis - 1, -1, -1) if not self.given.permutes else ():
+        for outer in range(axis - 1, -1, -1) if not self.indices.permutes else ():
             length = y.shape[axis]
             follows = all(a.strides[outer] == length * a.strides[axis] for a in (y, indices))
             if x.strides[outer] == 0 and y.shape[outer] > 1 and (follows or length == 1):
@@ -104,15 +91,15 @@ class DeviceBuilder(ProgramBuilder):
                     )
                     for a in (y, indices)
                 )
-        stats = None if self.given.permutes else worst_case_stats(self.size, y.shape[axis])
+        stats = None if self.indices.permutes else worst_case_stats(self.size, y.shape[axis])
         rows = indices.with_axis(axis, 1, 0)
-        problem = simplify(x, y, axis, None, stats, rows if any(rows.strides) else None)
-        return problem, IndexReader.of(self.given, indices.strides[axis], self.size)
+        problem = simplify(x, y, axis, IDENTITY, stats, rows if any(rows.strides) else None)
+        return problem, IndexReader.of(self.indices, indices.strides[axis], self.size)
 
     def _staged(
         self, problem: Problem, reader: IndexReader, in_place: bool = False
     ) -> KernelConfig | None:
-        if reader.step != self.given.layout.itemsize:
+        if reader.step != self.indices.layout.itemsize:
             return None
         config = per_row.plan(problem, self.gpu, in_place=in_place)
         return config if config and (in_place or fills_gpu(config, self.gpu)) else None
@@ -124,7 +111,7 @@ class DeviceBuilder(ProgramBuilder):
         may_vectorize = problem.permuted.extent > max(DIRECT_WORDS) and not problem.has_row_orders
         reason = "a table would not pay"
         return gather.plan(
-            problem, self.gpu, reason, may_vectorize=may_vectorize, may_keep=self.given.keeps
+            problem, self.gpu, reason, may_vectorize=may_vectorize, may_keep=self.indices.keeps
         )
 
     def _with_table(self, problem: Problem) -> KernelConfig | None:
@@ -143,7 +130,7 @@ class DeviceBuilder(ProgramBuilder):
                 problem, gpu, may_plan=rows * length >= gpu.multiprocessors * PLANNED_WORDS
             )
         if config.tables and config.family == "two_pass":
-            fits = build_tables.plan(config.tables)[0].shared_bytes <= gpu.shared_bytes
+            fits = build_tables.for_long_rows(config.tables)[0].shared_bytes <= gpu.shared_bytes
             config = config if fits and rows >= DEALT_ROWS else select_kernel(problem, gpu)
         match config.family:
             case "columns":
@@ -167,11 +154,11 @@ class DeviceBuilder(ProgramBuilder):
         if not self._owes_assertion:
             return config, reader
         checking: KernelConfig | None = config
-        if self.given.permutes and has_row_orders:
+        if self.indices.permutes and has_row_orders:
             shared_bytes = config.shared_bytes + config.bitmap_bytes
             fits = config.bitmap_bytes and shared_bytes <= self.gpu.shared_bytes
             checking = replace(config, shared_bytes=shared_bytes) if fits else None
-        elif self.given.permutes:
+        elif self.indices.permutes:
             checking = validate.with_checking_block(config, self.size, nbytes)
         self._owes_assertion = checking is None
         return checking or config, reader._replace(asserts=checking is not None)
@@ -181,7 +168,9 @@ class DeviceBuilder(ProgramBuilder):
     ) -> None:
         reader = reader._replace(use="InverseIndices") if self.inverse else reader
         config, reader = self._asserting(config, reader, self.y.nbytes, problem.has_row_orders)
-        self.launches.append(reader.launch(config, X, y, OPERAND, KEPT if config.keeps else None))
+        kept = KEPT_INDICES if config.template_args.get("KEEPS") else None
+        self._owes_copy &= not kept
+        self.run.launch(reader.reading(config), X, y, INDICES, kept_indices=kept)
 
     def _write_by_table(
         self, config: KernelConfig, problem: Problem, reader: IndexReader, x: Ref, y: Ref
@@ -191,27 +180,26 @@ class DeviceBuilder(ProgramBuilder):
             table, lookup = self._planned(config, reader), "RunTime<u16>"
         else:
             inverse = self.inverse != config.scatters
-            is_checking = self._owes_assertion and self.given.permutes  # so one block reads all
-            threads = MAX_THREADS if is_checking else build_plain.THREADS
-            making, nbytes = build_plain.plan(length, entry.itemsize, inverse, threads)
+            is_checking = self._owes_assertion and self.indices.permutes  # so one block reads all
+            threads = MAX_THREADS if is_checking else build_tables.PLAIN_THREADS
+            making, nbytes = build_tables.plain(length, entry.itemsize, inverse, threads)
             making, reader = self._asserting(making, reader)
-            table = self.new_scratch(nbytes, is_zeroed=inverse)  # its reader trusts every entry
-            self.launches.append(reader.launch(making, OPERAND, table))
+            table = self.program.new_prepared(nbytes, inverse)  # its reader trusts every entry
+            self.prepare.launch(reader.reading(making), INDICES, table)
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
-        self.launches.append(Launch(config, x, y, table, self.counters(config), lookup))
+        self.run.launch(config.with_lookup(lookup), x, y, table)
 
     def _planned(self, config: KernelConfig, reader: IndexReader) -> Ref:
         """The builders are told where each word goes, which is the inverse of where it is from."""
         assert config.tables
-        (building, nbytes), targets = build_tables.plan(config.tables), OPERAND
+        (building, nbytes), targets = build_tables.for_long_rows(config.tables), INDICES
         asserts = self._owes_assertion and not self.inverse
-        table = self.new_scratch(nbytes + 4 * ceil_div(self.size, 32) * asserts, is_zeroed=True)
+        table = self.program.new_prepared(nbytes + 4 * ceil_div(self.size, 32) * asserts, True)
         if not self.inverse:
-            inverting, inverse_bytes = build_plain.plan(
-                self.size, 4, True, bitmap_at=nbytes * asserts
-            )
-            targets, reader = self.new_scratch(inverse_bytes), reader._replace(asserts=asserts)
-            self.launches.append(reader.launch(inverting, OPERAND, targets, extra=table))
+            inverting, size = build_tables.plain(self.size, 4, True, bitmap_at=nbytes * asserts)
+            targets, reader = self.prepare.new_scratch(size), reader._replace(asserts=asserts)
+            zeroed = table if asserts else None
+            self.prepare.launch(reader.reading(inverting), INDICES, targets, zeroed=zeroed)
             reader, self._owes_assertion = IndexReader("PermuteIndices", "u32", 4, self.size), False
-        self.launches.append(reader.launch(building, targets, table))
+        self.prepare.launch(reader.reading(building), targets, table)
         return table

@@ -1,5 +1,7 @@
 """Programs for fixed indices, and for none."""
 
+from functools import partial
+
 from cuperm._indices.structure import Structure
 from cuperm._layout import Layout
 from cuperm._planning import select_map, structured
@@ -7,7 +9,7 @@ from cuperm._planning.builders.base import ProgramBuilder
 from cuperm._planning.kernels import segment_sum
 from cuperm._planning.kernels.tiles import groups
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.program import OPERAND, KernelConfig, Launch, Ref, Table, X, Y
+from cuperm._planning.program import ADDEND, KernelConfig, Ref, Table, X, Y
 from cuperm._planning.select import in_place, select_kernel
 from cuperm._planning.tables import SHORT_LENGTH, sparse
 from cuperm._planning.tables.segments import Segments
@@ -31,14 +33,12 @@ class StaticBuilder(ProgramBuilder):
     def write(self, y: Layout, at: Ref) -> None:
         if self.lookup and self.lookup.stats:
             self._write_mapped(self.lookup, y, at)
-        elif self.epilogue and self.epilogue.addend:
-            problem, x, z = simplify(self.x, y, None, self.epilogue), X, OPERAND
+        elif addend := self.epilogue.addend:
+            problem, x, z = simplify(self.x, y, None, self.epilogue), X, ADDEND
             if not groups.is_transposition(problem):  # only the first can be a reason for staging
-                problem = simplify(
-                    self.epilogue.addend, y, None, self.epilogue._replace(addend=self.x)
-                )
+                problem = simplify(addend, y, None, self.epilogue._replace(addend=self.x))
                 x, z = z, x
-            self.launches.append(Launch(select_kernel(problem, self.gpu), x, at, extra=z))
+            self.run.launch(select_kernel(problem, self.gpu), x, at, addend=z)
         elif not self.lookup:
             self.copy(self.x, self.source, y, at)
         elif self.lookup.structure:
@@ -49,35 +49,30 @@ class StaticBuilder(ProgramBuilder):
     def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
         gpu, problem = self.gpu, simplify(self.x, y, lookup.axis, self.epilogue, lookup.stats)
         is_sparse = lookup.inverse and sparse.suits(problem.permuted.extent, problem.x_extent)
-        is_plain = not (self.epilogue or is_sparse)
+        sums = self.epilogue.kind == "sum"
+        is_plain = not (sums or is_sparse)
         if may_turn and select_map.needs_two_passes(problem, gpu, has_plain_table=is_plain):
             # Two passes that coalesce beat one that does not: look up in x's order, then transpose.
-            temporary, between = y.ordered_like(self.x), self.new_scratch(y.nbytes)
-            self._write_mapped(lookup, temporary, between, may_turn=False)
-            self.copy(temporary, between, y, at)
-        elif self.epilogue:
+            write = partial(self._write_mapped, lookup, may_turn=False)
+            self.write_through(y.ordered_like(self.x), y, at, write)
+        elif sums:
             self._write_sums(problem, at)
         elif is_sparse:
             config = select_map.select_kernel(problem, gpu, has_plain_table=False)
-            table = self.new_table(Table(format=sparse.Sparse(problem.permuted.extent)))
-            self.launches.append(Launch(config, self.source, at, table, lookup="Sparse"))
+            table = Table(format=sparse.Sparse(problem.permuted.extent))
+            self._look_up(config.with_lookup("Sparse"), at, table)
         else:
             config = select_map.select_kernel(problem, gpu, has_plain_table=True)
-            self.launches.append(
-                Launch(config, self.source, at, self.new_table(Table(inverse=lookup.inverse)))
-            )
+            self._look_up(config, at, Table(inverse=lookup.inverse))
 
     def _write_sums(self, problem: Problem, at: Ref) -> None:
         assert problem.stats
         if quicker := select_map.quicker_sum(problem, self.gpu, is_frugal=self.is_frugal):
-            table = self.new_table(Table(format=quicker.tables))
-            return self.launches.append(Launch(quicker, self.source, at, table))
-        lists = Segments.of(problem)
-        source = segment_sum.Source.of_table(lists, problem.stats.levels)
-        self.launches += self.sums(
-            problem, source, self.source, at, self.new_table(Table(format=lists))
-        )
-        return None
+            return self._look_up(quicker, at)
+        segments = Segments.of(problem)
+        source = segment_sum.Source.of_table(segments, problem.stats.levels)
+        table = self.program.new_table(Table(format=segments))
+        return self.sum(problem, source, self.source, at, table)
 
     def _write_knowing(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
         x, gpu = self.x, self.gpu
@@ -89,16 +84,15 @@ class StaticBuilder(ProgramBuilder):
         if structure.views:
             for copy, x_offset, y_offset in structured.as_copies(x, y, axis, structure.views):
                 source, target = self.source.past(x_offset), at.past(y_offset)
-                self.launches.append(Launch(select_kernel(copy, gpu), source, target))
+                self.run.launch(select_kernel(copy, gpu), source, target)
             return None
         if structure.run > 1:
-            by_runs = select_kernel(
-                structured.in_runs(x, y, axis, structure.run), gpu, may_plan=True
-            )
+            runs = structured.in_runs(x, y, axis, structure.run)
+            by_runs = select_kernel(runs, gpu, may_plan=True)
             if by_runs.family != "gather" or not by_index.tables:
-                return self._look_up(by_runs, at, by_runs=True)
+                return self._look_up(by_runs, at, Table(True, by_runs.scatters, by_runs.tables))
         return self._look_up(by_index, at)
 
-    def _look_up(self, config: KernelConfig, at: Ref, by_runs: bool = False) -> None:
-        table = self.new_table(Table(by_runs, config.scatters, config.tables))
-        self.launches.append(Launch(config, self.source, at, table, self.counters(config)))
+    def _look_up(self, config: KernelConfig, at: Ref, table: Table | None = None) -> None:
+        table = table or Table(inverse=config.scatters, format=config.tables)
+        self.run.launch(config, self.source, at, self.program.new_table(table))

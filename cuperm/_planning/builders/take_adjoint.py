@@ -1,6 +1,5 @@
 """Programs for the adjoint of a take: sort the indices, and then add as a map's adjoint does."""
 
-from dataclasses import replace
 from math import prod
 
 from cuperm._indices.statistics import MAX_SEGMENT
@@ -12,7 +11,7 @@ from cuperm._planning.kernels import segment_sum, segment_sum_sorted
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.kernels.sort import Sorting
 from cuperm._planning.problem import Axis, Problem, merged, simplify, worst_case_stats
-from cuperm._planning.program import OPERAND, Launch, Program, Ref, X
+from cuperm._planning.program import INDICES, Ref, X
 from cuperm._planning.select import fills_gpu
 from cuperm._task import Task
 
@@ -25,18 +24,15 @@ class TakeAdjointBuilder(ProgramBuilder):
 
     def __init__(self, task: Task, gpu: Gpu) -> None:
         super().__init__(task, gpu)
-        assert task.lookup and task.lookup.given
-        self.axis, self.given, self.cleared = task.lookup.axis, task.lookup.given, 0
-
-    def program(self) -> Program:
-        return super().program()._replace(cleared=self.cleared)
+        assert task.lookup and task.lookup.device_indices
+        self.axis, self.indices = task.lookup.axis, task.lookup.device_indices
 
     def write(self, y: Layout, at: Ref) -> None:
         x, axis, size = self.x, self.axis, y.shape[self.axis]
         if not x.nbytes:
-            self.cleared = y.nbytes
+            self.run.cleared = y.nbytes
             return
-        indices, long = self.given.layout.broadcast(x.shape), _long_axes(x)
+        indices, long = self.indices.layout.broadcast(x.shape), _long_axes(x)
         summed = [a for a in long if a == axis or y.shape[a] == 1]
         grouped = [a for a in long if a not in summed and indices.strides[a]]
         sorting = Sorting(_axes(indices, summed), _axes(indices, grouped), size, self.gpu)
@@ -58,7 +54,7 @@ class TakeAdjointBuilder(ProgramBuilder):
             before = sum(a < self.axis for a in others)
             order = [*others[:before], *summed[::-1], *others[before:]]
             ranks = tuple(len(order) - order.index(a) for a in range(len(order)))
-            x, source = x.ordered_like(x._replace(strides=ranks)), self.new_scratch(x.nbytes)
+            x, source = x.ordered_like(x._replace(strides=ranks)), self.run.new_scratch(x.nbytes)
             self.copy(self.x, X, x, source)
         places = (*merged(_axes(x, summed)), Axis(1, 0, 0))[0]
         for a in summed:
@@ -77,32 +73,36 @@ class TakeAdjointBuilder(ProgramBuilder):
         is_wide = problem.slice_bytes >= WIDE_BYTES
         has_starts = bool(staged) or (size <= 32 * places if is_wide else 2 * size <= places)
         starts_at = round_up(sorting.count * sorting.word, VECTOR_BYTES)
-        table = self.new_scratch(starts_at + (4 * sorting.starts if has_starts else 0))
+        table = self.program.new_prepared(starts_at + (4 * sorting.starts if has_starts else 0))
         self._sort(sorting, table)
 
         source = segment_sum.Source(8 * sorting.word, size, tuple(levels))
+        arguments = params.of(
+            64,
+            positions=places,
+            size=size,
+            position_bits=sorting.position_bits,
+            starts_at=starts_at,
+        )
+        lookup = f"SortedSegments<u{8 * sorting.word}, {str(has_starts).lower()}>", arguments
         if has_starts:
-            launches = [Launch(sorting.finding_starts(), table, table)]
+            self.prepare.launch(sorting.finding_starts().with_lookup(*lookup), table, table)
         else:
-            launches, self.cleared = [], self.y.nbytes
+            self.run.cleared = self.y.nbytes
             source = source._replace(lists=places, y_step=problem.permuted.y_stride)
-        first = params.packed(64, [places, size, sorting.position_bits, starts_at])
-        lookup = f"SortedSegments<u{8 * sorting.word}, {str(has_starts).lower()}>"
-        for launch in [*launches, *self.sums(problem, source, x, y, table, staged)]:
-            config = replace(launch.config, params=params.joined(first, launch.config.params))
-            self.launches.append(launch._replace(config=config, lookup=lookup))
+        self.sum(problem, source, x, y, table, staged, lookup)
 
     def _sort(self, sorting: Sorting, table: Ref) -> None:
         """Each pass reads what the one before wrote, and the last writes the table."""
-        first, *others = sorting.passes()
-        counts = None if sorting.is_whole else self.new_scratch(sorting.counts_bytes)
-        spare = self.new_scratch(sorting.count * sorting.word) if others else table
-        source, target = (table, spare) if len(others) % 2 else (spare, table)
-        reader = IndexReader.of(self.given, 0, sorting.size)
-        self.launches += [reader.launch(config, OPERAND, target, extra=counts) for config in first]
-        for plans in others:
-            source, target = target, source
-            self.launches += [Launch(config, source, target, extra=counts) for config in plans]
+        passes, stage = sorting.passes(), self.prepare
+        counts = None if sorting.is_whole else stage.new_scratch(sorting.counts_bytes)
+        spare = stage.new_scratch(sorting.count * sorting.word) if len(passes) > 1 else table
+        reader, source = IndexReader.of(self.indices, 0, sorting.size), INDICES
+        for number, configs in enumerate(passes):
+            target = table if (len(passes) - number) % 2 else spare
+            for config in configs if number else map(reader.reading, configs):
+                stage.launch(config, source, target, counts=counts)
+            source = target
 
 
 def _long_axes(array: Layout) -> list[int]:

@@ -1,6 +1,7 @@
 """Programs for what `fuse` has learned: views of both arrays, which may have a second table."""
 
 from dataclasses import replace
+from functools import partial
 
 from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._planning import select_map
@@ -9,11 +10,11 @@ from cuperm._planning.hardware import Gpu
 from cuperm._planning.kernels import segment_sum_rows
 from cuperm._planning.kernels.staging import stacks_picks
 from cuperm._planning.problem import simplify
-from cuperm._planning.program import Launch, Ref, Table, X
+from cuperm._planning.program import Ref, Table, X
 from cuperm._planning.select import fills_gpu
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.two_level import TwoLevel
-from cuperm._task import Lookup, Task
+from cuperm._task import IDENTITY, Lookup, Task
 
 
 class ViewsBuilder(StaticBuilder):
@@ -30,10 +31,9 @@ class ViewsBuilder(StaticBuilder):
     def write(self, y: Layout, at: Ref) -> None:
         x, views, source = self.x, self.views, X
         if not y.walks_like(y.fresh()):
-            self.write(y.fresh(), between := self.new_scratch(y.nbytes))
-            return self.copy(y.fresh(), between, y, at)
+            return self.write_through(y.fresh(), y, at, self.write)
         if views.is_dense and x.nbytes and not x.walks_like(x.fresh()):
-            self.copy(x, X, x.fresh(), source := self.new_scratch(x.nbytes))
+            self.copy(x, X, x.fresh(), source := self.run.new_scratch(x.nbytes))
             x = x.fresh()
         self.x = views.x._replace(misalignment=(x.misalignment + views.origin) % VECTOR_BYTES)
         self.source = source.past(views.origin)
@@ -53,23 +53,25 @@ class ViewsBuilder(StaticBuilder):
         self, lookup: Lookup, outer: int, picks: bool, y: Layout, at: Ref, may_turn: bool
     ) -> None:
         """The outer axis's coordinate reaches the kernel as its z."""
-        x, counting = self.x, Layout(y.shape, (0,) * len(y.shape), 1, 0).with_axis(outer, 1, 1)
-        problem = simplify(x, y, lookup.axis, None, lookup.stats, counting._replace(shape=y.shape))
+        x, counting = (
+            self.x,
+            Layout(y.shape, (*(int(a == outer) for a in range(len(y.shape))),), 1, 0),
+        )
+        problem = simplify(x, y, lookup.axis, IDENTITY, lookup.stats, counting)
         if may_turn and select_map.needs_two_passes(problem, self.gpu, has_plain_table=False):
-            temporary, between = y.ordered_like(x), self.new_scratch(y.nbytes)
-            self._write_rowed(lookup, outer, picks, temporary, between, may_turn=False)
-            return self.copy(temporary, between, y, at)
+            write = partial(self._write_rowed, lookup, outer, picks, may_turn=False)
+            return self.write_through(y.ordered_like(x), y, at, write)
         if picks:
             batch = tuple(replace(a, x_stride=0) if a.z_stride else a for a in problem.batch)
             problem = replace(problem, batch=batch, pick_stride=x.strides[outer])
         assert lookup.stats
         entry = index_type(problem.x_extent, lookup.stats.fills)
         unit = x.strides[outer] // x.strides[lookup.axis] if picks else 0
-        table = self.new_table(Table(format=TwoLevel(y.shape[lookup.axis], entry.str, unit)))
+        table = Table(format=TwoLevel(y.shape[lookup.axis], entry.str, unit))
         index, stacks = f"{entry.kind}{8 * entry.itemsize}", str(stacks_picks(problem)).lower()
         name = f"Picked<{index}, {stacks}>" if picks else f"Sectioned<{index}>"
         config = select_map.choose_rowed(problem, self.gpu)
-        return self.launches.append(Launch(config, self.source, at, table, lookup=name))
+        return self._look_up(config.with_lookup(name), at, table)
 
     def _write_fragments(self, lookup: Lookup, outer: int, y: Layout, at: Ref) -> None:
         """A row's terms lie in several fragments. They meet on the chip, or else in a copy."""
@@ -78,11 +80,13 @@ class ViewsBuilder(StaticBuilder):
         problem = replace(simplify(x, y, axis, self.epilogue, lookup.stats), x_extent=places)
         staged = segment_sum_rows.plan(problem, self.gpu, (x.shape[outer], x.strides[outer]))
         if staged and fills_gpu(staged, self.gpu):
-            table = self.new_table(Table(format=staged.tables))
-            return self.launches.append(Launch(staged, self.source, at, table))
+            return self._look_up(staged, at)
         # Just outside the other axis
         ranks = [2 * x.strides[axis] + 1 if a == outer else 2 * s for a, s in enumerate(x.strides)]
-        joined, between = x.ordered_like(x._replace(strides=(*ranks,))), self.new_scratch(x.nbytes)
+        joined, between = (
+            x.ordered_like(x._replace(strides=(*ranks,))),
+            self.run.new_scratch(x.nbytes),
+        )
         self.copy(x, self.source, joined, between)
         self.x = joined.with_axis(outer, 1, 0).with_axis(axis, places, joined.strides[axis])
         self.source = between

@@ -1,51 +1,76 @@
-"""Plans for kernels/build_cluster.cu and build_two_pass.cu."""
+"""Plans for kernels/build_*.cu, which make tables from device indices."""
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP
+from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, ceil_div
 from cuperm._planning.program import KernelConfig
-from cuperm._planning.tables import Format
+from cuperm._planning.tables import TABLE_PADDING, Format
 from cuperm._planning.tables.cluster import ClusterTables
 from cuperm._planning.tables.two_pass import TwoPassTables
 
+PLAIN_THREADS = 256
 RUNS_BYTES = 16 * (BANKS + 3) * 4  # as in the first kernel
 
 
-def plan(tables: Format) -> tuple[KernelConfig, int]:
+def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
     """The launch, and the bytes of zeroed memory in which it builds."""
     if isinstance(tables, ClusterTables):
-        return _exchange(tables)
+        return _for_cluster(tables)
     assert isinstance(tables, TwoPassTables)
-    return _deal(tables)
+    return _for_two_pass(tables)
 
 
-def _exchange(tables: ClusterTables) -> tuple[KernelConfig, int]:
-    fields = [*params.divisor(tables.chunk, 32), tables.blocks, tables.pieces, tables.piece]
-    fields += [tables.vectors, tables.inbox_bytes // VECTOR_BYTES, *tables.starts[1:]]
+def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
     built = KernelConfig(
         family="build_cluster",
         reason="the indices are on the device",
         word=tables.word,
-        constants=(),
+        template_args={},
+        params=params.of(
+            32,
+            chunk=params.fast_divmod(tables.chunk),
+            blocks=tables.blocks,
+            pieces=tables.pieces,
+            piece=tables.piece,
+            vectors=tables.vectors,
+            inbox_vectors=tables.inbox_bytes // VECTOR_BYTES,
+            **tables.sections,
+        ),
         grid=(tables.blocks * tables.pieces, 1),
         block=(MAX_THREADS, 1),
         shared_bytes=RUNS_BYTES,
-        params=params.packed(32, fields),
     )
-    return built, tables.starts[-1] + 4 * tables.blocks
+    return built, tables.sections["totals_at"] + 4 * tables.blocks
 
 
-def _deal(tables: TwoPassTables) -> tuple[KernelConfig, int]:
-    filled_at = tables.starts[-1] + 4 * tables.chunks * tables.chunks
-    fields = [*tables.starts[1:], filled_at]
+def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
+    filled_at = tables.sections["shifts_at"] + 4 * tables.chunks * tables.chunks
     built = KernelConfig(
         family="build_two_pass",
         reason="the indices are on the device",
         word=2,
-        constants=(tables.chunk,),
+        template_args=dict(CHUNK=tables.chunk),
+        params=params.of(64, **tables.sections, filled_at=filled_at)
+        + params.of(32, chunks=tables.chunks),
         grid=(tables.chunks, 1),
         block=(MAX_THREADS, 1),
         shared_bytes=4 * (WARP + tables.chunk // 32 + 2 * tables.chunks),
-        params=params.packed(64, fields) + params.packed(32, [tables.chunks]),
     )
     return built, filled_at + 4 * tables.chunks
+
+
+def plain(
+    length: int, index_bytes: int, inverse: bool, threads: int = PLAIN_THREADS, bitmap_at: int = 0
+) -> tuple[KernelConfig, int]:
+    """The launch, and the table's bytes."""
+    making = KernelConfig(
+        family="build_plain",
+        reason="the indices are on the device",
+        word=index_bytes,
+        template_args=dict(INVERSE=inverse, HAS_BITMAP=bitmap_at > 0),
+        params=params.of(64, length=length, bitmap_at=bitmap_at),
+        grid=(ceil_div(length, threads), 1),
+        block=(threads, 1),
+        further_pointers=("zeroed",),
+    )
+    return making, (length + TABLE_PADDING) * index_bytes

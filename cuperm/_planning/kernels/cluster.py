@@ -55,19 +55,27 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
         return None
     threads = 256 if chunk > FAT_WORDS else 512
     items, steps = PIECE_VECTORS // threads, ceil_div(chunk * word, VECTOR_BYTES * threads)
-    fields = (length, chunk, piece, tables.vectors, stage_bytes, *tables.starts[1:])
     return KernelConfig(
         family="cluster",
         reason=f"a row of {problem.row_bytes:,} bytes fits in a cluster of {blocks} blocks",
         word=word,
-        constants=(
-            *(long_rows.rank(problem), blocks, threads),
-            *(tables.pieces, items, steps, stages, long_rows.are_unaligned(problem)),
+        template_args=dict(
+            RANK=long_rows.rank(problem),
+            BLOCKS=blocks,
+            THREADS=threads,
+            PIECES=tables.pieces,
+            ITEMS=items,
+            STEPS=steps,
+            STAGES=stages,
+            UNALIGNED=long_rows.are_unaligned(problem),
         ),
+        params=params.of(
+            32, rows=long_rows.members(problem), length=length, chunk=chunk, piece=piece
+        )
+        + params.of(32, vectors=tables.vectors, stage_bytes=stage_bytes, **tables.sections),
         grid=(min(problem.rows, gpu.clusters(blocks)) * blocks, 1),
         block=(threads, 1),
         shared_bytes=gpu.shared_bytes,  # so that no two blocks share an SM while others idle
-        params=long_rows.packed(problem) + params.packed(32, fields),
         tables=tables,
         cluster=blocks,
     )

@@ -36,9 +36,7 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> KernelConfig:
     word, row_words = problem.word, problem.row_bytes // problem.word
     vector, rows = _tuning(problem)
     stacked, *outer = problem.batch or [UNIT_AXIS]
-    alignment = gcd(
-        vector * word, problem.y_misalignment, *(axis.y_stride for axis in problem.batch)
-    )
+    alignment = problem.y_alignment(vector * word)
     vectors = ceil_div(row_words + vector - alignment // word, vector)
     # Rows that are read all over must stay in L2 until the last of their reads has come.
     is_local = problem.stats and problem.stats.is_local
@@ -50,16 +48,29 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> KernelConfig:
     total = prod(axis.extent for axis in axes)
     bits = params.integer_bits(total, *problem.spans)
     slice_words = problem.slice_bytes // word
-    fields = [total, problem.permuted.x_stride, *params.axes(axes, bits), *spread]
-    fields += [*params.divisor(slice_words, bits), problem.permuted.extent, row_words]
     is_unaligned = alignment < vector * word or row_words % vector != 0
     return KernelConfig(
         family="columns",
         reason=reason,
         word=word,
-        constants=(f"i{bits}", len(axes), vector, rows, is_unaligned, slice_words > 1),
+        template_args=dict(
+            Int=f"i{bits}",
+            RANK=len(axes),
+            VECTOR=vector,
+            ROWS=rows,
+            UNALIGNED=is_unaligned,
+            SLICES=slice_words > 1,
+        ),
+        params=params.of(
+            bits,
+            vectors=total,
+            x_step=problem.permuted.x_stride,
+            axes=params.axes(axes, bits),
+            spread=spread,
+            slice_words=params.fast_divmod(slice_words, bits),
+            length=problem.permuted.extent,
+            row_words=row_words,
+        ),
         grid=(ceil_div(total, THREADS), 1),
         block=(THREADS, 1),
-        shared_bytes=0,
-        params=params.packed(bits, fields),
     )

@@ -4,7 +4,7 @@ from math import prod
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import Gpu, ceil_div, gcd
+from cuperm._planning.hardware import Gpu, ceil_div
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
 
@@ -24,8 +24,7 @@ def plan(
         inner = Axis(problem.slice_bytes // word, word, word, word * problem.adds)
         axes, position = problem.walk(inner)
     elif problem.permuted.y_stride == word and may_vectorize and not (is_tiny or problem.scatters):
-        strides = (axis.y_stride for axis in problem.batch)
-        vector = gcd(VECTOR_BYTES, problem.row_bytes, problem.y_misalignment, *strides) // word
+        vector = problem.y_alignment(problem.row_bytes) // word
         axes = (Axis(axes[0].extent // vector, 0, vector * word), *axes[1:])
     vectors = prod(axis.extent for axis in axes)
     # On a full GPU, narrow words need several loads in flight in each thread.
@@ -36,24 +35,23 @@ def plan(
     )
     threads = THREADS // 2 if is_tiny else THREADS
     bits = params.integer_bits(vectors, *problem.spans, (0, problem.x_extent))
-    fields = [vectors, problem.index_stride, *params.axes(axes, bits)]
-    keeps = may_keep and vector == items == 1
     return KernelConfig(
         family="gather",
         reason=reason,
         word=word,
-        constants=(
-            problem.epilogue,
-            f"i{bits}",
-            len(axes),
-            position,
-            vector,
-            items,
-            *[True] * keeps,
+        template_args=dict(
+            Epilogue=problem.epilogue,
+            Int=f"i{bits}",
+            RANK=len(axes),
+            AXIS=position,
+            VECTOR=vector,
+            ITEMS=items,
+            KEEPS=may_keep and vector == items == 1,
+        ),
+        params=params.of(
+            bits, vectors=vectors, stride=problem.index_stride, axes=params.axes(axes, bits)
         ),
         grid=(ceil_div(vectors, threads * items), 1),
         block=(threads, 1),
-        shared_bytes=0,
-        params=params.packed(bits, fields),
-        keeps=keeps,
+        further_pointers=("kept_indices", "addend"),
     )

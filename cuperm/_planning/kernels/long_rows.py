@@ -2,7 +2,6 @@
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import gcd
 from cuperm._planning.problem import UNIT_AXIS, Problem
 
 
@@ -12,24 +11,17 @@ def are_contiguous_words(problem: Problem) -> bool:
 
 
 def are_unaligned(problem: Problem) -> bool:
-    strides = (stride for axis in problem.batch for stride in axis.strides)
-    return (
-        gcd(
-            VECTOR_BYTES,
-            problem.row_bytes,
-            problem.x_misalignment,
-            problem.y_misalignment,
-            *strides,
-        )
-        < VECTOR_BYTES
-    )
+    return problem.x_alignment(problem.y_alignment(problem.row_bytes)) < VECTOR_BYTES
 
 
 def rank(problem: Problem) -> int:
     return max(1, len(problem.batch))
 
 
-def packed(problem: Problem) -> bytes:
+def members(problem: Problem) -> params.Params:
     """A LongRows."""
-    axes = params.axes(problem.batch or [UNIT_AXIS], 64)
-    return params.packed(64, [problem.rows, *axes, *problem.spans[0], *problem.spans[1]])
+    axes, (x, y) = (
+        params.axes(problem.batch or [UNIT_AXIS], 64),
+        map(params.span, problem.spans[:2]),
+    )
+    return params.of(64, count=problem.rows, axes=axes, x_span=x, y_span=y)

@@ -77,7 +77,6 @@ def _plan_with(
     word, row_words = problem.word, problem.row_bytes // problem.word
     staged = staging.Staging(problem, rows, (threads, 1), piece=piece)
     parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
-    fields = [*params.divisor(row_words, 32), *params.divisor(parts, 32)]
     items = HELD_ITEMS if in_pieces else _items(problem, rows)
     # Beside slices, indices are little of the traffic, and checking them here would spill.
     sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
@@ -85,13 +84,19 @@ def _plan_with(
         family="per_row",
         reason="each row has indices of its own",
         word=word,
-        constants=(len(staged.tiles), items, rows > 1, problem.slice_bytes > word, in_pieces),
+        template_args=dict(
+            RANK=len(staged.tiles),
+            ITEMS=items,
+            STACKED=rows > 1,
+            SLICES=problem.slice_bytes > word,
+            IN_PIECES=in_pieces,
+        ),
+        params=params.of(64, rows=staged.params, z_row_stride=staging.stacked(problem).z_stride)
+        + params.of(32, row_words=params.fast_divmod(row_words), parts=params.fast_divmod(parts))
+        + params.of(32, part_words=part_words, piece_words=piece // word)
+        + params.of(64, bitmap_at=staged.shared_bytes),
         grid=(staged.blocks * parts, 1),
         block=staged.block,
         shared_bytes=staged.shared_bytes,
-        params=staged.packed()
-        + params.packed(64, [staging.stacked(problem).z_stride])
-        + params.packed(32, [*fields, part_words, piece // word])
-        + params.packed(64, [staged.shared_bytes]),
         bitmap_bytes=4 * ceil_div(part_words, 32) if sees_repeats else 0,
     )

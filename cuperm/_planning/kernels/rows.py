@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import lcm
 
 from cuperm._layout import VECTOR_BYTES
+from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
@@ -124,17 +125,19 @@ def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
         family="rows",
         reason=staged.reason,
         word=word,
-        constants=(
-            *(len(staged.tiles), vector, columns),
-            0 if wide_lookups else min(slice_words, vector),
-            _y_alignment(problem) < vector_bytes,
+        template_args=dict(
+            RANK=len(staged.tiles),
+            VECTOR=vector,
+            COLUMNS=columns,
+            SLICE=0 if wide_lookups else min(slice_words, vector),
+            UNALIGNED=_y_alignment(problem) < vector_bytes,
         ),
+        params=staged.params,
         grid=(staged.blocks, min(tuned.parts, ceil_div(steps, columns))),
         block=block,
         shared_bytes=staged.shared_bytes + zeros,
-        params=staged.packed(),
         # With a slice, the row's length may follow a batch size.
-        fixed=staged.tile if slice_words == 1 else (),
+        compiled_in_args=dict(TILE=params.of(32, **staged.tile)) if slice_words == 1 else {},
     )
 
 
@@ -148,9 +151,4 @@ def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
 
 
 def _y_alignment(problem: Problem) -> int:
-    return gcd(
-        VECTOR_BYTES,
-        problem.row_bytes,
-        problem.y_misalignment,
-        *(a.y_stride for a in problem.batch),
-    )
+    return problem.y_alignment(problem.row_bytes)

@@ -10,7 +10,7 @@ from cuperm._planning import params
 from cuperm._planning.hardware import WARP, Gpu, ceil_div
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
-from cuperm._planning.tables.segments import Segments, total_bytes
+from cuperm._planning.tables.segments import Segments
 
 
 class Tuning(NamedTuple):
@@ -26,9 +26,8 @@ def _tuning(problem: Problem, source: "Source") -> Tuning:
     if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
         return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
     is_coalesced = problem.slice_bytes >= SECTOR or (problem.stats and problem.stats.is_local)
-    if (
-        problem.word == VECTOR_BYTES or not is_coalesced
-    ):  # scattered reads of more rows would flush L1
+    # Scattered reads of more rows would flush L1.
+    if problem.word == VECTOR_BYTES or not is_coalesced:
         return Tuning(1, 2 if is_sorted and problem.word == VECTOR_BYTES else 4)
     rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
     return Tuning(rows, is_within=words >= 2 * WARP)
@@ -65,7 +64,7 @@ def plans(
     walked, position = problem.walk(*inner)
     group_steps = [axis.z_stride for axis in walked]
     # The partial sums lie as the result does, with their own number in place of its lists.
-    axes, nbytes = [], total_bytes(problem)
+    axes, nbytes = [], problem.accumulator_bytes
     for at, axis in enumerate(walked):
         axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
         nbytes *= partials if at == position else axis.extent
@@ -80,28 +79,37 @@ def plans(
         axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.is_within else 1)
         threads = prod(axis.extent for axis in axes)
         bits = params.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
-        fields = [threads, problem.permuted.x_stride, z_step, first, source.units_at]
-        fields += [*params.axes(axes, bits), *spread, source.y_step, *group_steps]
         return KernelConfig(
             family="segment_sum",
             reason=reason,
             word=word,
-            constants=(
-                *(problem.epilogue, f"u{source.entry_bits}", bool(source.levels)),
-                *(
-                    f"i{bits}",
-                    len(axes),
-                    position,
-                    along,
-                    rows,
-                    first > 0,
-                    4 if first else tuned.batch,
-                ),
+            template_args=dict(
+                Number=problem.epilogue.number.name,
+                Index=f"u{source.entry_bits}",
+                DEEP=bool(source.levels),
+                Int=f"i{bits}",
+                RANK=len(axes),
+                AXIS=position,
+                SPREAD=along,
+                ROWS=rows,
+                PARTIAL=first > 0,
+                BATCH=4 if first else tuned.batch,
+            ),
+            params=params.of(
+                bits,
+                threads=threads,
+                x_step=problem.permuted.x_stride,
+                z_step=z_step,
+                first_segment=first,
+                units_at=source.units_at,
+                axes=params.axes(axes, bits),
+                spread=spread,
+                y_step=source.y_step,
+                group_steps=group_steps,
             ),
             grid=(ceil_div(threads, tuned.threads), 1),
             block=(tuned.threads, 1),
-            shared_bytes=0,
-            params=params.packed(bits, fields),
+            further_pointers=("partials",),
         )
 
     levels, made = [], 0

@@ -18,7 +18,6 @@ from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.segment_groups import SegmentGroups
-from cuperm._planning.tables.segments import total_bytes
 
 FILLED = 27  # entries of a hand that are used, as a rule
 TILE_BYTES = 16384  # of x and y together, unless one row is longer
@@ -32,15 +31,10 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     if not staging.suits(problem, gpu):
         return None
     fragment_bytes, is_fragmented = problem.x_row_bytes // fragments[0], fragments[0] > 1
-    strides = (axis.x_stride for axis in problem.batch)
-    if (
-        is_fragmented
-        and gcd(VECTOR_BYTES, problem.x_misalignment, fragment_bytes, fragments[1], *strides)
-        < VECTOR_BYTES
-    ):
+    if is_fragmented and problem.x_alignment(fragment_bytes, fragments[1]) < VECTOR_BYTES:
         return None
     # A hand of wide words would outgrow the registers, and they are no quicker on the chip.
-    problem = replace(problem, widest=8 if "64" in problem.epilogue else 4)
+    problem = replace(problem, widest=max(4, problem.epilogue.number.itemsize))
     assert problem.stats
     word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
     hands, stacked = (
@@ -49,13 +43,12 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     )
     slice_words = problem.slice_bytes // word
     partial_words = sum(levels) * slice_words
-    partial_bytes = partial_words * total_bytes(problem)
+    partial_bytes = partial_words * problem.accumulator_bytes
     tile_bytes = 2 * TILE_BYTES if word == 1 else TILE_BYTES
     rows = max(1, tile_bytes // (staging.pitch(problem) + row_bytes + partial_bytes))
     rows = staging.at_most(problem, rows)
-    if rows >= (
-        band := VECTOR_BYTES // gcd(VECTOR_BYTES, row_bytes)
-    ):  # so that every tile starts on a slot of y
+    band = VECTOR_BYTES // gcd(VECTOR_BYTES, row_bytes)
+    if rows >= band:  # so that every tile starts on a 16-byte vector of y
         rows -= rows % band
     steps = (
         [rows * stacked.y_stride]
@@ -72,7 +65,6 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     threads = max(2 * WARP, round_up(ceil_div(tasks, turns), WARP))
     staged = staging.Staging(problem, rows, (threads, 1))
     partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)
-    fields = [*params.divisor(row_bytes // word, 32), staged.shared_bytes, partials_at]
     shared_bytes = partials_at + rows * partial_bytes
     on_each = min(MAX_THREADS // threads, gpu.shared_bytes // (shared_bytes + RESERVED_BYTES))
     ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_fragmented else 0
@@ -80,25 +72,28 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
         family="segment_sum_rows",
         reason=f"indices repeat, and {staged.reason}",
         word=word,
-        constants=(
-            *(problem.epilogue, f"u{8 * index_type(hands.length).itemsize}", len(levels)),
-            *(len(staged.tiles), vector_bytes // word, slice_words > 1),
-            *[True] * is_fragmented,
+        template_args=dict(
+            Number=problem.epilogue.number.name,
+            Index=f"u{8 * index_type(hands.length).itemsize}",
+            LEVELS=len(levels),
+            RANK=len(staged.tiles),
+            VECTOR=vector_bytes // word,
+            SLICES=slice_words > 1,
+            FRAGMENTS=is_fragmented,
+        ),
+        params=params.of(64, rows=staged.params, fragment_stride=fragments[1])
+        + params.of(
+            32,
+            row_words=params.fast_divmod(row_bytes // word),
+            result_at=staged.shared_bytes,
+            partials_at=partials_at,
+            partial_words=partial_words,
+            ahead=ahead,
+            fragment_vectors=params.fast_divmod(max(1, fragment_bytes // VECTOR_BYTES)),
         ),
         grid=(staged.blocks, 1),
         block=staged.block,
         shared_bytes=shared_bytes,
-        params=staged.packed()
-        + params.packed(64, [fragments[1]])
-        + params.packed(
-            32,
-            [
-                *fields,
-                partial_words,
-                ahead,
-                *params.divisor(max(1, fragment_bytes // VECTOR_BYTES), 32),
-            ],
-        ),
         tables=hands,
     )
     return planned if staging.fits(planned, gpu) else None

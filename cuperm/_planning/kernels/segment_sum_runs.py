@@ -30,10 +30,7 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     ):
         return None
     stacked, *outer = problem.batch or [UNIT_AXIS]
-    strides = (axis.y_stride for axis in problem.batch)
-    is_unaligned = (
-        gcd(VECTOR_BYTES, problem.row_bytes, problem.y_misalignment, *strides) < VECTOR_BYTES
-    )
+    is_unaligned = problem.y_alignment(problem.row_bytes) < VECTOR_BYTES
     if is_frugal and (is_unaligned or 4 * size > 5 * problem.x_extent):
         return None
     tables = Runs(size, VECTOR_BYTES // word, is_unaligned)
@@ -44,15 +41,27 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     axes = (Axis(tables.slots, 0, 0), stacked, *outer)
     threads = prod(axis.extent for axis in axes)
     bits = params.integer_bits(threads, *problem.spans, (0, tables.others_at))
-    fields = [threads, *params.axes(axes, bits), *spread, size, tables.others_at]
     return KernelConfig(
         family="segment_sum_runs",
         reason="few indices repeat, and most come in runs",
         word=word,
-        constants=(problem.epilogue, f"i{bits}", len(axes), rows, is_unaligned),
+        template_args=dict(
+            Number=problem.epilogue.number.name,
+            Int=f"i{bits}",
+            RANK=len(axes),
+            ROWS=rows,
+            UNALIGNED=is_unaligned,
+        ),
+        params=params.of(
+            bits,
+            threads=threads,
+            axes=params.axes(axes, bits),
+            spread=spread,
+            size=size,
+            others_at=tables.others_at,
+            x_span=params.span(problem.spans[0]),
+        ),
         grid=(ceil_div(threads, THREADS), 1),
         block=(THREADS, 1),
-        shared_bytes=0,
-        params=params.packed(bits, [*fields, *problem.spans[0]]),
         tables=tables,
     )

@@ -8,7 +8,6 @@ from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
-from cuperm._planning.tables.segments import total_bytes
 
 MOST_ROWS, TOTALS_BYTES = 8, 32  # that a thread keeps
 
@@ -19,7 +18,7 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
     if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
         return None
     row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
-    held = min(MOST_ROWS, TOTALS_BYTES // total_bytes(problem))
+    held = min(MOST_ROWS, TOTALS_BYTES // problem.accumulator_bytes)
     if gpu.generation >= 10:  # where as many would spill
         held //= 2
     most = min(held, gpu.shared_bytes // 3 // pitch)
@@ -31,7 +30,7 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
     height = max(1, min(threads // width, gpu.shared_bytes // 8 // (rows * pitch)))
     block = round_up(width, WARP) if height == 1 else width, height
 
-    batch, z_stride = [], partials * problem.slice_bytes // problem.word * total_bytes(problem)
+    batch, z_stride = [], partials * problem.slice_bytes // problem.word * problem.accumulator_bytes
     for axis in problem.batch:
         batch.append(replace(axis, z_stride=z_stride))
         z_stride *= axis.extent
@@ -41,10 +40,16 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
         family="segment_sum_sorted",
         reason=f"indices may repeat, and {staged.reason}",
         word=problem.word,
-        constants=(problem.epilogue, f"u{item_bits}", len(staged.tiles), rows),
+        template_args=dict(
+            Number=problem.epilogue.number.name,
+            Item=f"u{item_bits}",
+            RANK=len(staged.tiles),
+            ROWS=rows,
+        ),
+        params=params.of(64, rows=staged.params, z_row_stride=staging.stacked(problem).z_stride),
         grid=(staged.blocks, 1),
         block=block,
         shared_bytes=staged.shared_bytes,
-        params=staged.packed() + params.packed(64, [staging.stacked(problem).z_stride]),
+        further_pointers=("partials",),
     )
     return planned if staging.fits(planned, gpu) else None

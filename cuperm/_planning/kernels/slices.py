@@ -5,7 +5,7 @@ from math import prod
 
 from cuperm._layout import LINE, VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import Gpu, ceil_div, gcd, round_up
+from cuperm._planning.hardware import Gpu, ceil_div, round_up
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
 
@@ -37,9 +37,7 @@ def unmirrored(problem: Problem) -> Problem | None:
 
 def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     """For a problem from `unmirrored`, `mirrored` is the size of an element."""
-    y_alignment = gcd(
-        VECTOR_BYTES, problem.y_misalignment, *(axis.y_stride for axis in problem.axes)
-    )
+    y_alignment = problem.y_alignment(problem.permuted.y_stride)
     slots = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
     slab = _slab_slots(problem, gpu, slots)
     axes, position = problem.walk(
@@ -55,16 +53,28 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     misses_l1 = (problem.has_row_orders or problem.permuted.extent > 2**15) and not problem.scatters
     items = 2 if problem.word < VECTOR_BYTES or is_scattered or misses_l1 else 1
     bits = params.integer_bits(total, *problem.spans, (0, problem.x_extent))
-    fields = [total, problem.index_stride, *params.axes(axes, bits)]
     return KernelConfig(
         family="slices",
         reason=f"the data moves in runs of {problem.slice_bytes:,} bytes",
         word=problem.word,
-        constants=(f"i{bits}", len(axes), position, items, mirrored, *[True] * bool(slab)),
+        template_args=dict(
+            Int=f"i{bits}",
+            RANK=len(axes),
+            AXIS=position,
+            ITEMS=items,
+            MIRRORED=mirrored,
+            SLABS=slab > 0,
+        ),
+        params=params.of(
+            bits,
+            vectors=total,
+            stride=problem.index_stride,
+            axes=params.axes(axes, bits),
+            slice_bytes=problem.slice_bytes,
+            x_span=params.span(problem.spans[0]),
+        ),
         grid=(ceil_div(total, THREADS * items), 1),
         block=(THREADS, 1),
-        shared_bytes=0,
-        params=params.packed(bits, [*fields, problem.slice_bytes, *problem.spans[0]]),
     )
 
 

@@ -62,26 +62,30 @@ class Sorting:
         bits = params.integer_bits(
             self.count, (0, self.size), (0, sum((a.extent - 1) * abs(a.x_stride) for a in axes))
         )
-        fields = [self.count, *params.divisor(self.places, bits)]
-        fields += [*params.divisor(self._blocks, bits), self._share]
-        fields += [
-            self.position_bits,
-            self._key_bits,
-            self.position_bits + BITS * digit,
-            self._end_bit,
-        ]
         threads = self._threads
         blocks = ceil_div(self.count, self._share) if self.is_whole else self._blocks * self.groups
         return KernelConfig(
             family="sort",
             reason="a sum needs the places of each index",
             word=self.word,
-            constants=(f"i{bits}", len(axes), step, self._items),
+            template_args=dict(Int=f"i{bits}", RANK=len(axes), STEP=step, ITEMS=self._items),
+            params=params.of(
+                bits,
+                items=self.count,
+                positions=params.fast_divmod(self.places, bits),
+                blocks=params.fast_divmod(self._blocks, bits),
+                share=self._share,
+                position_bits=self.position_bits,
+                key_bits=self._key_bits,
+                first_bit=self.position_bits + BITS * digit,
+                end_bit=self._end_bit,
+                axes=params.axes(axes, bits),
+            ),
             grid=(blocks, 1),
             block=(threads, 1),
             shared_bytes=4 * (WARP + 2 * DIGITS)
             + threads * (4 * DIGITS // WARP + self._items * self.word),
-            params=params.packed(bits, [*fields, *params.axes(axes, bits)]),
+            further_pointers=("counts",),
         )
 
     @property
@@ -93,9 +97,8 @@ class Sorting:
             family="segment_starts",
             reason="each place of the result has a thread",
             word=self.word,
-            constants=(),
+            template_args={},
+            params=params.of(64, count=self.starts, in_group=params.fast_divmod(self.size + 1, 64)),
             grid=(ceil_div(self.starts, THREADS), 1),
             block=(THREADS, 1),
-            shared_bytes=0,
-            params=params.packed(64, [self.starts, *params.divisor(self.size + 1, 64)]),
         )

@@ -4,7 +4,7 @@ from math import prod
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import MAX_BLOCKS, Gpu, ceil_div, gcd, round_up
+from cuperm._planning.hardware import MAX_BLOCKS, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
 
@@ -53,8 +53,7 @@ def pitch(problem: Problem) -> int:
 
 def _slack(problem: Problem) -> int:
     """How far past a multiple of 16 bytes a row of x may start."""
-    strides = (axis.x_stride for axis in (stacked(problem), *problem.batch))
-    return VECTOR_BYTES - gcd(VECTOR_BYTES, problem.x_misalignment, problem.pick_stride, *strides)
+    return VECTOR_BYTES - problem.x_alignment(problem.pick_stride, stacked(problem).x_stride)
 
 
 class Staging:
@@ -76,14 +75,19 @@ class Staging:
         if stacks_picks(problem):
             is_dense, run_vectors = False, apart // VECTOR_BYTES
         self.block = block
-        self.tile = (
-            *block,
-            *(rows, problem.row_bytes // word, apart, band_rows),
-            *(int(is_dense), int(slack > 0 or row_bytes % VECTOR_BYTES > 0)),
-            *params.divisor(run_vectors, 32),
-            *params.divisor(problem.permuted.extent, 32),
-            *params.divisor(problem.slice_bytes // word, 32),
-            row_bytes // word,
+        self.tile = dict(
+            width=block[0],
+            height=block[1],
+            rows=rows,
+            row_words=problem.row_bytes // word,
+            pitch=apart,
+            band_rows=band_rows,
+            x_is_dense=int(is_dense),
+            x_is_unaligned=int(slack > 0 or row_bytes % VECTOR_BYTES > 0),
+            run_vectors=params.fast_divmod(run_vectors),
+            length=params.fast_divmod(problem.permuted.extent),
+            slice_words=params.fast_divmod(problem.slice_bytes // word),
+            x_row_words=row_bytes // word,
         )
         first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
         self.tiles = (first, *problem.batch[1:])
@@ -92,9 +96,12 @@ class Staging:
             slack + (rows - 1) * apart + (piece or row_bytes), VECTOR_BYTES
         )
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
-        self._batch = (axis.extent, axis.x_stride, axis.y_stride, *problem.spans[0])
-
-    def packed(self) -> bytes:
-        """A RowsShape."""
-        wide = params.packed(64, [*params.axes(self.tiles, 64), *self._batch])
-        return wide + params.packed(32, self.tile)
+        self.params = params.of(  # a RowsParams
+            64,
+            tiles=params.axes(self.tiles, 64),
+            rows=axis.extent,
+            x_row_stride=axis.x_stride,
+            y_row_stride=axis.y_stride,
+            x_span=params.span(problem.spans[0]),
+            tile=params.of(32, **self.tile),
+        )

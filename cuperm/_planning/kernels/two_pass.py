@@ -53,21 +53,25 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
     # A longer lead spares the settling blocks their wait, and leaves them less of L2.
     eighths = 5 if 8 * rows * row_bytes <= gpu.l2_bytes else 2 if streams_tables else 3
     lead = min(tasks, band * tables.chunks + running * eighths // 8)
-    divisors = (*params.divisor(band, 32), *params.divisor(tables.chunks, 32))
     return KernelConfig(
         family="two_pass",
         reason=f"a row of {problem.row_bytes:,} bytes takes {tables.chunks:,} chunks",
         word=problem.word,
-        constants=(
-            *(long_rows.rank(problem), chunk, threads, rows),
-            *(long_rows.are_unaligned(problem), streams_tables),
+        template_args=dict(
+            RANK=long_rows.rank(problem),
+            CHUNK=chunk,
+            THREADS=threads,
+            ROWS=rows,
+            UNALIGNED=long_rows.are_unaligned(problem),
+            STREAMS_TABLES=streams_tables,
         ),
+        params=params.of(64, rows=long_rows.members(problem), **tables.sections)
+        + params.of(32, length=length, tasks=tasks, lead=lead)
+        + params.of(32, band=params.fast_divmod(band), chunks=params.fast_divmod(tables.chunks)),
         grid=(2 * tasks, 1),
         block=(threads, 1),
         shared_bytes=rows * (chunk * problem.word + VECTOR_BYTES) + VECTOR_BYTES,
-        params=long_rows.packed(problem)
-        + params.packed(64, tables.starts[1:])
-        + params.packed(32, [tables.length, tasks, lead, *divisors, 0]),
         tables=tables,
         counters=1 + stacks,
+        further_pointers=("counters",),
     )

@@ -6,7 +6,7 @@ from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import UNIT_AXIS, Axis, merged
-from cuperm._planning.program import OPERAND, KernelConfig, Program, Ref, Scratch, X, Y
+from cuperm._planning.program import ERROR_FLAG, INDICES, KernelConfig, Stage
 from cuperm._task import DeviceIndices
 
 THREADS, ITEMS = 256, 4  # the second as in the kernel
@@ -26,16 +26,11 @@ def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> Kerne
     return replace(config, grid=(config.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
 
 
-def program(given: DeviceIndices, axis: int, size: int, gpu: Gpu) -> Program | None:
-    """Each index is read once, however often it is broadcast. None if there are none.
-
-    An assertion joins the call's own program. Any other check is a program that runs before it.
-    """
-    layout = given.layout
-    if not layout.nbytes:
-        return None
+def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu) -> None:
+    """Adds a first launch, which reads each index once, however often it is broadcast."""
+    layout = indices.layout
     each = [Axis(n, stride, 0) for n, stride in zip(layout.shape, layout.strides, strict=True)]
-    along = [each.pop(axis)] if given.permutes else []
+    along = [each.pop(axis)] if indices.permutes else []
     rows = merged(sorted((a for a in each if a.extent > 1 and a.x_stride), key=_nearness))
     count, share, threads, marks = size if along else 1, ITEMS * THREADS, THREADS, "NONE"
     for at, row in enumerate(rows):
@@ -52,17 +47,21 @@ def program(given: DeviceIndices, axis: int, size: int, gpu: Gpu) -> Program | N
         family="validate",
         reason="the indices are checked",
         word=4,
-        constants=(f"i{bits}", len(axes), marks, given.pad is not None),
+        template_args=dict(
+            Int=f"i{bits}", RANK=len(axes), MARKS=marks, PADS=indices.pad is not None
+        ),
+        params=params.of(bits, count=count, share=share, axes=params.axes(axes, bits)),
         grid=(ceil_div(count, share), 1),
         block=(threads, 1),
         shared_bytes=4 * ceil_div(share, 32) if marks == "IN_BLOCK" else 0,
-        params=params.packed(bits, [count, share, *params.axes(axes, bits)]),
+        further_pointers=("marks",),
     )
-    scratch = (Scratch(4 * ceil_div(count, 32), True),) if marks == "IN_MEMORY" else ()
-    reader = IndexReader.of(given, 0, size)._replace(asserts=given.asserts)
-    x, y = (OPERAND, OPERAND) if given.asserts else (X, Y)
-    launch = reader.launch(config, x, y, extra=Ref("scratch") if scratch else None)
-    return Program((launch,), scratch)
+    bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if marks == "IN_MEMORY" else None
+    reader = IndexReader.of(indices, 0, size)._replace(asserts=indices.asserts)
+    stage.launch(
+        reader.reading(config), INDICES, INDICES if indices.asserts else ERROR_FLAG, marks=bitmap
+    )
+    stage.launches.insert(0, stage.launches.pop())
 
 
 def _nearness(axis: Axis) -> int:

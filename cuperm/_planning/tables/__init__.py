@@ -35,10 +35,13 @@ SHORT_LENGTH = 2**16  # up to here, a table is small enough to stay in the cache
 TAKES_PADDING = 32  # entries, since a wide load may start at the row's end
 
 
-def starts(length: int, *sizes: int) -> tuple[int, ...]:
-    """Where a table's sections start, from the sizes of those between the takes and the last."""
-    all_but_last = (2 * (length + TAKES_PADDING), *sizes)
-    return tuple(accumulate((round_up(size, LINE) for size in all_but_last), initial=0))
+def sections(**previous_sizes: int) -> dict[str, int]:
+    """The byte offsets of the sections of a table, each on a cache line.
+
+    Each keyword names an offset, and gives the size of the section that ends there.
+    """
+    sizes = (round_up(size, LINE) for size in previous_sizes.values())
+    return dict(zip(previous_sizes, accumulate(sizes), strict=True))
 
 
 def joined(starts: Sequence[int], *sections: NDArray[Any]) -> NDArray[np.uint8]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
-from cuperm._planning.tables import joined, starts
+from cuperm._planning.tables import TAKES_PADDING, joined, sections
 
 Numbers = NDArray[np.int64]
 NOWHERE, RECEIVER, SEND, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
@@ -45,10 +45,11 @@ class ClusterTables:
         return self.chunk * self.word + self.blocks * self.pieces * VECTOR_BYTES
 
     @property
-    def starts(self) -> tuple[int, ...]:
+    def sections(self) -> dict[str, int]:
         vectors = self.blocks * self.pieces * self.vectors
         sends = vectors * VECTOR_BYTES // self.word if self.word < VECTOR_BYTES else 0
-        return starts(self.length, 2 * sends, 4 * vectors)
+        takes = self.length + TAKES_PADDING
+        return sections(sends_at=2 * takes, addresses_at=2 * sends, totals_at=4 * vectors)
 
     def build(self, indices: Numbers) -> NDArray[np.uint8]:
         blocks, vector = self.blocks, VECTOR_BYTES // self.word
@@ -90,7 +91,7 @@ class ClusterTables:
         if vector == 1:
             addresses |= sends[:, 0].astype(np.uint32) * SEND
             sends = sends[:0]
-        return joined(self.starts, takes[:-1], sends, addresses, totals)
+        return joined((0, *self.sections.values()), takes[:-1], sends, addresses, totals)
 
     def _spread(self, bound_for: Numbers, addresses: NDArray[np.uint32]) -> None:
         """Spares the second gather two fifths of its bank conflicts, and adds none to the first.

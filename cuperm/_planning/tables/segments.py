@@ -11,11 +11,6 @@ from cuperm._planning.problem import Problem
 from cuperm._planning.tables import joined
 
 
-def total_bytes(problem: Problem) -> int:
-    """Of the Totals of one word."""
-    return problem.word * (2 if problem.epilogue.endswith("Float16") else 1)
-
-
 def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.int64], ...]]:
     """For the result and then each level: its lists' lengths, their entries, and their kind."""
     places = np.flatnonzero(indices != FILL)

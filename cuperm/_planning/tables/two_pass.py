@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._planning.hardware import WARP, ceil_div
-from cuperm._planning.tables import joined, starts
+from cuperm._planning.tables import TAKES_PADDING, joined, sections
 
 HAND = 8  # as in the kernel
 
@@ -32,9 +32,12 @@ class TwoPassTables:
         return ceil_div(self.length, self.chunk)
 
     @property
-    def starts(self) -> tuple[int, ...]:
+    def sections(self) -> dict[str, int]:
         slots = self.chunks * self.chunk
-        return starts(self.length, 2 * slots, slots // 8, 4 * slots // (HAND * WARP))
+        takes, firsts = self.length + TAKES_PADDING, slots // (HAND * WARP)
+        return sections(
+            sends_at=2 * takes, marks_at=2 * slots, firsts_at=slots // 8, shifts_at=4 * firsts
+        )
 
     def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
         chunk, slots = self.chunk, self.chunks * self.chunk
@@ -74,4 +77,6 @@ class TwoPassTables:
         counts = np.bitwise_count(marks).reshape(-1, HAND * WARP // 8).sum(axis=1)
         last_runs = (np.cumsum(counts) - counts).astype(np.int32) - 1
         hands = sends.reshape(-1, HAND, WARP).swapaxes(1, 2)
-        return joined(self.starts, takes, hands, marks, last_runs, shifts[starts_run])
+        return joined(
+            (0, *self.sections.values()), takes, hands, marks, last_runs, shifts[starts_run]
+        )

@@ -102,24 +102,40 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
         Cut(axis.extent, box.sizes[a], axis.x_stride, axis.y_stride, line_stride * (a == line))
         for a, axis in ((a, box.axes[a]) for a in _order_of_boxes(box))
     ]
-    blocks, lists = count(boxes), (boxes, staging.reads, writes, words)
+    blocks, ranks = count(boxes), dict(BOXES=boxes, READS=staging.reads, WRITES=writes, WORDS=words)
     bits = params.integer_bits(blocks, *problem.spans)
-    counts = blocks, staging.count, count(writes), length
-    fields = [f for each, n in zip(lists, counts, strict=True) for f in cuts.fields(each, n, bits)]
-    fields.append(own_words)
-    fields += (box.axes[line].extent * line_stride, read_words) if halo else (staging.count, length)
-    fields += params.divisor(ceil_div(staging.read_bytes + staging.slack, VECTOR_BYTES), bits)
-    fields += [staging.read_bytes, staging.nbytes, *params.divisor(spaced, bits), fold]
-    fields += [*problem.spans[0], *staging.inner(*problem.spans[0])]
     return KernelConfig(
         family="boxes",
         reason="x and the result are contiguous along different axes, in odd or short rows",
         word=word,
-        constants=(f"i{bits}", *(max(1, len(each)) for each in lists), strip, fold > 0),
+        template_args=dict(
+            Int=f"i{bits}",
+            **{name: max(1, len(each)) for name, each in ranks.items()},
+            STRIP=strip,
+            SWIZZLES=fold > 0,
+        ),
+        params=params.of(
+            bits,
+            boxes=cuts.members(boxes, blocks, bits),
+            reads=cuts.members(staging.reads, staging.count, bits),
+            writes=cuts.members(writes, count(writes), bits),
+            words=cuts.members(words, length, bits),
+            own_words=own_words,
+            line_reads=box.axes[line].extent * line_stride if halo else staging.count,
+            read_words=read_words if halo else length,
+            vectors=params.fast_divmod(
+                ceil_div(staging.read_bytes + staging.slack, VECTOR_BYTES), bits
+            ),
+            read_bytes=staging.read_bytes,
+            staged_bytes=staging.nbytes,
+            spaced=params.fast_divmod(spaced, bits),
+            fold=fold,
+            x_span=params.span(problem.spans[0]),
+            inner=params.span(staging.inner(*problem.spans[0])),
+        ),
         grid=(blocks, 1),
         block=(strip, height),
         shared_bytes=max(shared_bytes, gpu.claim(resident)),
-        params=params.packed(bits, fields),
     )
 
 

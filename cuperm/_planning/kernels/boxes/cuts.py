@@ -1,6 +1,6 @@
 """The `Pieces` of kernels/boxes.cu: axes that are cut into pieces of one size, fastest first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -34,7 +34,12 @@ def start(cuts: Sequence[Cut], index: int) -> tuple[int, int]:
     return source, target
 
 
-def fields(cuts: Sequence[Cut], used: int, bits: int) -> Iterator[int]:
-    yield used
-    for cut in cuts or [Cut(1, 1, 0, 0)]:
-        yield from (*params.divisor(cut.pieces, bits), cut.size, cut.extent - cut.size, *cut[2:])
+def members(cuts: Sequence[Cut], used: int, bits: int) -> params.Members:
+    """A `Pieces` that has the first `used` of these."""
+
+    def of(cut: Cut) -> params.Members:
+        stride = {"from": cut.from_stride, "to": cut.to_stride, "in_line": cut.line_stride}
+        pieces = params.fast_divmod(cut.pieces, bits)
+        return dict(pieces=pieces, size=cut.size, last=cut.extent - cut.size, stride=stride)
+
+    return dict(count=used, cuts=[of(cut) for cut in cuts or [Cut(1, 1, 0, 0)]])

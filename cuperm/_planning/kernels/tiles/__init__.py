@@ -65,36 +65,54 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
     permuted = problem.permuted
     scatters = any(axis is permuted for axis in groups.a)
     looked_up = replace(permuted, y_stride=0) if scatters else replace(permuted, x_stride=0)
-    fields = [f for n in (patch_tiles, b_tiles, patches) for f in params.divisor(n, bits)]
-    fields.append(permuted.y_stride if scatters else permuted.x_stride)
-    shared_bytes, types = tile.shared_bytes * (1 + groups.z_is_staged), []
-    for group, length in edges:
+    shared_bytes, types, members = tile.shared_bytes * (1 + groups.z_is_staged), {}, {}
+    for name, (group, length) in zip("abm", edges, strict=True):
         position = next((at for at, axis in enumerate(group) if axis is permuted), -1)
         axes = [looked_up if axis is permuted else axis for axis in group]
-        fields += [extent(group), *params.axes(axes, bits)]
-        types.append(f"Group<{len(group)}, {position}, {length}>")
+        types[name.upper()] = f"Group<{len(group)}, {position}, {length}>"
+        members[name] = dict(extent=extent(group), axes=params.axes(axes, bits))
         if (len(group) > 1 or position >= 0) and length <= TABLE_LIMIT:
             shared_bytes += length * 3 * bits // 8
     if tuned.bytes_in_flight:
         tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
         shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
 
-    walks = problem.slice_bytes // problem.word, str(tile.loads), str(tile.stores), tile.pad
     # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.
     in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
     # Up to 6% faster. Lines that rows only straddle must stay in L2 until the next tile along A.
     sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
     keeps_lines = groups.x_alignment >= LINE or patch_tiles > 1 or 8 * sweep_bytes <= gpu.l2_bytes
     prefetches = bool(tuned.bytes_in_flight) and keeps_lines
-    switches = tuned.is_unaligned, in_strips, prefetches, groups.z_is_staged
     return KernelConfig(
         family="tiles",
         reason="x and the result are contiguous along different axes",
         word=problem.word,
-        constants=(problem.epilogue, f"i{bits}", *types, *walks, *switches, tile.threads),
+        template_args=dict(
+            Epilogue=problem.epilogue,
+            Int=f"i{bits}",
+            **types,
+            RUN=problem.slice_bytes // problem.word,
+            In=tile.loads,
+            Out=tile.stores,
+            PAD=tile.pad,
+            UNALIGNED=tuned.is_unaligned,
+            IN_STRIPS=in_strips,
+            PREFETCH=prefetches,
+            Z_STAGED=groups.z_is_staged,
+            THREADS=tile.threads,
+        ),
+        params=params.of(
+            bits,
+            patch_tiles=params.fast_divmod(patch_tiles, bits),
+            b_tiles=params.fast_divmod(b_tiles, bits),
+            a_patches=params.fast_divmod(patches, bits),
+            step=permuted.y_stride if scatters else permuted.x_stride,
+            **members,
+            x_span=params.span(problem.spans[0]),
+        ),
         grid=(blocks, 1),
         block=(tile.threads, 1),
         shared_bytes=shared_bytes,
-        params=params.packed(bits, [*fields, *problem.spans[0]]),
         scatters=scatters,
+        further_pointers=("addend",),
     )

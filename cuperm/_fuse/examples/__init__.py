@@ -7,7 +7,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._backends import backend_for
+from cuperm._dynamo import untraced
 from cuperm._ops import rules
+
+# A function, and its arguments after the array
+Called = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 CHUNK = 2**25  # elements that are worked on at once, which bounds the temporaries
 
@@ -22,41 +27,6 @@ class RefusedError(ValueError):
 
 class UnvouchedError(Exception):
     """A function may do more than move elements, so it must run. The message goes on from "it"."""
-
-
-def situation_of(x: Any, kind: Any, device: object) -> tuple[Any, ...] | None:
-    """All of x that is learned apart, its strides unless it is to count as contiguous, and that it
-    needs no gradient. None where the function itself must run."""
-    if x.__class__ != kind:
-        return None
-    is_dense = x.flags.c_contiguous or any(stride % x.itemsize for stride in x.strides)
-    strides = None if is_dense else tuple([stride // x.itemsize for stride in x.strides])
-    return (kind, x.shape, x.dtype, device), strides, False
-
-
-def fresh_result(
-    xp: Any,
-    function: Callable[..., Any],
-    x: Any,
-    further: Any,
-    options: Any,
-    is_pure: bool,
-    *_: object,
-) -> Any:
-    """The function's own result, but fresh and C-contiguous.
-
-    Unless it `is_pure`, it may write to its input, or return an array that it keeps.
-    """
-    given = x if x.flags.c_contiguous else x.copy()
-    may_write = given is not x and not (is_pure or 0 in x.strides or x.dtype.hasobject)
-    before = given.copy() if may_write and getattr(x.flags, "writeable", True) else None
-    y = function(given, *further, **options)
-    if before is not None:  # what it wrote to the copy was meant for x
-        old, new = (xp.asarray(each)[..., None].view("uint8") for each in (before, given))
-        xp.copyto(x, given, where=(old != new).any(-1))
-    y = xp.asanyarray(y if hasattr(y, "dtype") else refuse_result(y))
-    is_fresh = y.flags.c_contiguous and not xp.may_share_memory(x, y)
-    return y if is_fresh and is_pure else y.copy(order="C")
 
 
 def refuse_result(y: object) -> NoReturn:
@@ -94,7 +64,38 @@ class Examples:
             rules.check_numpy_dtype(like.dtype)
         self.shape, self.dtype, self.kind = tuple(like.shape), like.dtype, type(like)
         self.dtype_name = str(like.dtype).removeprefix("torch.")
+        self.backend = backend_for(like)
         self._on: dict[str, Any] = {}  # what says where a new array is made
+
+    @classmethod
+    def situation(cls, x: Any) -> tuple[Any, ...] | None:
+        """All of x that is learned apart; its strides, unless it is to count as contiguous; and
+        whether it needs a gradient. None where the function itself must run."""
+        if x.__class__ != cls.xp.ndarray:
+            return None
+        is_dense = x.flags.c_contiguous or any(stride % x.itemsize for stride in x.strides)
+        strides = None if is_dense else tuple([stride // x.itemsize for stride in x.strides])
+        device = None if cls.xp is np else x.data.device_id
+        return (cls, x.shape, x.dtype, device), strides, False
+
+    @classmethod
+    @untraced
+    def itself(cls, called: Called, x: Any, is_pure: bool, shows_saved: bool = False) -> Any:
+        """The function's own result, but fresh and C-contiguous.
+
+        Unless it `is_pure`, it may write to its input, or return an array that it keeps.
+        """
+        (function, further, options), xp = called, cls.xp
+        given = x if x.flags.c_contiguous else x.copy()
+        may_write = given is not x and not (is_pure or 0 in x.strides or x.dtype.hasobject)
+        before = given.copy() if may_write and getattr(x.flags, "writeable", True) else None
+        y = function(given, *further, **options)
+        if before is not None:  # what it wrote to the copy was meant for x
+            old, new = (xp.asarray(each)[..., None].view("uint8") for each in (before, given))
+            xp.copyto(x, given, where=(old != new).any(-1))
+        y = xp.asanyarray(y if hasattr(y, "dtype") else refuse_result(y))
+        is_fresh = y.flags.c_contiguous and not xp.may_share_memory(x, y)
+        return y if is_fresh and is_pure else y.copy(order="C")
 
     def upload(self, values: NDArray[Any]) -> Any:
         return self.xp.asarray(values, **self._on)
@@ -159,3 +160,16 @@ class Examples:
 
     def _dtype(self, dtype: Any) -> Any:
         return getattr(self.xp, dtype) if isinstance(dtype, str) else dtype
+
+
+def examples_for(x: object) -> type[Examples]:
+    name = backend_for(x).name
+    if name == "torch":
+        from cuperm._fuse.examples.torch_tensors import TorchExamples
+
+        return TorchExamples
+    if name == "cupy":
+        from cuperm._fuse.examples.cupy_arrays import CupyExamples
+
+        return CupyExamples
+    return Examples

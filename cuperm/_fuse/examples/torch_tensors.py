@@ -10,26 +10,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from cuperm._backends.examples import CHUNK, Examples, RefusedError, refuse_result
 from cuperm._backends.torch import checks, internals, tensors
+from cuperm._backends.torch.linear import linear_operator
+from cuperm._fuse.chain import ChainOp
+from cuperm._fuse.examples import (
+    CHUNK,
+    Called,
+    Examples,
+    RefusedError,
+    UnvouchedError,
+    refuse_result,
+)
 
-
-def situation(x: Tensor) -> tuple[Any, ...] | None:
-    """All of x and of torch's state that is learned apart; None where the function itself must run.
-
-    Then come the strides, unless it is as good as contiguous, and whether it needs a gradient.
-    """
-    if not internals.is_plain(x) or x.is_meta or internals.has_function_mode():
-        return None
-    try:
-        is_dense = x.is_contiguous() or x.is_conj() or x.is_neg() or internals.is_zero_tensor(x)
-        autocast = internals.is_autocasting() and _autocast(x.device.type)
-        key = x.shape, x.dtype, x.device, autocast, torch.get_default_dtype()
-    except RuntimeError:
-        checks.check_tensor(x, "x")
-        raise
-    return key, None if is_dense else x.stride(), x.requires_grad and torch.is_grad_enabled()
+# It serves compiled autograd alone, and names a chain of this process.
+linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
 
 
 def _autocast(kind: str) -> torch.dtype | bool:
@@ -39,38 +35,6 @@ def _autocast(kind: str) -> torch.dtype | bool:
 
 def _without_autocast(kind: str) -> Any:
     return torch.autocast(kind, enabled=False) if _autocast(kind) else nullcontext()
-
-
-def itself(
-    function: Callable[..., Any],
-    x: Tensor,
-    further: Any,
-    options: Any,
-    is_pure: bool,
-    shows_saved: bool = False,
-) -> Any:
-    """The function's own result, but fresh and C-contiguous.
-
-    Unless it `is_pure`, it may return a tensor that it keeps. Hooks are told of the tensors that it
-    saves only if it `shows_saved`.
-    """
-    if is_dynamo_compiling() or not internals.is_plain(x):
-        y = function(x.contiguous(), *further, **options)
-        return y.clone(memory_format=torch.contiguous_format)
-    given = x if x.is_contiguous() else _counting_writes(x)
-    version = given is not x and internals.version(given)
-    if x.requires_grad and not shows_saved:
-        with _unhooked():
-            y = function(given, *further, **options)
-    else:
-        y = function(given, *further, **options)
-    if given is not x and internals.version(given) != version:  # that write was meant for x
-        (x.detach() if x.is_leaf else x).copy_(given.reshape(x.shape))
-    if not isinstance(y, Tensor):
-        refuse_result(y)
-    if y.is_contiguous() and not internals.share_storage(x, y) and is_pure:
-        return y
-    return y.clone(memory_format=torch.contiguous_format)
 
 
 def _counting_writes(x: Tensor) -> Tensor:
@@ -100,6 +64,42 @@ class TorchExamples(Examples):
         self._device, self._on = like.device, {"device": like.device}
         self.has_kernels = tensors.library.has_kernels(like)
         self.without_autocast = partial(_without_autocast, like.device.type)
+
+    @classmethod
+    def situation(cls, x: Tensor) -> tuple[Any, ...] | None:
+        """torch's own state, such as autocast, is learned apart too."""
+        if not internals.is_plain(x) or x.is_meta or internals.has_function_mode():
+            return None
+        try:
+            is_dense = x.is_contiguous() or x.is_conj() or x.is_neg() or internals.is_zero_tensor(x)
+            autocast = internals.is_autocasting() and _autocast(x.device.type)
+            key = x.shape, x.dtype, x.device, autocast, torch.get_default_dtype()
+        except RuntimeError:
+            checks.check_tensor(x, "x")
+            raise
+        return key, None if is_dense else x.stride(), x.requires_grad and torch.is_grad_enabled()
+
+    @classmethod
+    def itself(cls, called: Called, x: Tensor, is_pure: bool, shows_saved: bool = False) -> Any:
+        """Hooks are told of the tensors that the function saves only if it `shows_saved`."""
+        function, further, options = called
+        if is_dynamo_compiling() or not internals.is_plain(x):
+            y = function(x.contiguous(), *further, **options)
+            return y.clone(memory_format=torch.contiguous_format)
+        given = x if x.is_contiguous() else _counting_writes(x)
+        version = given is not x and internals.version(given)
+        if x.requires_grad and not shows_saved:
+            with _unhooked():
+                y = function(given, *further, **options)
+        else:
+            y = function(given, *further, **options)
+        if given is not x and internals.version(given) != version:  # that write was meant for x
+            (x.detach() if x.is_leaf else x).copy_(given.reshape(x.shape))
+        if not isinstance(y, Tensor):
+            refuse_result(y)
+        if y.is_contiguous() and not internals.share_storage(x, y) and is_pure:
+            return y
+        return y.clone(memory_format=torch.contiguous_format)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)
@@ -147,3 +147,19 @@ class TorchExamples(Examples):
     def note_use(self, array: Tensor) -> None:
         if array.is_cuda:
             array.record_stream(torch.cuda.current_stream(self._device))
+
+
+class RefusingDraws(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or its first use would take seconds to import the compiler."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            sizes = (getattr(each, "shape", each) for each in args)
+            is_empty = any(isinstance(size, list | tuple) and 0 in size for size in sizes)
+            if is_empty or ("randperm" in func.__name__ and args[0] < 2):
+                raise UnvouchedError(f"calls {func.__name__}, though there is nothing to draw")
+            raise RefusedError("draws from torch's global random generator")
+        return func(*args, **kwargs or {})

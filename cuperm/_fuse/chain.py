@@ -6,25 +6,21 @@ from functools import cached_property
 from itertools import count
 from math import prod
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cuperm._cache import Cache
-from cuperm._indices.factors import Factor, Factors, Offsets, summed
-from cuperm._indices.static import StaticIndices
+from cuperm._fuse.factors import Factor, Factors, Offsets, summed
+from cuperm._indices.static import StaticIndices, by_name
 from cuperm._indices.statistics import FILL
 from cuperm._layout import VECTOR_BYTES, Layout
-from cuperm._ops.epilogue import check_aligned, number_type
-from cuperm._ops.op import Array, Dtypes, Families, Op, Primitives
-from cuperm._task import Epilogue, Lookup, Task, Views
+from cuperm._ops.epilogue import number_type, summing
+from cuperm._ops.op import Array, Caller, Calls, Dtypes, Op, Primitives, Shape
+from cuperm._task import IDENTITY, Lookup, Task, Views
 
-Shape = tuple[int, ...]
 Axes = tuple[tuple[int, int], ...]  # an extent and a stride in items for each
 
 _SUM = "the backward pass of a chain with repeats"
 
-chains: WeakValueDictionary[str, "Chain"] = WeakValueDictionary()
 _numbers = count()
 
 
@@ -36,9 +32,9 @@ class Route:
     y: Axes
     origin: int = 0  # the item of the input at which `x` starts
     lookup: Lookup | None = None
-    order: StaticIndices | None = None
+    static: StaticIndices | None = None
     is_dense: bool = True  # the input must be C-contiguous, and is first copied if it is not
-    caches: tuple[Cache, Families] = field(default_factory=lambda: (Cache(), Families()))
+    calls: Calls = field(default_factory=Calls)
 
 
 class Chain:
@@ -51,7 +47,7 @@ class Chain:
         # By which a compiled backward pass names it. Such a graph may be cached on disk, and all
         # that it knows of a chain are the shapes.
         self.key = f"chain:{next(_numbers)}:{shapes}"
-        chains[self.key] = self
+        by_name[self.key] = self
 
     @cached_property
     def as_take(self) -> tuple[tuple[int, int, int], Offsets]:
@@ -83,40 +79,42 @@ class Chain:
 class ChainOp(Op):
     """Its inverse is the adjoint. A `route` stands for the chain's own, for another layout."""
 
+    is_exportable = False
+
     def __init__(self, chain: Chain, inverse: bool, route: Route | None = None) -> None:
         if route is None:
             route = chain.backward if inverse else chain.forward
         assert route is not None
         self.chain, self.route, self.inverse, self.settings = chain, route, inverse, (inverse,)
-        self.order, self.caches = route.order, route.caches
+        self.static, self.calls = route.static, route.calls
         self.sums = route.lookup is not None and route.lookup.inverse
 
     @property
     def is_warm(self) -> bool:
-        return bool(self.chain.forward.caches[0] or self.caches[0])
+        return bool(self.chain.forward.calls or self.calls)
 
-    def result(self, x: Array, operand: None) -> tuple[int, ...]:
+    @property
+    def constant(self) -> Chain:
+        return self.chain
+
+    def result(self, x: Array) -> Shape:
         if tuple(x.shape) != (learned := self.chain.shapes[self.inverse]):
             raise ValueError(f"x has shape {tuple(x.shape)}; this was learned for {learned}")
         if self.sums:
-            number_type(x.dtype, "the gradient", _SUM, with_complex=True)
+            number_type(x.dtype, "the gradient", _SUM)
         return self.chain.shapes[not self.inverse]
 
-    def lower(self, x: Layout, operand: None, y: Layout, dtypes: Dtypes) -> Task:
-        route, size, epilogue = self.route, x.itemsize, None
+    def lower(self, dtypes: Dtypes, x: Layout, y: Layout) -> Task:
+        route, size = self.route, x.itemsize
         x_view, y_view = (
             Layout(tuple(n for n, _ in axes), tuple(size * s for _, s in axes), size, misalignment)
             for axes, misalignment in ((route.x, size * route.origin % VECTOR_BYTES), (route.y, 0))
         )
-        if self.sums:
-            check_aligned(_SUM, x, y)
-            epilogue = Epilogue(
-                None, number_type(dtypes.x, "the gradient", _SUM, with_complex=True)
-            )
+        epilogue = summing(dtypes["x"], _SUM, x, y) if self.sums else IDENTITY
         views = Views(x_view, y_view, size * route.origin, route.is_dense)
         return Task(x, y, route.lookup, epilogue, views)
 
-    def reference(self, library: Primitives, x: Any, operand: None) -> Any:
+    def reference(self, library: Primitives, x: Any) -> Any:
         (rows, size, run), indices = self.chain.as_take
         if not self.inverse:
             y = library.take_or_fill(x.reshape(rows, size, run), indices, 1)
@@ -129,5 +127,5 @@ class ChainOp(Op):
     def adjoint(self, shape: Sequence[int]) -> Op:
         return ChainOp(self.chain, not self.inverse)
 
-    def batched(self, rank: int) -> Op:
+    def batched(self, call: Caller, count: int, x: Any) -> Any:
         raise NotImplementedError("under a transform, fuse runs the function itself")
