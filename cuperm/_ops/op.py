@@ -125,7 +125,7 @@ class Op(ABC):
         """The operands as `reference` needs them, unless it is only traced."""
         return operands
 
-    def copying(self, *operands: Any, **_: Any) -> "Op | None":
+    def copying(self, indices: Any) -> "Op | None":
         """If a backward pass should get a copy of the indices: the same, with that side output."""
         return None
 

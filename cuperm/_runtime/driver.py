@@ -38,7 +38,7 @@ class _ArgumentSlots(threading.local):
         slots = (0, 1, 2, MAX_POINTERS, *range(3, MAX_POINTERS))
         addresses = (ctypes.addressof(values) + 8 * slot for slot in slots)
         self._pointers = (ctypes.c_void_p * len(slots))(*addresses)
-        self.both = memoryview(values), ctypes.addressof(self._pointers)
+        self.both = (memoryview(values), 0), ctypes.addressof(self._pointers)
 
 
 _slots = _ArgumentSlots()
@@ -111,8 +111,8 @@ class CudaDevice:
 
         def launch(size: Size, stream: int, addresses: tuple[int, ...]) -> None:
             across, down, width, height, shared, params = size
-            values, arguments = _slots.both
-            write(values, 0, *addresses, params)
+            start, arguments = _slots.both
+            write(*start + addresses + (params,))
             previous = _current_context()
             # They differ on a thread's first CUDA call, and for an array on another GPU.
             if must_switch := previous != context and not self._is_in_green_context():

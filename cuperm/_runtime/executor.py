@@ -39,8 +39,9 @@ class Call:
     x_reach: int
     reaches: tuple[int, ...]
     y_reach: int
-    # With `out`: each input's name, and the distances to `out` between which their spans intersect
-    windows: tuple[tuple[str, int, int], ...]
+    # With `out`: each input's name, its position among the addresses, and the distances to `out`
+    # between which their spans intersect
+    windows: tuple[tuple[str, int, int, int], ...]
 
 
 def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any) -> Any:
@@ -51,14 +52,16 @@ def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any
     signature, x_address, x_room = library.describe(x)
     key: Key = None, signature
     addresses: tuple[int, ...] = ()
-    rooms: tuple[int, ...] = ()
-    for operand in operands:
-        signature, address, room = library.describe(operand)
-        key, addresses, rooms = key + (signature,), addresses + (address,), rooms + (room,)
-    y_room = 0
+    rooms, y_room = addresses, 0
+    if len(operands) == 1:  # the general case, unrolled
+        other, address, room = library.describe(operands[0])
+        key, addresses, rooms = (None, signature, other), (address,), (room,)
+    elif operands:
+        others, addresses, rooms = zip(*map(library.describe, operands), strict=True)
+        key += others
     if out is not None:
         signature, y_address, y_room = library.describe(out)
-        key = (_IN_PLACE if y_address == x_address else (),) + key[1:] + (signature,)
+        key = (key if y_address != x_address else (_IN_PLACE,) + key[1:]) + (signature,)
     call = op.calls.get(key) or _new_call(library, op, key)
     if (
         not call
@@ -75,16 +78,17 @@ def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any
             for how in call.side_outputs:
                 y += (side := call.allocate(*how),)
                 addresses += (library.address(side),)
+        addresses = (x_address, y_address) + addresses
     else:
-        # Arrays that lie apart share one call; arrays that lie near have one for each distance.
+        # Arrays that lie apart share one call. Arrays that lie near have one for each distance.
+        addresses = (x_address, y_address) + addresses
         near: Near = ()
-        for (name, low, high), address in zip(call.windows, (x_address,) + addresses):  # noqa: B905
-            if low < y_address - address < high:
-                near += ((name, y_address - address),)
+        for name, at, low, high in call.windows:
+            if low < y_address - addresses[at] < high:
+                near += ((name, y_address - addresses[at]),)
         if near and near != key[0]:
             key = near, *key[1:]
             call = op.calls.get(key) or _new_call(library, op, key)
-    addresses = (x_address, y_address) + addresses
     try:
         try:
             call.run(call.sizes, library.stream(call.device), addresses)
@@ -136,13 +140,14 @@ def _planned(library: DeviceArrays, op: Op, key: Key, may_cluster: bool = True) 
     device = library.device(arrays["x"].device)
     gpu = device.gpu if may_cluster else replace(device.gpu, clusters=lambda blocks: 0)
     binder = Binder(build_program(task, gpu, key[0] or ()), op, library, device)
-    run, sizes = binder.bind([*dict.fromkeys(["x", "y", *arrays, *outputs])], "y" not in arrays)
+    names = [*dict.fromkeys(["x", "y", *arrays, *outputs])]
+    run, sizes = binder.bind(names, is_fresh="y" not in arrays)
     result, *side_outputs = (
         (tuple(each.shape), dense_strides(each.shape), each.dtype) for each in outputs.values()
     )
     spans = {name: _layout(library, each).span for name, each in arrays.items()}
     begin, end = spans.pop("y", (0, 0))
-    windows = [(name, low - end, high - begin) for name, (low, high) in spans.items()]
+    windows = [(n, names.index(n), low - end, high - begin) for n, (low, high) in spans.items()]
     x_reach, *reaches = (high or -(2**64) for _, high in spans.values())  # if empty, anywhere
     return Call(
         *(run, sizes, device.index, library.allocator(device.index), result, (*side_outputs,)),

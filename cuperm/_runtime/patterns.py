@@ -10,7 +10,7 @@ from cuperm._planning.symbolic import ShapeEnv
 MAX_SIZES = 3  # that change at once
 MAX_GUARDED_CALLS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
 
-# A call's key is None, or with `out` the inputs that lie near it, and then the fields of a
+# A call's key is the inputs that lie near `out` (None if there are none), and then the fields of a
 # Signature for each array: x, the operands in order, and any `out`.
 Key = tuple[Any, ...]
 Position = tuple[int, int, int]  # of a number in a key: the array, shape or strides, and the axis

@@ -33,7 +33,7 @@ class Reorder(internals.SingleLevelFunction):
         is_direct = run is tensors.run
         if not (operands and op.operands[0].is_indices):
             y = run(op, x, operands)
-        elif (copying := op.copying(*operands)) is None:
+        elif (copying := op.copying(operands[0])) is None:
             shape, kept = x.shape, None
             ctx.save_for_backward(*operands if ctx.needs_input_grad[3] else ())
             ctx.save_for_forward(*operands)
