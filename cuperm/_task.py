@@ -8,22 +8,23 @@ from cuperm._layout import Layout
 
 
 class DeviceIndices(NamedTuple):
-    """Indices that are the operand. They are read on the device, and may hold anything."""
+    """Indices that are an input of the call. Only kernels read them, and they may hold anything."""
 
-    layout: Layout  # of x's rank; rows share their indices along each axis of extent 1
+    layout: Layout  # it has x's rank, and rows share their indices along each axis of extent 1
     is_signed: bool
-    permutes: bool  # otherwise they may drop and repeat, and one that names no place gives zero
-    pad: int | None = None  # an index that gives zero even so
-    checks: bool = False  # nothing is given back unless they are right
-    asserts: bool = False  # a device-side assertion fails unless they are right
+    permutes: bool  # otherwise they may drop and repeat, and one that is out of range gives zero
+    pad: int | None = None  # an index that gives zero although it may be in range
+    checks: bool = False  # the host waits for a check of them, and raises if it fails
+    asserts: bool = False  # a device-side assertion fails unless they are valid
     keeps: bool = False  # they are also copied, for a backward pass
 
 
 class Outer(NamedTuple):
-    """A second axis that fixed indices concern.
+    """A second axis that static indices depend on, in a chain that `fuse` has learned.
 
-    It "picks" if the indices go on with one for each of its places. It has "sections" if each
-    place has its own indices for the first. In a sum, its "fragments" are all terms of one row.
+    picks:     it is gathered too, by a second table that follows the first in the indices.
+    sections:  each position along it has its own section of the indices.
+    fragments: in a sum, the terms of one row of y lie in all rows of x along it.
     """
 
     axis: int
@@ -31,13 +32,13 @@ class Outer(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Along `axis`, y's place j comes from x's place indices[j]."""
+    """Along `axis`, element j of y comes from element indices[j] of x."""
 
     axis: int
     structure: Structure | None = None  # without one, no tables are planned from the indices
-    device_indices: DeviceIndices | None = None  # unless they are fixed
-    inverse: bool = False  # of given indices, or of a map
-    stats: IndexStats | None = None  # of fixed ones, unless they are a permutation
+    device_indices: DeviceIndices | None = None  # None if the indices are static
+    inverse: bool = False  # apply the inverse of device indices, or the adjoint of a map
+    stats: IndexStats | None = None  # of static indices, unless they are a permutation
     outer: Outer | None = None
 
 
@@ -70,18 +71,18 @@ IDENTITY = Epilogue()
 
 
 class Views(NamedTuple):
-    """What the lookup and the move are between, in place of x and y. y's is of a dense result."""
+    """Strided views that the kernels use instead of x and y. y's is a view of a dense result."""
 
     x: Layout
     y: Layout
     origin: int  # bytes from x's first element to its view's
-    is_dense: bool  # x's view, too, is of a C-contiguous array
+    is_dense: bool  # x's view also assumes a C-contiguous array
 
 
 class Task(NamedTuple):
     """Moves x into y, which has its shape on the axes that are not looked up.
 
-    Given indices may have x broadcast, and their inverse then sums over that axis too.
+    With device indices, x may be broadcast, and the adjoint then sums over that axis too.
     """
 
     x: Layout

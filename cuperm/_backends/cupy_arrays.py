@@ -24,12 +24,8 @@ class _Cupy(DeviceArrays):
 
     def describe(self, x: Any) -> tuple[tuple[Any, ...], int, int]:
         address = (memory := x.data).ptr
-        # Its memory cannot shrink under it.
-        return (
-            (x.shape, x.strides, x.dtype, memory.device_id, address % VECTOR_BYTES),
-            address,
-            2**63,
-        )
+        signature = x.shape, x.strides, x.dtype, memory.device_id, address % VECTOR_BYTES
+        return signature, address, 2**63  # a CuPy array's memory cannot shrink
 
     def irregular(self, op: Op, x: Any, operands: Operands, out: Any) -> Any:
         device = self.device(x.data.device_id)

@@ -27,7 +27,7 @@ class _Primitives:
             return np.asanyarray(np.add(a, b, order="C"))
 
     def take_or_fill(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
-        if not x.shape[axis]:  # there is no place to take instead
+        if not x.shape[axis]:  # there is no element to read instead
             shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
             return np.zeros_like(x, shape=shape, order="C")
         y = x.take(np.maximum(indices, 0), axis)
@@ -39,15 +39,17 @@ class _Primitives:
             raise TypeError("y is a masked array, which an adjoint cannot add; pass y.filled(0)")
         is_narrow = x.dtype.name in ("float16", "bfloat16")
         terms = x.swapaxes(0, axis).astype("f4" if is_narrow else x.dtype, copy=False)
-        totals = np.zeros_like(terms, shape=(size + 1, *terms.shape[1:]))  # a FILL adds to the last
+        totals = np.zeros_like(
+            terms, shape=(size + 1, *terms.shape[1:])
+        )  # the last row takes FILLs
         with np.errstate(all="ignore"):
             np.add.at(totals, indices, terms)
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
 
     def positions(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
         stored = indices[stored_part(indices.strides)]
-        is_place = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
-        positions = np.where(is_place, stored.astype(np.int64) % max(size, 1), FILL)
+        is_valid = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
+        positions = np.where(is_valid, stored.astype(np.int64) % max(size, 1), FILL)
         return np.broadcast_to(positions, indices.shape)
 
     def inverted(self, positions: NDArray[Any], axis: int) -> Any:
@@ -57,7 +59,7 @@ class _Primitives:
         return np.asanyarray(np.take_along_axis(x, positions, axis), order="C")
 
     def take_along_or_fill(self, x: NDArray[Any], positions: Any, axis: int) -> Any:
-        if not x.shape[axis]:  # there is no place to take instead
+        if not x.shape[axis]:  # there is no element to read instead
             x = np.zeros_like(x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
         y = self.take_along(x, positions, axis)
         y[np.broadcast_to(positions == FILL, y.shape)] = np.zeros((), x.dtype)

@@ -27,7 +27,7 @@ class Frame(NamedTuple):
     indices: Shape
     y: Shape
     axis: int
-    result: Shape  # y's own
+    result: Shape  # y's shape without the added axes
 
 
 def _is_lone_index(value: Any) -> bool:
@@ -49,7 +49,7 @@ class DeviceIndexed(Op):
         """The same operation for stacks of arrays that have a frame's shapes."""
 
     def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        """Raises for the first index that is wrong."""
+        """Raises for the first index that is invalid."""
 
     @cached_property
     def unchecked(self) -> Op:
@@ -88,10 +88,8 @@ class DeviceIndexed(Op):
         x = x.reshape(x.shape[0], *frame.x)
         if self.permutes or self.sums:  # a take broadcasts x itself, and so sums its gradient
             x = x.expand(count, *frame.x)
-        y = call(
-            self.stacked(frame, count), x, (indices.reshape(indices.shape[0], *frame.indices),)
-        )
-        return y.reshape(count, *frame.result)
+        indices = indices.reshape(indices.shape[0], *frame.indices)
+        return call(self.stacked(frame, count), x, (indices,)).reshape(count, *frame.result)
 
 
 class DevicePermute(DeviceIndexed):
@@ -129,7 +127,7 @@ class DevicePermute(DeviceIndexed):
         return call(DevicePermute(axis, self.inverse, self.check), x, (indices[0],))
 
     def as_meant(self, indices: Any) -> Any:
-        # A list of tensors, as from iterating over what nonzero gives, is one order.
+        # A list of tensors, as from iterating over what nonzero gives, is one permutation.
         if isinstance(indices, (list, tuple)) and indices and _is_lone_index(indices[0]):
             return [each.reshape(()) if _is_lone_index(each) else each for each in indices]
         return indices
@@ -147,9 +145,8 @@ class DevicePermute(DeviceIndexed):
         frame = self.frame(tuple(x.shape), tuple(positions.shape))
         if self.inverse:
             positions = library.inverted(positions, frame.axis if positions.ndim > 1 else 0)
-        return (library.take if positions.ndim == 1 else library.take_along)(
-            x, positions, frame.axis
-        )
+        take = library.take if positions.ndim == 1 else library.take_along
+        return take(x, positions, frame.axis)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return DevicePermute(self.axis, not self.inverse)
@@ -158,8 +155,11 @@ class DevicePermute(DeviceIndexed):
         return {"kept_indices": operands[0]} if self.keeps_indices else {}
 
     def copying(self, indices: Any) -> Op | None:
-        """One permutation is copied, since it may change before the backward pass. Saving it
-        instead would fail at every write, even DistributedDataParallel's of equal values."""
+        """A shared permutation is copied, since it may change before the backward pass.
+
+        Saving it instead would fail after any write, even DistributedDataParallel's broadcast of
+        equal values.
+        """
         return self._keeping if indices.ndim == 1 else None
 
     @cached_property
@@ -221,18 +221,14 @@ class Take(DeviceIndexed):
 
     def as_meant(self, indices: Any) -> Any:
         """A mask that hides only the pad says nothing new."""
-        if (
-            isinstance(indices, np.ma.MaskedArray)
-            and (indices.data[indices.mask] == self.pad).all()
-        ):
-            return indices.data
-        return indices
+        if not isinstance(indices, np.ma.MaskedArray):
+            return indices
+        return indices.data if (indices.data[indices.mask] == self.pad).all() else indices
 
     def reference(self, library: Primitives, x: Any, indices: Any) -> Any:
         axis, shape = self.axis % x.ndim, self.result(x, indices)
-        positions = library.positions(
-            indices if self.along else indices.flatten(), x.shape[axis], self.pad
-        )
+        indices = indices if self.along else indices.flatten()
+        positions = library.positions(indices, x.shape[axis], self.pad)
         if self.along:
             return library.take_along_or_fill(x, positions, axis)
         return library.take_or_fill(x, positions, axis).reshape(shape)
@@ -245,7 +241,10 @@ class Take(DeviceIndexed):
 
 
 class TakeAdjoint(DeviceIndexed):
-    """Adds each place of a take's result to the place of x that it came from. `shape` is x's."""
+    """Adds each element of a take's result to the element of x that it came from.
+
+    `shape` is the shape of that x.
+    """
 
     sums = inverse = True
     shape: Shape
@@ -285,9 +284,8 @@ class TakeAdjoint(DeviceIndexed):
     def reference(self, library: Any, y: Any, indices: Any) -> Any:
         frame = self.frame(tuple(y.shape), tuple(indices.shape))
         positions = library.positions(indices.reshape(frame.indices), frame.y[frame.axis], self.pad)
-        return library.add_along(y.reshape(frame.x), positions, frame.y, frame.axis).reshape(
-            self.shape
-        )
+        totals = library.add_along(y.reshape(frame.x), positions, frame.y, frame.axis)
+        return totals.reshape(self.shape)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return self.take

@@ -1,4 +1,4 @@
-"""An `Op` is one thing that can be done to arrays. Every layer takes it as it is."""
+"""An `Op` describes one operation on arrays, for the back ends, autograd and the executor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -91,7 +91,7 @@ class Op(ABC):
 
     @abstractmethod
     def adjoint(self, shape: Sequence[int], /) -> "Op | None":
-        """What takes y's gradient, with the same indices, to an x of this shape.
+        """The operation that maps y's gradient, by the same indices, to an x of this shape.
 
         None if each input gets that gradient as it is.
         """
@@ -105,7 +105,7 @@ class Op(ABC):
         return {}
 
     def into(self, shape: Shape) -> "Op":
-        """The same with another `shape`, if it has one."""
+        """The same operation with another `shape`, if it has one."""
         return self
 
     def map_indices(self, function: Callable[[Any, str], Any], operands: Operands) -> Operands:
@@ -118,7 +118,7 @@ class Op(ABC):
         return operands
 
     def as_meant(self, indices: Any) -> Any:
-        """Indices in any form, nested only as deep as they count."""
+        """Removes wrappers that carry no meaning from indices in any form."""
         return indices
 
     def in_bounds(self, library: Primitives, x: Any, /, *operands: Any, **_: Any) -> Operands:
@@ -126,7 +126,7 @@ class Op(ABC):
         return operands
 
     def copying(self, indices: Any) -> "Op | None":
-        """If a backward pass should get a copy of the indices: the same, with that side output."""
+        """The same operation with a copy of the indices as a side output, if autograd needs one."""
         return None
 
     @property
@@ -150,7 +150,7 @@ class Op(ABC):
 
     @cached_property
     def calls(self) -> Calls:
-        """Equal operations share them, for as long as any static indices live."""
+        """The cache of calls, which equal operations share. It dies with any static indices."""
         return self.calls_for(self.settings)
 
     def calls_for(self, settings: tuple[Any, ...]) -> Calls:
@@ -161,5 +161,5 @@ class Op(ABC):
 
     @cached_property
     def adjoints(self) -> Cache:
-        """By the shape of x. Autograd keeps them here, so each finds its calls only once."""
+        """Adjoints by the shape of x. Autograd keeps them here, so each finds its calls once."""
         return Cache()

@@ -11,7 +11,7 @@ from cuperm._ops.op import Op, Operands
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
 
-_FOR_OTHER_INDICES = "To drop or repeat places, use take or an IndexMap"
+_FOR_OTHER_INDICES = "To drop or repeat elements, use take or an IndexMap"
 
 
 def axis_within(rank: int, axis: int) -> int:
@@ -49,9 +49,8 @@ def check_numpy_dtype(dtype: np.dtype[Any]) -> None:
 
 
 def check_library(library: type[Any], op: Op, operands: Operands, out: object) -> None:
-    arrays = [
-        (o.argument, a) for o, a in zip(op.operands, operands, strict=True) if not o.is_indices
-    ]
+    pairs = zip(op.operands, operands, strict=True)
+    arrays = [(operand.argument, array) for operand, array in pairs if not operand.is_indices]
     for name, other in arrays if out is None else [*arrays, ("out", out)]:
         if not isinstance(other, library):
             raise TypeError(
@@ -70,7 +69,7 @@ def check_like(x: Any, shape: tuple[int, ...], other: Any, name: str) -> None:
 
 
 def are_indices_for(x: Any, indices: Any) -> bool:
-    """Whether they can be read where and as they are."""
+    """Whether a kernel can read the indices directly: they are integers on x's device."""
     name = str(indices.dtype).removeprefix("torch.").removeprefix("u")
     return name in ("int8", "int16", "int32", "int64") and indices.device == x.device
 

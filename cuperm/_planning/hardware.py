@@ -21,7 +21,7 @@ class Gpu:
     # How many clusters of so many blocks run at once, if each block has an SM to itself. It is a
     # function because the answer takes a compilation, which only long rows are worth.
     clusters: Callable[[int], int] = lambda blocks: 0
-    bandwidth_per_sm: float = 1.0  # of its memory for each SM, over an H100's; at least 1
+    bandwidth_per_sm: float = 1.0  # of DRAM, relative to an H100's, and at least 1
     generation: int = 9  # the major number of its compute capability
 
     @property
@@ -30,7 +30,7 @@ class Gpu:
         return self.bandwidth_per_sm > 1.2
 
     def resident(self, bytes_in_flight: int, block_bytes: int) -> int:
-        """Blocks on an SM that keep as many bytes in flight as suit an H100, at this one's pace."""
+        """The blocks per SM that keep an H100's `bytes_in_flight`, scaled to this bandwidth."""
         return max(2, round(bytes_in_flight * self.bandwidth_per_sm / block_bytes))
 
     def claim(self, resident: int) -> int:
@@ -38,7 +38,7 @@ class Gpu:
         return self.shared_bytes // resident - RESERVED_BYTES
 
     def has_spare(self, tasks: int, each: int) -> bool:
-        """Whether there are still enough threads if each takes so many of the tasks."""
+        """Whether the GPU is still full if each thread takes `each` of the tasks."""
         return tasks >= each * self.multiprocessors * MAX_THREADS
 
 
@@ -48,7 +48,7 @@ H100 = Gpu(
     l2_bytes=50 * 2**20,
     clusters={2: 66, 4: 30, 8: 15, 16: 7}.__getitem__,
 )
-H100_RATE = 25.4e9  # bytes a second for each SM
+H100_RATE = 25.4e9  # DRAM bytes per second per SM
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -60,7 +60,7 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def gcd(*numbers: int) -> int:
-    """Unlike `math.gcd`, it leaves a plan good for every batch size that gives the same answer."""
+    """Unlike `math.gcd`, it guards on the result rather than on the value of a symbolic size."""
     common = math.gcd(*[number for number in numbers if isinstance(number, int)])
     for number in numbers:
         if not isinstance(number, int) and common > 1:

@@ -14,7 +14,7 @@ from cuperm._task import IDENTITY, Epilogue
 
 @dataclass(frozen=True)
 class Axis:
-    """Strides are in bytes. x is the input, y the output, and z an addend or given indices."""
+    """Strides are in bytes. x is the input, y the output, and z an addend or per-row indices."""
 
     extent: int
     x_stride: int
@@ -31,9 +31,12 @@ UNIT_AXIS = Axis(1, 0, 0)
 
 @dataclass(frozen=True)
 class Problem:
-    """For every place in `batch`, slice j of y along `permuted` is slice indices[j] of x."""
+    """For every position in `batch`, slice j of y along `permuted` is slice indices[j] of x.
 
-    batch: tuple[Axis, ...]  # y's fastest first
+    A slice is the contiguous bytes that one index selects. A row is all slices along `permuted`.
+    """
+
+    batch: tuple[Axis, ...]  # the axis with y's smallest stride comes first
     permuted: Axis  # a unit axis in a copy or a sum
     slice_bytes: int  # contiguous in all arrays
     x_misalignment: int
@@ -41,11 +44,11 @@ class Problem:
     z_misalignment: int
     spans: tuple[tuple[int, int], ...]  # of x, y and any z
     epilogue: Epilogue = IDENTITY
-    widest: int = VECTOR_BYTES  # word that a family wants
+    widest: int = VECTOR_BYTES  # the widest word that the kernel family takes
     x_extent: int = 1  # along `permuted`
     stats: IndexStats | None = None  # unless the indices are a permutation
-    scatters: bool = False  # the indices name places of y instead
-    pick_stride: int = 0  # in x, of the rows that a second table picks
+    scatters: bool = False  # the indices are positions in y rather than in x
+    pick_stride: int = 0  # the stride in x of the axis that a second table gathers
 
     @property
     def permutes(self) -> bool:
@@ -62,7 +65,7 @@ class Problem:
 
     @property
     def index_stride(self) -> int:
-        """In the array whose places the indices name."""
+        """The stride of the permuted axis in the array that the indices point into."""
         return self.permuted.y_stride if self.scatters else self.permuted.x_stride
 
     @property
@@ -82,7 +85,7 @@ class Problem:
 
     @property
     def row_bytes(self) -> int:
-        """Of y."""
+        """The size of a row of y."""
         return self.permuted.extent * self.slice_bytes
 
     @property
@@ -91,7 +94,7 @@ class Problem:
 
     @property
     def accumulator_bytes(self) -> int:
-        """What a thread needs to sum one word."""
+        """The bytes of registers that a thread needs to sum one word."""
         return self.word * self.epilogue.number.widening
 
     def x_alignment(self, *also: int) -> int:
@@ -102,16 +105,16 @@ class Problem:
         return gcd(VECTOR_BYTES, *also, self.y_misalignment, *(a.y_stride for a in self.batch))
 
     def read_bytes(self, block_bytes: int) -> int:
-        """About what is read of a row of x, if memory comes in blocks of up to 64 bytes."""
+        """Estimates the bytes read from a row of x, if memory comes in blocks of up to 64 bytes."""
         if not (self.stats and self.stats.read):
             return self.x_row_bytes
         shift = int(max(1, block_bytes // self.slice_bytes)).bit_length() - 1
         return (self.stats.read[shift] << shift) * self.slice_bytes
 
     def walk(self, *inner: Axis) -> tuple[tuple[Axis, ...], int]:
-        """`inner`, then all axes with y's fastest first; and the permuted one's position, or -1.
+        """Lists `inner` and then all axes in y's order, and says where the permuted axis is, or -1.
 
-        That one lacks `index_stride` here, since a kernel applies it to the index instead.
+        That axis lacks its `index_stride` here, since a kernel multiplies the index by it instead.
         """
         if not self.permutes:
             return (*inner, *self.batch) or (UNIT_AXIS,), -1
@@ -130,9 +133,9 @@ def simplify(
     stats: IndexStats | None = None,
     indices: Layout | None = None,
 ) -> Problem:
-    """The problem of moving x into non-empty y, looked up on `axis` and finished if given.
+    """The problem of moving x into a non-empty y, with a lookup along `axis` unless that is None.
 
-    `indices` has the strides from one row's to the next.
+    `indices` has the strides that lead from the indices of one row to those of the next.
     """
     z = epilogue.addend
     layouts = tuple(each for each in (x, y, z, indices) if each)
@@ -141,7 +144,7 @@ def simplify(
     axes = sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride))
     # An element is an axis of bytes: what merges with it is the slice.
     inner, *batch = merged([Axis(x.itemsize, 1, 1, 1 if z else 0), *axes])
-    if stats:  # a single place has no stride to speak of, but must be looked up all the same
+    if stats:  # an axis of extent 1 has no meaningful stride, but must still be looked up
         x_stride = permuted.x_stride if x_extent > 1 else inner.extent
         y_stride = permuted.y_stride if permuted.extent > 1 else inner.extent
         permuted = Axis(permuted.extent, x_stride, y_stride)
@@ -160,7 +163,7 @@ def simplify(
 
 
 def worst_case_stats(size: int, length: int) -> IndexStats:
-    """What must be assumed of indices that are given on the device."""
+    """What must be assumed of device indices, whose values are unknown."""
     read = tuple(least(length, ceil_div(size, 2**k)) for k in range(7))
     return IndexStats(fills=True, repeats=True, used=read[0], read=read, is_local=False)
 

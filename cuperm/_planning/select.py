@@ -1,4 +1,4 @@
-"""Which kernel family takes a permutation, a copy or a sum of two arrays."""
+"""Selects the kernel for a permutation, a copy or a sum of two arrays."""
 
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.kernels import (
@@ -15,7 +15,8 @@ from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import SHORT_LENGTH
 
-# Under this for each SM, the direct gather has finished before a staged tile is in (on an H100).
+# Below this many bytes per SM, a direct gather finishes before a staged tile has been loaded. That
+# was measured on an H100.
 SMALL_BYTES = 2048
 
 
@@ -54,7 +55,7 @@ def fills_gpu(config: KernelConfig, gpu: Gpu) -> bool:
 
 
 def in_place(problem: Problem, gpu: Gpu, *, may_plan: bool) -> KernelConfig | None:
-    """A plan that reads each row before it writes it, if there is one."""
+    """A kernel that reads all of a row before it writes any of it, if there is one."""
     staged = rows.plan(problem, gpu, in_place=True)
     is_long = not staged or problem.permuted.extent > SHORT_LENGTH
     if is_long and may_plan and long_rows.are_contiguous_words(problem):

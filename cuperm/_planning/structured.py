@@ -25,7 +25,7 @@ def as_copies(
 
 
 def in_runs(x: Layout, y: Layout, axis: int, run: int) -> Problem:
-    """The permutation of whole runs."""
+    """The problem of permuting whole runs of consecutive elements."""
     split = Strided(0, ((x.shape[axis] // run, run), (run, 1)))
     return simplify(_viewed(x, axis, split), _viewed(y, axis, split), axis)
 
@@ -33,20 +33,20 @@ def in_runs(x: Layout, y: Layout, axis: int, run: int) -> Problem:
 def crowds_banks(structure: Structure, problem: Problem) -> bool:
     """Whether bank conflicts would hold up a staged row, as a bit reversal's do.
 
-    On an H100, shared memory keeps up with DRAM while a warp's gather takes fewer turns than four
-    for each byte of a word.
+    On an H100, shared memory keeps up with DRAM as long as a warp's gather takes fewer than four
+    wavefronts for each byte of a word.
     """
     word = problem.word
     if len(structure.views) != 1 or problem.slice_bytes != word:
         return False
-    cells = {
+    addresses = {
         structure.views[0].index_at(lane * VECTOR_BYTES // word) * word // 4 for lane in range(WARP)
     }
-    return max(Counter(cell % BANKS for cell in cells).values()) >= 4 * word
+    return max(Counter(each % BANKS for each in addresses).values()) >= 4 * word
 
 
 def _viewed(array: Layout, axis: int, view: Strided) -> Layout:
-    """With the view's axes, in their order, in place of `axis`."""
+    """The array with `axis` replaced by the view's axes, in their order."""
     step = array.strides[axis]
     extents, strides = zip(*((extent, stride * step) for extent, stride in view.axes), strict=True)
     return Layout(

@@ -1,8 +1,8 @@
-"""Integers that follow a call's changing sizes, so that one run of the planner serves many calls.
+"""Symbolic sizes, like torch's SymInt, so that one run of the planner serves many calls.
 
-The planner computes with them as with any int. Arithmetic is noted as a formula, and each branch
-taken narrows the sizes that the result holds for. They are no subclass of int: whatever needs the
-bare number narrows the sizes to those that give this number, so nothing is assumed unnoticed.
+The planner computes with them as with any int. Arithmetic is recorded as an expression, and each
+branch taken adds a guard. They are not a subclass of int, so any code that needs the plain number
+adds a guard on that very number, and nothing is assumed unnoticed.
 """
 
 import operator
@@ -19,7 +19,7 @@ _TEMPORARY = re.compile(r"\bt\d+")
 
 
 class ShapeEnv:
-    """The sizes that change, and the others that would have taken the same branches so far."""
+    """The current values of the symbolic sizes, and the guards that have been added so far."""
 
     def __init__(self, *sizes: int) -> None:
         self.sizes, self.least, self.most = sizes, [2] * len(sizes), [2**63] * len(sizes)
@@ -36,12 +36,12 @@ class ShapeEnv:
         return SymbolicSize(self, value, text, floor, slope, which) if slope else base
 
     def derived(self, value: Any, text: str, floor: float = -inf) -> "SymbolicSize":
-        """Any other function of the sizes. A formula computes it once, however often it is used."""
+        """Any other function of the sizes. It is computed once, however often it is used."""
         name = self._temporaries.setdefault(text, f"t{len(self._temporaries)}")
         return SymbolicSize(self, value, name, floor)
 
     def guarded(self, value: object) -> Any:
-        """A function from sizes to what `value` would have been, or None if a branch would differ.
+        """A function from sizes to what `value` would have been, or to None if a guard fails.
 
         It is compiled, since walking a tree of operations would cost more than the launch.
         """
@@ -104,7 +104,7 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Any, 
 
 @total_ordering
 class SymbolicSize:
-    """`floor` is a lower bound for all sizes, which settles many comparisons without a condition.
+    """`floor` is a lower bound for all sizes, which decides many comparisons without a guard.
     `slope` is None unless the value is linear in one size, the one numbered `which`."""
 
     def __init__(
@@ -176,7 +176,7 @@ class SymbolicSize:
         return format(self.value if spec == "," else int(self), spec)
 
     def __len__(self) -> int:
-        """Of packed arguments, which is the same for every size."""
+        """The length of packed parameters, which is the same for every size."""
         return len(self.value)
 
     def __neg__(self) -> Any:
@@ -198,7 +198,7 @@ def _floor(value: Any) -> Any:
 
 
 def symbolic(function: Function) -> Function:
-    """A pure function whose result follows the batch size if an argument does."""
+    """Wraps a pure function so that its result is symbolic if an argument is."""
 
     def call(*arguments: Any) -> Any:
         if SymbolicSize not in map(type, arguments):
@@ -210,5 +210,5 @@ def symbolic(function: Function) -> Function:
     return cast(Function, call)
 
 
-# Unlike `min` and `max` they take no branch, so one formula serves whichever size is greater.
+# Unlike `min` and `max` they take no branch, so they add no guard.
 least, greatest = symbolic(min), symbolic(max)

@@ -20,7 +20,7 @@ Bound = tuple[Run, Any]
 
 
 class RefusedError(Exception):
-    """The device found a fault in the indices. An `out` has not been written."""
+    """The check stage has found an invalid index. Any `out` is still untouched."""
 
 
 class NoClusterError(Exception):
@@ -51,10 +51,8 @@ class Binder:
         refs: list[Ref | None] = [*passed, None, *tables, *scratch]  # as `run` lists them
         steps, sizes = [], []
         for launch in stage.launches:
-            pointers = [ref and Ref(ref.name, ref.number) for ref in launch.pointers.values()]
-            pointers = [
-                None if r and r.name == "table" and r not in tables else r for r in pointers
-            ]
+            bases = (ref and ref._replace(offset=0) for ref in launch.pointers.values())
+            pointers = [None if r and r.name == "table" and r not in tables else r for r in bases]
             while not pointers[-1]:
                 pointers.pop()
             kernel, size = source.kernel_for(launch, self._program, self._op.applied), _size(launch)
@@ -92,7 +90,7 @@ class Binder:
         return run, (tuple(sizes), tuple(each.nbytes for each in stage.scratch), stage.cleared)
 
     def _tables(self, stage: Stage) -> dict[Ref, DeviceTable]:
-        """Those that the stage reads from memory. The others are compiled in."""
+        """Uploads the tables that the stage reads from memory. The others are compiled in."""
         tables, op = {}, self._op
         for ref in (launch.pointers["indices"] for launch in stage.launches):
             if ref and ref.name == "table":
@@ -102,7 +100,7 @@ class Binder:
         return tables
 
     def _allocator(self, buffers: list[Buffer]) -> Callable[..., tuple[object, Addresses]]:
-        """Its function gives the owner of new buffers, and appends their addresses to others."""
+        """Gives a function that allocates the buffers, and appends their addresses to a call's."""
         library, device, zeroed = self._library, self._device, [b.is_zeroed for b in buffers]
 
         def allocate(sizes: Any, stream: int, addresses: Addresses) -> tuple[object, Addresses]:
@@ -158,7 +156,7 @@ def _after_checking(first: Bound, second: Bound, device: Device, is_fresh: bool)
             )
         flag = device.error_flag()
         check(sizes[0], stream, (*addresses, flag.address))
-        flag.mark(stream)
+        flag.record(stream)
         # Wrong indices can spoil only the result, so a fresh one is started before the wait.
         if not is_fresh and flag.is_set():
             raise RefusedError

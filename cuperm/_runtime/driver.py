@@ -19,7 +19,7 @@ with installation.explained():
     import cupy
     from cupy.cuda import driver, nvrtc, runtime
 
-PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
+PORTABLE_CLUSTER = 8  # blocks; a kernel must opt in to larger clusters
 
 _GENERATION = 75  # cudaDevAttrComputeCapabilityMajor
 _CLUSTER_LAUNCH = 120  # cudaDevAttrClusterLaunch
@@ -38,7 +38,8 @@ class _ArgumentSlots(threading.local):
         slots = (0, 1, 2, MAX_POINTERS, *range(3, MAX_POINTERS))
         addresses = (ctypes.addressof(values) + 8 * slot for slot in slots)
         self._pointers = (ctypes.c_void_p * len(slots))(*addresses)
-        self.both = (memoryview(values), 0), ctypes.addressof(self._pointers)
+        # The first arguments of `pack_into`, and the `kernelParams` of cuLaunchKernel
+        self.both: tuple[Any, int] = (memoryview(values), 0), ctypes.addressof(self._pointers)
 
 
 _slots = _ArgumentSlots()
@@ -48,10 +49,8 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.launcher, self.load = cache(self._launcher), cache(self._load)
-        self.spare_error_flags: deque[_ErrorFlag] = (
-            deque()
-        )  # kept, since freeing one waits for the GPU
-        self._functions: list[Any] = []  # for good: a CUDA graph may hold any that has ever run
+        self.spare_error_flags = deque[_ErrorFlag]()  # kept, since freeing one waits for the GPU
+        self._functions: list[Any] = []  # never freed, since a CUDA graph may hold any of them
         multiprocessors = self._attribute(runtime.cudaDevAttrMultiProcessorCount)
         transfers = 2000 * self._attribute(runtime.cudaDevAttrMemoryClockRate)  # from kHz
         rate = transfers * self._attribute(runtime.cudaDevAttrGlobalMemoryBusWidth) / 8
@@ -105,9 +104,8 @@ class CudaDevice:
         """Calling a RawKernel converts each argument through NumPy, which alone would make a call
         slower than torch.index_select. This writes the arguments' bytes and calls the driver."""
         handle, context = self.load(kernel).ptr, self._context
-        write = struct.Struct(
-            f"{pointers}P{8 * (MAX_POINTERS - pointers)}x{params_bytes}s"
-        ).pack_into
+        null_bytes = 8 * (MAX_POINTERS - pointers)
+        write = struct.Struct(f"{pointers}P{null_bytes}x{params_bytes}s").pack_into
 
         def launch(size: Size, stream: int, addresses: tuple[int, ...]) -> None:
             across, down, width, height, shared, params = size
@@ -132,7 +130,7 @@ class CudaDevice:
         return nullcontext() if is_current else self._primary()
 
     def _is_in_green_context(self) -> bool:
-        """It shares the primary context's kernels and memory, but has its own default stream."""
+        """One shares the primary context's kernels and memory, but has its own default stream."""
         return (
             bool(_current_context()) and libcuda.is_green(0) and runtime.getDevice() == self.index
         )
@@ -186,11 +184,11 @@ class _Event:
         with device.current():
             self._event = cupy.cuda.Event(disable_timing=True)
 
-    def place(self, stream: int) -> None:
+    def record(self, stream: int) -> None:
         with self._device.current():
             runtime.eventRecord(self._event.ptr, stream)
 
-    def is_passed(self) -> bool:
+    def is_done(self) -> bool:
         return bool(self._event.done)
 
 
@@ -203,8 +201,6 @@ class _ErrorFlag(_Event):
         self._word = ctypes.c_uint32.from_address(self.address)
         self._word.value = 0
 
-    mark = _Event.place
-
     def is_set(self) -> bool:
         runtime.eventSynchronize(self._event.ptr)
         is_set, self._word.value = bool(self._word.value), 0
@@ -213,17 +209,13 @@ class _ErrorFlag(_Event):
 
 
 def compile_errors(code: str, expressions: list[str], architecture: int) -> str | None:
-    """Compiles without loading, which works where there is no GPU. The log, if it fails."""
+    """Compiles without loading, which needs no GPU, and gives the log if that fails."""
     program = nvrtc.createProgram(code, "cuperm.cu", (), ())
     try:
         for expression in expressions:
             nvrtc.addNameExpression(program, expression)
-        as_in_cupy = [
-            "--device-as-default-execution-space",
-            "-ftz=true",
-            f"-arch=sm_{architecture}",
-        ]
-        nvrtc.compileProgram(program, [*source.OPTIONS, *as_in_cupy])
+        as_in_cupy = "--device-as-default-execution-space", "-ftz=true"
+        nvrtc.compileProgram(program, [*source.OPTIONS, *as_in_cupy, f"-arch=sm_{architecture}"])
     except nvrtc.NVRTCError:
         return str(nvrtc.getProgramLog(program))
     finally:

@@ -110,7 +110,7 @@ def explain(library: DeviceArrays, op: Op, x: Any) -> str:
 
 
 def _new_call(library: DeviceArrays, op: Op, key: Key) -> Any:
-    """None if an array is not regular."""
+    """Plans a call, or derives it from an earlier plan. None if the call is irregular."""
     calls = op.calls
     if calls.latest and (call := calls.latest.call_for(key)):
         return calls.add(key, call)

@@ -14,7 +14,7 @@ class InstallationError(RuntimeError):
 
 
 def cupy_builds() -> dict[str, str]:
-    """Each one's name and version."""
+    """The name and version of each installed build of CuPy."""
     from importlib import metadata  # slow to import
 
     names = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
@@ -22,7 +22,7 @@ def cupy_builds() -> dict[str, str]:
 
 
 def fault(error: Exception | None = None) -> str | None:
-    """`error` is one that CuPy has just raised."""
+    """The sentence, or None if all is well. `error` is one that CuPy has just raised."""
     if len(builds := cupy_builds()) > 1:
         return f"{' and '.join(builds)} break each other; uninstall them all and install one"
     suffix = "-cu12" * ("cupy-cuda13x" not in builds)
@@ -75,7 +75,7 @@ def _driver_fault(compiler: tuple[int, int]) -> str | None:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Puts that sentence in front of an error from CuPy."""
+    """Puts the sentence from `fault` in front of an error from CuPy."""
     try:
         yield
     except Exception as error:

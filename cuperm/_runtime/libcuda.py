@@ -18,7 +18,7 @@ def load() -> ctypes.CDLL:
 
 
 def version() -> tuple[int, int] | None:
-    """Of the newest CUDA that the driver runs; None if there is no driver."""
+    """The newest CUDA version that the driver supports, or None if there is no driver."""
     number = ctypes.c_int()
     try:
         load().cuDriverGetVersion(ctypes.byref(number))
@@ -28,7 +28,7 @@ def version() -> tuple[int, int] | None:
 
 
 def is_green(stream: int) -> bool:
-    """Whether it belongs to a green context. The default stream is the current context's."""
+    """Whether a stream is a green context's. Stream 0 belongs to the current context."""
     if (ask := getattr(load(), "cuStreamGetGreenCtx", None)) is None:  # before CUDA 12.4
         return False
     context = ctypes.c_void_p()
@@ -37,13 +37,11 @@ def is_green(stream: int) -> bool:
 
 def resident_clusters(kernel: int, blocks: int, shared_bytes: int, stream: int = 0) -> int:
     """How many clusters of this kernel run at once on the current device; 0 if it refuses them."""
-    attribute = ctypes.create_string_buffer(
-        struct.pack("I4x3I52x", _CLUSTER_DIMENSION, blocks, 1, 1)
-    )
+    # A CUlaunchAttribute, and a CUlaunchConfig that points to it
+    dimension = struct.pack("I4x3I52x", _CLUSTER_DIMENSION, blocks, 1, 1)
+    attribute = ctypes.create_string_buffer(dimension)
     geometry = (blocks, 1, 1, 32, 1, 1, shared_bytes)
-    config = struct.pack(
-        "7IPPI4x", *geometry, stream, ctypes.addressof(attribute), 1
-    )  # CUlaunchConfig
+    config = struct.pack("7IPPI4x", *geometry, stream, ctypes.addressof(attribute), 1)
     count = ctypes.c_int()
     ask = load().cuOccupancyMaxActiveClusters
     return 0 if ask(ctypes.byref(count), ctypes.c_void_p(kernel), config) else count.value

@@ -1,4 +1,4 @@
-"""Calls that differ only in a few sizes, such as a batch's, and so can share formulas."""
+"""Calls that differ only in a few sizes, such as a batch's, and so can share one plan."""
 
 from collections.abc import Callable, Iterable
 from itertools import combinations, product
@@ -33,7 +33,7 @@ class Pattern:
         return len(self._sizes)
 
     def symbolic_key(self, env: ShapeEnv) -> Key:
-        """The key with these sizes, for the planner."""
+        """The key with symbolic sizes in it, for the planner."""
         key, first = self._key, [_at(self._key, position) for position in self._sizes]
 
         def number(*position: Any) -> Any:
@@ -41,13 +41,10 @@ class Pattern:
             multiple = _at(key, position) // prod(first[n] for n in term)
             return prod((env.times(1, which=n) for n in term), start=multiple)
 
-        return key[0], *(
-            (
-                *(tuple(number(a, f, axis) for axis in range(len(key[a][f]))) for f in (0, 1)),
-                *key[a][2:],
-            )
-            for a in range(1, len(key))
-        )
+        def numbers(array: int, field: int) -> tuple[Any, ...]:
+            return tuple(number(array, field, axis) for axis in range(len(key[array][field])))
+
+        return key[0], *((numbers(a, 0), numbers(a, 1), *key[a][2:]) for a in range(1, len(key)))
 
     def call_for(self, key: Key) -> Any:
         try:
@@ -61,8 +58,11 @@ class Pattern:
 
 
 class Family:
-    """The patterns of keys with the same ranks, dtypes and alignments, and the last few such keys
-    that were planned. Both are replaced whole, so that threads may share them."""
+    """Keys with the same ranks, dtypes and alignments.
+
+    It holds their patterns, and the last few keys that were planned. Both tuples are replaced
+    whole, so that threads may share them.
+    """
 
     patterns: tuple[Pattern, ...] = ()
     planned: tuple[Key, ...] = ()
@@ -72,7 +72,7 @@ class Family:
         return key[0], *[(len(array[0]), array[2:]) for array in key[1:]]
 
     def known(self, key: Key) -> Pattern | None:
-        """The one with the fewest sizes, whose formulas are the quickest."""
+        """The matching pattern with the fewest sizes, whose guards are the quickest."""
         for pattern in self.patterns:
             if pattern.sizes_of(key):
                 return pattern

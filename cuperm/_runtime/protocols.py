@@ -19,7 +19,7 @@ MAX_POINTERS = 12  # that a kernel takes
 
 
 class Signature(NamedTuple):
-    """All of an array that a call depends on."""
+    """Everything about an array that a program depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -33,15 +33,15 @@ IRREGULAR = ((), (), None, None, 0), 0, 0
 
 
 class ErrorFlag(Protocol):
-    """A word of the host's memory, which a kernel sets if it finds a fault."""
+    """A word of pinned host memory, which a kernel sets if it finds an invalid index."""
 
     address: int
 
-    def mark(self, stream: int) -> None:
-        """The kernel is on this stream."""
+    def record(self, stream: int) -> None:
+        """Records an event behind the kernel, which is the last launch on this stream."""
 
     def is_set(self) -> bool:
-        """Waits for the kernel, and for nothing after it. The word then serves another call."""
+        """Waits for that event alone. Afterwards, another call may use the flag."""
 
 
 class Device(Protocol):
@@ -52,14 +52,14 @@ class Device(Protocol):
         """Compiles a kernel, for launches that give it this many pointers and bytes."""
 
     def current(self) -> AbstractContextManager[None]:
-        """Within this, memory is allocated and written here."""
+        """Makes this device current."""
 
     def zero(self, address: int, nbytes: int, stream: int) -> None: ...
 
     def upload(self, values: NDArray[Any], address: int, stream: int) -> None: ...
 
     def upload_beside_capture(self, values: NDArray[Any]) -> tuple[Any, int]:
-        """Copies to new memory, outside the graph: its owner and address."""
+        """Copies to new memory outside the graph, and gives its owner and its address."""
 
     def runs_clusters(self, blocks: int, stream: int) -> bool:
         """The stream of a green context has only some of the SMs that `gpu` describes."""
@@ -67,13 +67,15 @@ class Device(Protocol):
     def is_capturing(self, stream: int) -> bool: ...
 
     def event(self) -> Any:
-        """A point in a stream's work, with `place(stream)` and `is_passed()`."""
+        """A CUDA event, with the methods `record(stream)` and `is_done()`."""
 
     def error_flag(self) -> ErrorFlag:
-        """One that no other call is using, cleared."""
+        """A cleared flag that no other call is using."""
 
 
 class DeviceArrays(Protocol):
+    """An array library whose arrays the kernels can use."""
+
     # Whether memory that is allocated and freed during a graph capture stays the graph's
     reserves_captured_memory: bool
 
@@ -81,12 +83,15 @@ class DeviceArrays(Protocol):
         """The fields of its Signature, its address, and the bytes of memory from there on."""
 
     def irregular(self, op: Any, x: Any, operands: tuple[Any, ...], out: Any) -> Any:
-        """Takes over a call in which an array is not regular, has too little memory, or holds
-        indices that are not integers on x's device."""
+        """Takes over a call that the kernels cannot run as it is.
+
+        That is one in which an array is IRREGULAR, has too little memory, or holds indices that
+        are not integers on x's device.
+        """
         raise ValueError("an array's values are not in its memory")
 
     def stride_unit(self, dtype: Any) -> int:
-        """In bytes. Raises for a dtype that is not plain data."""
+        """The unit of its strides, in bytes. Raises for a dtype that is not plain data."""
 
     def device(self, index: int, /) -> Device: ...
 
@@ -97,7 +102,10 @@ class DeviceArrays(Protocol):
         """What makes a C-contiguous array on a device, from its shape, item strides and dtype."""
 
     def address(self, fresh: Any, /) -> int:
-        """Of an array from `allocator`."""
+        """The address of an array that `allocator` has made."""
 
     def allocate(self, nbytes: int, index: int, *, lasting: bool = False) -> tuple[Any, int]:
-        """Memory on the current stream, which if `lasting` outlives the call: owner and address."""
+        """Allocates on the current stream, and gives the memory's owner and its address.
+
+        `lasting` memory outlives the call.
+        """

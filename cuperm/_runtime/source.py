@@ -27,8 +27,8 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 class Kernel(NamedTuple):
     family: str
     expression: str
-    declaration: str = ""  # what the source must have appended
-    cluster: int = 1  # blocks in one
+    declaration: str = ""  # text that must be appended to the source
+    cluster: int = 1  # blocks per cluster
 
 
 class TableSource(NamedTuple):
@@ -45,7 +45,7 @@ class TableSource(NamedTuple):
 
     @property
     def are_compiled_in(self) -> bool:
-        """A table in a family's format also grows with the size."""
+        """A table in a kernel's own format also grows with the size of the axis."""
         longest = max(self.static.length, self.static.size if self.table.format else 0)
         return self.static.specialize and longest <= NAMED_LIMIT
 
@@ -59,12 +59,9 @@ class TableSource(NamedTuple):
         return form.build(indices) if form else plain_table(indices, self.dtype)
 
     def lookup(self) -> tuple[str, str]:
-        """Their type in kernels/lookups.cuh, and its declaration."""
-        static, form, entry = (
-            self.static,
-            self.table.format,
-            f"{self.dtype.kind}{8 * self.dtype.itemsize}",
-        )
+        """The table's type in kernels/lookups.cuh, and any declaration that it needs."""
+        static, form = self.static, self.table.format
+        entry = f"{self.dtype.kind}{8 * self.dtype.itemsize}"
         if not self.are_compiled_in:
             return f"RunTime<{entry}>", ""
         if ("type", form) not in static.tables:

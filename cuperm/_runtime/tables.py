@@ -20,7 +20,7 @@ class DeviceTable:
     """A table in the array library's own memory.
 
     torch and CuPy hand freed memory straight back to the stream that allocated it, which is safe
-    for work on that stream alone. Any other stream gets a marker behind each launch.
+    for work on that stream alone. Any other stream gets an event behind each launch.
     """
 
     _retire = _retired.append  # bound here, since globals may be gone when `__del__` runs at exit
@@ -59,7 +59,7 @@ class DeviceTable:
             key = stream, threading.get_ident()
             if key not in self._events:
                 self._events[key] = self._device.event()
-            self._events[key].place(stream)
+            self._events[key].record(stream)
 
     def __del__(self) -> None:
         # No CUDA call here: the collector may run in the middle of a capture.
@@ -81,5 +81,5 @@ def _free_retired() -> None:
             memory, events = _retired.popleft()
         except IndexError:  # another thread got there first
             return
-        if not all(event.is_passed() for event in events):
+        if not all(event.is_done() for event in events):
             _retired.append((memory, events))

@@ -130,7 +130,7 @@ class _ErrorFlag:
         self._device, self._word = device, np.zeros(1, np.uint32)
         self.address = self._word.ctypes.data
 
-    def mark(self, stream):
+    def record(self, stream):
         pass
 
     def is_set(self):

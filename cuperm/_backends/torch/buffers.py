@@ -13,11 +13,11 @@ from cuperm._backends.torch.threads import in_new_thread
 from cuperm._dynamo import run_while_tracing
 from cuperm._indices.validation import checked_indices, from_floats, has_values
 
-UNFILLED = 2**62  # what it holds until its order is known
+UNFILLED = 2**62  # what it holds until its permutation is known
 
 
 def checked_checkpoint(loaded: Any, key: str) -> Any:
-    """As int64. Averaging checkpoints turns their indices into floats."""
+    """The loaded permutation as int64. Averaging checkpoints turns their indices into floats."""
     whole = values = loaded.full_tensor() if is_dtensor(loaded) else loaded
     if whole.is_floating_point():
         eps = torch.finfo(whole.dtype).eps
@@ -27,6 +27,7 @@ def checked_checkpoint(loaded: Any, key: str) -> Any:
 
 
 def placed_like(buffer: Any, indices: NDArray[np.int64]) -> Tensor:
+    """The indices on the buffer's device, and with its placements if it is a DTensor."""
     values = torch.tensor(indices, device=buffer.device)
     if not is_dtensor(buffer):
         return values

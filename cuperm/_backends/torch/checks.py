@@ -13,7 +13,7 @@ from cuperm._ops.op import Op, Operands
 
 
 def checked_result(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> tuple[int, ...]:
-    """Its shape, after all checks that read no memory."""
+    """The result's shape, after all checks that read no memory."""
     check_tensor(x, "x")
     check_operands(op, x, operands)
     shape = op.result(x, *operands)
@@ -64,7 +64,7 @@ def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
             return (positions >= 0).all()
         return ((positions >= 0) | (indices.long() == pad)).all()
     axis = op.axis if indices.ndim > 1 else 0
-    # Each position is named by a right index only if no index is wrong, or repeats.
+    # Every position is hit by a valid index only if no index is out of range or repeated.
     named = (positions * 0).scatter(axis, positions.clamp(min=0), (positions >= 0).long())
     return (named > 0).all()
 

@@ -22,7 +22,7 @@ _LAYOUTS = {b"dltensor": _TENSOR, b"dltensor_versioned": f"32x{_TENSOR}"}
 
 
 class _Readers(dict[int, Any]):
-    """Of the tensor in a capsule, by the address of the capsule's name."""
+    """Functions that unpack the tensor in a capsule, by the address of the capsule's name."""
 
     def __missing__(self, address: int) -> Any:
         if (name := ctypes.string_at(address)) not in _LAYOUTS:

@@ -47,14 +47,14 @@ def _hides_address(x: Tensor) -> bool:
 
 @contextmanager
 def _public_forward_mode(is_on: bool) -> Iterator[None]:
-    """For where it is off. Leaving inference mode switches both kinds of derivative on."""
+    """Turns forward mode on by leaving inference mode, which enables both kinds of derivative."""
     backward = torch.is_grad_enabled()
     with torch.inference_mode(False) if is_on else nullcontext(), torch.set_grad_enabled(backward):
         yield
 
 
 def _perhaps(*_: object) -> bool:
-    """For a question to which yes is the safe answer."""
+    """Stands in for a predicate whose safe answer is yes."""
     return True
 
 
@@ -69,9 +69,9 @@ is_batched_gradient = _private("_C:_functorch.is_legacy_batchedtensor", _perhaps
 # Autograd's stand-in for zeros, which has no memory either
 is_zero_tensor = _private("_tensor:Tensor._is_zerotensor", _hides_address)
 
-has_storage = _private("_C:_has_storage", _shows_storage)  # which torch.func's wrappers have not
+has_storage = _private("_C:_has_storage", _shows_storage)  # torch.func's wrappers have none
 
-# Of each tensor in a tuple
+# It takes a tuple of tensors.
 increment_version = _private("_C:_increment_version", torch.autograd.graph.increment_version)
 
 is_autocasting = _private("_C:_is_any_autocast_enabled", _perhaps)
@@ -87,7 +87,7 @@ def has_saving_hooks() -> bool:
 
 
 def version(x: Tensor) -> int:
-    """It counts writes. Without it, one that changes no value goes unseen."""
+    """The version counter. Without it, a write that changes no value goes unseen."""
     return getattr(x, "_version", 0)
 
 
@@ -118,7 +118,7 @@ _LAUNCHED_TYPES = PLAIN_TYPES if _MAY_LAUNCH else ()
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether x is just memory, with nothing watching that would miss a direct launch."""
+    """Whether x is just memory, with no tracer or transform that would miss a direct launch."""
     return not (
         type(x) not in _LAUNCHED_TYPES
         or forward_ad._current_level >= 0
@@ -141,7 +141,7 @@ def has_function_mode() -> bool:
 
 @cache
 def allocator(index: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """What makes tensors on a GPU, if it can as compiled code does: without the dispatcher."""
+    """A function that makes tensors on a GPU, if possible without the dispatcher."""
 
     def public(shape: tuple[int, ...], _: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=torch.device("cuda", index))
@@ -159,7 +159,7 @@ def may_be_warming_up_graph() -> bool:
 
 
 class SingleLevelFunction(_single_level or torch.autograd.Function):  # type: ignore[misc]
-    """Its `apply` has none of the Python around it that costs more than a launch.
+    """An autograd function without the Python around `apply`, which costs more than a launch.
 
     Like a native kernel it serves one level of torch.func's transforms, and passes the call on to
     those below. Under a transform it must be called `within_operator`.

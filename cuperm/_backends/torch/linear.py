@@ -24,7 +24,10 @@ _OPERATORS: dict[type[Op], dict[Check, Callable[..., Tensor]]] = {}
 
 
 class Reorder(internals.SingleLevelFunction):
-    """`run` gives the result. `derive` applies an operation so that it has derivatives in turn."""
+    """The autograd function of every operation.
+
+    `run` computes the result. `derive` applies an operation so that it has derivatives in turn.
+    """
 
     @staticmethod
     def forward(ctx: Any, op: Op, run: Caller, derive: Caller, x: Tensor, *operands: Any) -> Any:
@@ -50,7 +53,9 @@ class Reorder(internals.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         op, derive, shape, kept, is_direct = ctx.call
-        if not is_direct or is_dynamo_compiling():  # where the shape may be symbolic
+        if (
+            not is_direct or is_dynamo_compiling()
+        ):  # then the shape may be symbolic, and is no cache key
             adjoint = op.adjoint(shape)
         elif (adjoint := op.adjoints.get(shape)) is None and (adjoint := op.adjoint(shape)):
             op.adjoints.add(shape, adjoint)

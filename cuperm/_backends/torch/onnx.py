@@ -15,7 +15,7 @@ from cuperm._ops.op import Op, Operands
 
 
 def is_exporting() -> bool:
-    """In this thread. torch's flag is for the whole process."""
+    """Whether this thread is exporting. torch's own flag holds for the whole process."""
     if not (is_imported("torch.onnx") and torch.onnx.is_in_onnx_export()):
         return False
     modules = (
@@ -25,7 +25,10 @@ def is_exporting() -> bool:
 
 
 def guarded(op: Op, x: Tensor, operands: Operands) -> Operands:
-    """The operands, through any check. ONNX has no assertion, but a Gather out of range fails."""
+    """The operands, made to depend on a check of the indices if the operation has one.
+
+    ONNX has no assertion, but a Gather that is out of range fails.
+    """
     if not op.check or (op.check == "buffer" and buffers.holds_an_order(*operands)):
         return operands
     is_wrong = (~checks.are_right(op, x, *operands)).long()[None]
@@ -33,8 +36,10 @@ def guarded(op: Op, x: Tensor, operands: Operands) -> Operands:
 
 
 class LatePrimitives:
-    """For a program that was exported before. No tensor can join its constants, so fixed indices
-    become nodes."""
+    """Primitives for a program that torch.export made before the ONNX exporter got it.
+
+    No tensor can be added to such a program's constants, so static indices become nodes.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return partial(_with_constants, getattr(primitives, name))

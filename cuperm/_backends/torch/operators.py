@@ -1,4 +1,4 @@
-"""Calls that something is watching: a compiler, a tracer, a transform or a tensor subclass.
+"""Calls that a compiler, a tracer, a transform or a tensor subclass must see.
 
 They go through the operators of torch.ops.cuperm, since a direct launch would be invisible.
 Exported programs store those operators' schemas. Dynamo traces this file.
@@ -55,7 +55,7 @@ def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
     if not is_dynamo_compiling():
         checks.check_storage(out, "out")
     if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
-        # From here on, a graph serves one shape.
+        # This specializes a compiled graph to one shape.
         _check_layout(tuple([index(n) for n in out.shape]), tuple([index(s) for s in out.stride()]))
     return out.copy_(_fresh(op, x, operands))
 
@@ -98,7 +98,7 @@ def _name_of(constant: Any) -> Any:
 
 @run_while_tracing
 def _is_exporting() -> bool:
-    """Where Dynamo traces the question itself, that of torch 2.11 always says yes."""
+    """This runs outside the trace, since in torch 2.11 Dynamo would always answer yes."""
     return torch.compiler.is_exporting()
 
 

@@ -24,7 +24,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 
 def take_or_fill(x: Tensor, indices: Any, axis: int) -> Tensor:
     positions = _tensor(indices, x)
-    y = take(_with_a_place(x, axis), positions.clamp(min=0), axis)
+    y = take(_not_empty(x, axis), positions.clamp(min=0), axis)
     return y.masked_fill(_along(positions == FILL, x, axis), 0)
 
 
@@ -43,11 +43,11 @@ def positions(indices: Tensor, size: int, pad: int | None) -> Tensor:
     # A tracer must not take its example's strides for those of every input.
     stored = (indices[stored_part(indices.stride())] if is_plain(indices) else indices).long()
     # An unsigned index of 2^63 or more is negative by now.
-    is_place = (stored >= (-size if indices.is_signed() else 0)) & (stored < size)
+    is_valid = (stored >= (-size if indices.is_signed() else 0)) & (stored < size)
     if pad is not None:
-        is_place = is_place & (stored != pad)
+        is_valid = is_valid & (stored != pad)
     from_front = torch.where(stored < 0, stored + size, stored)
-    return torch.where(is_place, from_front, FILL).expand(indices.shape)
+    return torch.where(is_valid, from_front, FILL).expand(indices.shape)
 
 
 def inverted(positions: Tensor, axis: int) -> Tensor:
@@ -64,12 +64,12 @@ def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
 
 
 def take_along_or_fill(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    y = take_along(_with_a_place(x, axis), positions.clamp(min=0), axis)
+    y = take_along(_not_empty(x, axis), positions.clamp(min=0), axis)
     return y.masked_fill(positions == FILL, 0)
 
 
 def add_along(y: Tensor, positions: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
-    """The adjoint of `take_along_or_fill` on an x of this shape, less its axes of extent 1."""
+    """The adjoint of `take_along_or_fill` on an x of this shape, without its axes of extent 1."""
     summed = [a for a, n in enumerate(shape) if a == axis or n == 1]
     others = [a for a in range(y.ndim) if a not in summed]
     at = sum(a < axis for a in others)
@@ -87,8 +87,8 @@ def _tensor(indices: Any, x: Tensor) -> Tensor:
     return torch.tensor(indices, device=x.device)
 
 
-def _with_a_place(x: Tensor, axis: int) -> Tensor:
-    """For a fill to take instead."""
+def _not_empty(x: Tensor, axis: int) -> Tensor:
+    """x, or zeros if the axis is empty, so that a FILL has an element to read instead."""
     return x if x.shape[axis] else x.new_zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 

@@ -24,7 +24,7 @@ def on_shards(op: Op, x: Any, shape: Any, reorder: Callable[[Tensor], Tensor]) -
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     def may_wait(p: Any) -> bool:
-        # Sums do not commute with a maximum, and a subclass may hold a mask in the old order.
+        # Sums do not commute with a maximum, and a subclass may hold an unpermuted mask.
         return type(p) is Partial and (not op.sums or p.reduce_op in ("sum", "avg"))
 
     axis = rules.axis_within(x.ndim, op.axis)

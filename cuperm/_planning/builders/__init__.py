@@ -1,4 +1,4 @@
-"""From a piece to a program: the launches that a call needs, and the memory between them."""
+"""From a task to a program: the launches that a call needs, and the memory between them."""
 
 from cuperm._layout import overlap
 from cuperm._planning.builders.base import ProgramBuilder
@@ -10,7 +10,7 @@ from cuperm._planning.hardware import Gpu
 from cuperm._planning.program import Program, Y
 from cuperm._task import Task
 
-# For each input whose span intersects y's: its name, and y's address less its own
+# For each input whose address range intersects y's: its name, and y's address minus its own
 Near = tuple[tuple[str, int], ...]
 
 

@@ -1,11 +1,10 @@
-"""Programs for indices that are given on the device. The constants were measured on an H100.
+"""Programs for device indices. The constants were measured on an H100.
 
-Nothing is known of their values. Kernels read them as they are, or where many rows share them,
-through a table that an earlier launch makes.
+Nothing is known of the indices' values. Kernels read them directly or, where many rows share them,
+through a table that the prepare stage builds.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from cuperm._layout import SECTOR, Layout
 from cuperm._planning import select_map
@@ -20,13 +19,13 @@ from cuperm._planning.symbolic import greatest
 from cuperm._planning.tables import index_type
 from cuperm._task import IDENTITY, Task
 
-# In rows of up to so many words, and with under so many for each SM, the direct gather has finished
-# before a table is made and the rows are staged.
+# A row length in words, and the words per SM below which a direct gather of such rows finishes
+# before a table has been built and the rows have been staged
 DIRECT_WORDS = {1024: 24_576, 4096: 6144}
-TABLE_ROWS = 4  # that must share a table, if it only spares a direct kernel some work
-# Tables for long rows pay from this many words for each SM. Those of two passes also take as long
-# to build as some rows take to gather.
-PLANNED_WORDS, DEALT_ROWS = 40_000, 16
+TABLE_ROWS = 4  # the rows that must share a table that only spares a direct kernel some work
+# Tables for long rows pay off from this many words per SM. Those of two_pass.cu also need this many
+# rows, since building them takes as long as gathering a few.
+PLANNED_WORDS, TWO_PASS_ROWS = 40_000, 16
 
 
 class DeviceBuilder(ProgramBuilder):
@@ -58,7 +57,7 @@ class DeviceBuilder(ProgramBuilder):
             self._write_directly(config, problem, reader, Y)
         return bool(config)
 
-    def write(self, y: Layout, at: Ref, may_turn: bool = True) -> None:
+    def write(self, y: Layout, at: Ref) -> None:
         (problem, reader), gpu = self._problem(self.x, y), self.gpu
         if not problem.permutes:
             return self.copy(self.x, X, y, at)
@@ -68,10 +67,8 @@ class DeviceBuilder(ProgramBuilder):
             if slices.suits(direct, can_stage=config is not None):
                 config = None
             return self._write_directly(config or self._direct(direct), problem, reader, at)
-        may_turn = may_turn and problem.stats is not None
-        if may_turn and select_map.needs_two_passes(problem, gpu, has_plain_table=False):
-            write = partial(self.write, may_turn=False)
-            return self.write_through(y.ordered_like(self.x), y, at, write)
+        if problem.stats and self.write_and_transpose(problem, y, at, self.write):
+            return None
         if config := self._with_table(problem):
             return self._write_by_table(config, problem, reader, X, at)
         return self._write_directly(self._direct(direct), problem, reader, at)
@@ -79,18 +76,15 @@ class DeviceBuilder(ProgramBuilder):
     def _problem(self, x: Layout, y: Layout) -> tuple[Problem, IndexReader]:
         axis, indices = self.axis, self.indices.layout.broadcast(y.shape)
         x = x.broadcast(y.shape).with_axis(axis, self.size, x.strides[axis])
-        # Indices of several axes count as one list, if they and y lie that way.
+        # Several axes of indices are flattened into one, if their strides and y's allow it.
         for outer in range(axis - 1, -1, -1) if not self.indices.permutes else ():
             length = y.shape[axis]
             follows = all(a.strides[outer] == length * a.strides[axis] for a in (y, indices))
             if x.strides[outer] == 0 and y.shape[outer] > 1 and (follows or length == 1):
                 inner = outer if length == 1 else axis
-                y, indices = (
-                    a.with_axis(axis, length * y.shape[outer], a.strides[inner]).with_axis(
-                        outer, 1, 0
-                    )
-                    for a in (y, indices)
-                )
+                length *= y.shape[outer]
+                flat = (a.with_axis(axis, length, a.strides[inner]) for a in (y, indices))
+                y, indices = (a.with_axis(outer, 1, 0) for a in flat)
         stats = None if self.indices.permutes else worst_case_stats(self.size, y.shape[axis])
         rows = indices.with_axis(axis, 1, 0)
         problem = simplify(x, y, axis, IDENTITY, stats, rows if any(rows.strides) else None)
@@ -109,13 +103,11 @@ class DeviceBuilder(ProgramBuilder):
             return slices.plan(problem, self.gpu)
         # Word by word, a warp reads the indices in order, and one kernel serves every length.
         may_vectorize = problem.permuted.extent > max(DIRECT_WORDS) and not problem.has_row_orders
-        reason = "a table would not pay"
-        return gather.plan(
-            problem, self.gpu, reason, may_vectorize=may_vectorize, may_keep=self.indices.keeps
-        )
+        reason, keeps = "a table would not pay", self.indices.keeps
+        return gather.plan(problem, self.gpu, reason, may_vectorize=may_vectorize, may_keep=keeps)
 
     def _with_table(self, problem: Problem) -> KernelConfig | None:
-        """The plan that fixed indices would get, if it is worth a table at each call."""
+        """The kernel that static indices would get, if that is worth building a table per call."""
         gpu, rows, length = self.gpu, problem.rows, problem.permuted.extent
         if greatest(length, self.size) >= 2**31 or is_small(problem, gpu):
             return None
@@ -126,12 +118,11 @@ class DeviceBuilder(ProgramBuilder):
         if problem.stats:
             config = select_map.select_kernel(problem, gpu, has_plain_table=True)
         else:
-            config = select_kernel(
-                problem, gpu, may_plan=rows * length >= gpu.multiprocessors * PLANNED_WORDS
-            )
+            may_plan = rows * length >= gpu.multiprocessors * PLANNED_WORDS
+            config = select_kernel(problem, gpu, may_plan=may_plan)
         if config.tables and config.family == "two_pass":
             fits = build_tables.for_long_rows(config.tables)[0].shared_bytes <= gpu.shared_bytes
-            config = config if fits and rows >= DEALT_ROWS else select_kernel(problem, gpu)
+            config = config if fits and rows >= TWO_PASS_ROWS else select_kernel(problem, gpu)
         match config.family:
             case "columns":
                 pays = rows >= TABLE_ROWS
@@ -143,18 +134,16 @@ class DeviceBuilder(ProgramBuilder):
         return config if pays else None
 
     def _asserting(
-        self,
-        config: KernelConfig,
-        reader: IndexReader,
-        nbytes: int = 0,
-        has_row_orders: bool = False,
+        self, config: KernelConfig, reader: IndexReader, nbytes: int = 0, is_per_row: bool = False
     ) -> tuple[KernelConfig, IndexReader]:
-        """Gives any assertion to this launch, which reads all indices and writes `nbytes`, if it
-        can take it; see kernels/assertions.cuh."""
+        """Adds a pending assertion to this launch if it can; see kernels/assertions.cuh.
+
+        The launch reads all indices, and writes `nbytes` bytes.
+        """
         if not self._owes_assertion:
             return config, reader
         checking: KernelConfig | None = config
-        if self.indices.permutes and has_row_orders:
+        if self.indices.permutes and is_per_row:
             shared_bytes = config.shared_bytes + config.bitmap_bytes
             fits = config.bitmap_bytes and shared_bytes <= self.gpu.shared_bytes
             checking = replace(config, shared_bytes=shared_bytes) if fits else None
@@ -190,7 +179,7 @@ class DeviceBuilder(ProgramBuilder):
         self.run.launch(config.with_lookup(lookup), x, y, table)
 
     def _planned(self, config: KernelConfig, reader: IndexReader) -> Ref:
-        """The builders are told where each word goes, which is the inverse of where it is from."""
+        """Builds the tables for long rows, from where each word goes: the inverse permutation."""
         assert config.tables
         (building, nbytes), targets = build_tables.for_long_rows(config.tables), INDICES
         asserts = self._owes_assertion and not self.inverse

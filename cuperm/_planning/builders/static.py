@@ -1,4 +1,4 @@
-"""Programs for fixed indices, and for none."""
+"""Programs for static indices, and for operations without indices."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ from cuperm._task import Lookup
 
 
 class StaticBuilder(ProgramBuilder):
-    source = X  # where x is
+    source = X  # the address of x
     is_frugal = True  # an IndexMap promises how small its tables are
 
     def write_in_place(self) -> bool:
@@ -35,27 +35,25 @@ class StaticBuilder(ProgramBuilder):
             self._write_mapped(self.lookup, y, at)
         elif addend := self.epilogue.addend:
             problem, x, z = simplify(self.x, y, None, self.epilogue), X, ADDEND
-            if not groups.is_transposition(problem):  # only the first can be a reason for staging
+            if not groups.is_transposition(problem):  # tiles.cu stages only its first input
                 problem = simplify(addend, y, None, self.epilogue._replace(addend=self.x))
                 x, z = z, x
             self.run.launch(select_kernel(problem, self.gpu), x, at, addend=z)
         elif not self.lookup:
             self.copy(self.x, self.source, y, at)
         elif self.lookup.structure:
-            self._write_knowing(self.lookup.structure, self.lookup.axis, y, at)
+            self._write_structured(self.lookup.structure, self.lookup.axis, y, at)
         else:
             self._look_up(select_kernel(simplify(self.x, y, self.lookup.axis), self.gpu), at)
 
-    def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
+    def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref) -> None:
         gpu, problem = self.gpu, simplify(self.x, y, lookup.axis, self.epilogue, lookup.stats)
         is_sparse = lookup.inverse and sparse.suits(problem.permuted.extent, problem.x_extent)
         sums = self.epilogue.kind == "sum"
-        is_plain = not (sums or is_sparse)
-        if may_turn and select_map.needs_two_passes(problem, gpu, has_plain_table=is_plain):
-            # Two passes that coalesce beat one that does not: look up in x's order, then transpose.
-            write = partial(self._write_mapped, lookup, may_turn=False)
-            self.write_through(y.ordered_like(self.x), y, at, write)
-        elif sums:
+        write = partial(self._write_mapped, lookup)
+        if self.write_and_transpose(problem, y, at, write, has_plain_table=not (sums or is_sparse)):
+            return
+        if sums:
             self._write_sums(problem, at)
         elif is_sparse:
             config = select_map.select_kernel(problem, gpu, has_plain_table=False)
@@ -74,7 +72,7 @@ class StaticBuilder(ProgramBuilder):
         table = self.program.new_table(Table(format=segments))
         return self.sum(problem, source, self.source, at, table)
 
-    def _write_knowing(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
+    def _write_structured(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
         x, gpu = self.x, self.gpu
         problem = simplify(x, y, axis)
         by_index = select_kernel(problem, gpu, may_plan=True)

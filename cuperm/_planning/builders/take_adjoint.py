@@ -1,4 +1,4 @@
-"""Programs for the adjoint of a take: sort the indices, and then add as a map's adjoint does."""
+"""Programs for the adjoint of a take: a sort of the indices, and then a segmented sum."""
 
 from math import prod
 
@@ -10,17 +10,20 @@ from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.kernels import segment_sum, segment_sum_sorted
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.kernels.sort import Sorting
-from cuperm._planning.problem import Axis, Problem, merged, simplify, worst_case_stats
+from cuperm._planning.problem import UNIT_AXIS, Axis, Problem, merged, simplify, worst_case_stats
 from cuperm._planning.program import INDICES, Ref, X
 from cuperm._planning.select import fills_gpu
 from cuperm._task import Task
 
-WIDE_BYTES = 256  # of a slice, from which zeroing the result first would cost more than its starts
+WIDE_BYTES = 256  # from this slice size on, zeroing y costs more than finding segment starts
 
 
 class TakeAdjointBuilder(ProgramBuilder):
-    """The result is fresh. Along some axes of x its places are summed: the indices' own, and those
-    that were broadcast. Along others, groups of rows have indices of their own."""
+    """The result is always a new array.
+
+    x is summed along the axes of the indices, and along those that the take broadcast. Along any
+    other axis in which the indices vary, each group of rows is sorted by itself.
+    """
 
     def __init__(self, task: Task, gpu: Gpu) -> None:
         super().__init__(task, gpu)
@@ -41,13 +44,11 @@ class TakeAdjointBuilder(ProgramBuilder):
         for position, a in enumerate(grouped):
             numbers[a] = prod(x.shape[inner] for inner in grouped[:position])
         groups = Layout(y.shape, tuple(numbers), 1, 0) if grouped else None
-        problem = simplify(
-            terms, y, axis, self.epilogue, worst_case_stats(sorting.places, size), groups
-        )
-        self._add(problem, sorting, source, at)
+        stats = worst_case_stats(sorting.places, size)
+        self._add(simplify(terms, y, axis, self.epilogue, stats, groups), sorting, source, at)
 
     def _terms(self, summed: list[int]) -> tuple[Layout, Ref]:
-        """x with one axis for all that are summed. If they do not lie that way, it is copied."""
+        """x with its summed axes flattened into one. It is copied if its strides forbid that."""
         x, source = self.x, X
         if len(merged(_axes(x, summed))) > 1:
             others = [a for a in range(len(x.shape)) if a not in summed]
@@ -56,40 +57,36 @@ class TakeAdjointBuilder(ProgramBuilder):
             ranks = tuple(len(order) - order.index(a) for a in range(len(order)))
             x, source = x.ordered_like(x._replace(strides=ranks)), self.run.new_scratch(x.nbytes)
             self.copy(self.x, X, x, source)
-        places = (*merged(_axes(x, summed)), Axis(1, 0, 0))[0]
+        flat = (*merged(_axes(x, summed)), UNIT_AXIS)[0]
         for a in summed:
             x = x.with_axis(a, 1, 0)
-        return x.with_axis(self.axis, places.extent, places.x_stride), source
+        return x.with_axis(self.axis, flat.extent, flat.x_stride), source
 
     def _add(self, problem: Problem, sorting: Sorting, x: Ref, y: Ref) -> None:
-        places, size = sorting.places, sorting.size
+        count, size = sorting.places, sorting.size
         levels: list[tuple[int, int]] = []
-        while places > MAX_SEGMENT ** (level := len(levels) + 1):
-            levels.append((places // (MAX_SEGMENT**level // 2), level))
-        partials = sum(count for count, _ in levels)
+        while count > MAX_SEGMENT ** (level := len(levels) + 1):
+            levels.append((count // (MAX_SEGMENT**level // 2), level))
+        partials = sum(sums for sums, _ in levels)
         staged = segment_sum_sorted.plan(problem, self.gpu, 8 * sorting.word, partials)
         staged = staged if staged and fills_gpu(staged, self.gpu) else None
-        # A thread has a place of the result, or else an index, and then the result starts as zeros.
+        # With segment starts, a thread takes an element of the result. Without them, it takes an
+        # index, and the result is zeroed first.
         is_wide = problem.slice_bytes >= WIDE_BYTES
-        has_starts = bool(staged) or (size <= 32 * places if is_wide else 2 * size <= places)
+        has_starts = bool(staged) or (size <= 32 * count if is_wide else 2 * size <= count)
         starts_at = round_up(sorting.count * sorting.word, VECTOR_BYTES)
         table = self.program.new_prepared(starts_at + (4 * sorting.starts if has_starts else 0))
         self._sort(sorting, table)
 
         source = segment_sum.Source(8 * sorting.word, size, tuple(levels))
-        arguments = params.of(
-            64,
-            positions=places,
-            size=size,
-            position_bits=sorting.position_bits,
-            starts_at=starts_at,
-        )
+        arguments = params.of(64, positions=count, size=size, position_bits=sorting.position_bits)
+        arguments += params.of(64, starts_at=starts_at)
         lookup = f"SortedSegments<u{8 * sorting.word}, {str(has_starts).lower()}>", arguments
         if has_starts:
             self.prepare.launch(sorting.finding_starts().with_lookup(*lookup), table, table)
         else:
             self.run.cleared = self.y.nbytes
-            source = source._replace(lists=places, y_step=problem.permuted.y_stride)
+            source = source._replace(lists=count, y_step=problem.permuted.y_stride)
         self.sum(problem, source, x, y, table, staged, lookup)
 
     def _sort(self, sorting: Sorting, table: Ref) -> None:
@@ -106,7 +103,7 @@ class TakeAdjointBuilder(ProgramBuilder):
 
 
 def _long_axes(array: Layout) -> list[int]:
-    """Those that have more than one place, last first."""
+    """The axes whose extent exceeds 1, last first."""
     return [a for a in reversed(range(len(array.shape))) if array.shape[a] > 1]
 
 

@@ -14,7 +14,7 @@ from cuperm._planning.program import Ref, Table, X
 from cuperm._planning.select import fills_gpu
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.two_level import TwoLevel
-from cuperm._task import IDENTITY, Lookup, Task
+from cuperm._task import IDENTITY, Lookup, Outer, Task
 
 
 class ViewsBuilder(StaticBuilder):
@@ -39,28 +39,21 @@ class ViewsBuilder(StaticBuilder):
         self.source = source.past(views.origin)
         return super().write(views.y._replace(misalignment=y.misalignment), at)
 
-    def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref, may_turn: bool = True) -> None:
+    def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref) -> None:
         if not lookup.outer:
-            super()._write_mapped(lookup, y, at, may_turn)
+            super()._write_mapped(lookup, y, at)
         elif lookup.outer.kind == "fragments":
             self._write_fragments(lookup, lookup.outer.axis, y, at)
         else:
-            self._write_rowed(
-                lookup, lookup.outer.axis, lookup.outer.kind == "picks", y, at, may_turn
-            )
+            self._write_two_level(lookup, lookup.outer, y, at)
 
-    def _write_rowed(
-        self, lookup: Lookup, outer: int, picks: bool, y: Layout, at: Ref, may_turn: bool
-    ) -> None:
-        """The outer axis's coordinate reaches the kernel as its z."""
-        x, counting = (
-            self.x,
-            Layout(y.shape, (*(int(a == outer) for a in range(len(y.shape))),), 1, 0),
-        )
+    def _write_two_level(self, lookup: Lookup, second: Outer, y: Layout, at: Ref) -> None:
+        """The position along the outer axis reaches the kernel as its z offset."""
+        x, outer, picks = self.x, second.axis, second.kind == "picks"
+        counting = Layout(y.shape, (*(int(a == outer) for a in range(len(y.shape))),), 1, 0)
         problem = simplify(x, y, lookup.axis, IDENTITY, lookup.stats, counting)
-        if may_turn and select_map.needs_two_passes(problem, self.gpu, has_plain_table=False):
-            write = partial(self._write_rowed, lookup, outer, picks, may_turn=False)
-            return self.write_through(y.ordered_like(x), y, at, write)
+        if self.write_and_transpose(problem, y, at, partial(self._write_two_level, lookup, second)):
+            return None
         if picks:
             batch = tuple(replace(a, x_stride=0) if a.z_stride else a for a in problem.batch)
             problem = replace(problem, batch=batch, pick_stride=x.strides[outer])
@@ -70,24 +63,21 @@ class ViewsBuilder(StaticBuilder):
         table = Table(format=TwoLevel(y.shape[lookup.axis], entry.str, unit))
         index, stacks = f"{entry.kind}{8 * entry.itemsize}", str(stacks_picks(problem)).lower()
         name = f"Picked<{index}, {stacks}>" if picks else f"Sectioned<{index}>"
-        config = select_map.choose_rowed(problem, self.gpu)
+        config = select_map.select_two_level(problem, self.gpu)
         return self._look_up(config.with_lookup(name), at, table)
 
     def _write_fragments(self, lookup: Lookup, outer: int, y: Layout, at: Ref) -> None:
-        """A row's terms lie in several fragments. They meet on the chip, or else in a copy."""
+        """A row's terms lie in several fragments, which shared memory or else a copy joins."""
         x, axis = self.x, lookup.axis
-        places = x.shape[outer] * x.shape[axis]
-        problem = replace(simplify(x, y, axis, self.epilogue, lookup.stats), x_extent=places)
+        terms = x.shape[outer] * x.shape[axis]
+        problem = replace(simplify(x, y, axis, self.epilogue, lookup.stats), x_extent=terms)
         staged = segment_sum_rows.plan(problem, self.gpu, (x.shape[outer], x.strides[outer]))
         if staged and fills_gpu(staged, self.gpu):
             return self._look_up(staged, at)
-        # Just outside the other axis
+        # The outer axis gets the next larger stride after the summed one.
         ranks = [2 * x.strides[axis] + 1 if a == outer else 2 * s for a, s in enumerate(x.strides)]
-        joined, between = (
-            x.ordered_like(x._replace(strides=(*ranks,))),
-            self.run.new_scratch(x.nbytes),
-        )
-        self.copy(x, self.source, joined, between)
-        self.x = joined.with_axis(outer, 1, 0).with_axis(axis, places, joined.strides[axis])
+        joined = x.ordered_like(x._replace(strides=(*ranks,)))
+        self.copy(x, self.source, joined, between := self.run.new_scratch(x.nbytes))
+        self.x = joined.with_axis(outer, 1, 0).with_axis(axis, terms, joined.strides[axis])
         self.source = between
         return super()._write_mapped(lookup._replace(outer=None), y, at)
