@@ -1,4 +1,7 @@
-"""Derivatives of every kind equal those of torch's indexing, eager and compiled."""
+"""Derivatives of every kind equal those of torch's indexing, eager and compiled.
+
+On the CPU, cuperm itself calls torch's indexing, so it takes the simulator to test the kernels.
+"""
 
 import pytest
 import torch
@@ -8,11 +11,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, Permutation, permute
-from tests.helpers import DEVICES
+from tests.helpers import on_each_path
 from tests.ways import GIVEN, MAPS, ORDER, every_function, every_way, made, reference, spelled
 
 pytestmark = [
-    pytest.mark.parametrize("device", DEVICES),
+    on_each_path,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*performance drop"),
 ]
 
@@ -65,6 +68,19 @@ EAGER_ONLY = {
 }
 
 
+@pytest.fixture
+def check_gradients(request):
+    """A simulated launch starts a process, so there the Jacobians are only sampled."""
+    is_simulated = request.node.callspec.params["device"] == "simulated"
+
+    def check(f, twice, x):
+        how = dict(inputs=x.requires_grad_(), fast_mode=is_simulated)
+        assert torch.autograd.gradcheck(f, check_forward_ad=True, check_batched_grad=True, **how)
+        assert torch.autograd.gradgradcheck(twice, check_fwd_over_rev=True, **how)
+
+    return check
+
+
 def sample(device):
     return torch.linspace(-1, 2, 12, dtype=torch.float64, device=device).view(2, 6)
 
@@ -88,7 +104,7 @@ def test_compiled(device, way, kind, backend):
     assert_close(compiled(x), derive(reference, x))
 
 
-# Indices for each row of x do not suit one row. test_tracing_given.py has vmap for those.
+# Indices for each row of x do not suit one row. test_tracing_device_indices.py has vmap for those.
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
@@ -113,13 +129,11 @@ def test_maps_and_given_indices(device, function, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("indices", [[5, 0, 3], [1, 1, 4, 0, 1, 5, 2, 2]])
-def test_gradcheck_of_maps_that_change_the_length(device, indices, dtype):
+def test_gradcheck_of_maps_that_change_the_length(device, check_gradients, indices, dtype):
     m = IndexMap(indices, 6, mask=[index != 0 for index in indices])
     x = sample(device).to(dtype)
     for f, at in [(m, x), (m.adjoint, m(x))]:
-        at.requires_grad_()
-        assert torch.autograd.gradcheck(f, at, check_forward_ad=True, check_batched_grad=True)
-        assert torch.autograd.gradgradcheck(lambda x, f=f: f(x * x), at, check_fwd_over_rev=True)
+        check_gradients(f, lambda x, f=f: f(x * x), at)
 
 
 @every_way
@@ -135,10 +149,8 @@ def test_compiled_checkpoint_under_autocast(device, way):
 
 
 @every_way
-def test_gradcheck(device, way):
-    f, x = spelled(way, device), sample(device).requires_grad_()
-    assert torch.autograd.gradcheck(f, x, check_forward_ad=True, check_batched_grad=True)
-    assert torch.autograd.gradgradcheck(loss(f), x, check_fwd_over_rev=True)
+def test_gradcheck(device, check_gradients, way):
+    check_gradients(f := spelled(way, device), loss(f), sample(device))
 
 
 @every_function
