@@ -61,8 +61,8 @@ constexpr int CHECKING_BLOCKS = Lookup::ASSERTS && !Lookup::FILLS;
 // The work of that block, on the one order that all rows share
 template <class Lookup>
 __device__ __forceinline__ void assert_permutation(const void* indices, const IndexBounds& bounds) {
-  constexpr int ITEMS =
-      8;  // with more loads in flight, fewer of the other blocks would be resident
+  // with more loads in flight, fewer of the other blocks would be resident
+  constexpr int ITEMS = 8;
   const int threads = blockDim.x, length = bounds.size;
   const Bitmap seen{(u32*)shared_memory()};
   seen.clear(length);

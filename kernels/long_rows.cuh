@@ -6,8 +6,8 @@
 
 // Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
 constexpr u32 NOWHERE = ~0u, RECEIVER = 1 << 28, SEND = 1 << 18;
-constexpr int ITEMS_PER_LOAD =
-    8;  // words that a thread of two_pass.cu deals with one load of indices
+// words that a thread of two_pass.cu deals with one load of indices
+constexpr int ITEMS_PER_LOAD = 8;
 
 template <int RANK>
 struct LongRows {

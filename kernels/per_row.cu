@@ -56,11 +56,6 @@ struct Part {
     return {row, column, position, SLICES ? column - position * tile.slice_words.value : 0};
   }
 
-  template <int ITEMS>
-  static __device__ __forceinline__ int first_word() {
-    return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
-  }
-
   // Within a tile, offsets fit in 32 bits.
   template <class Item>
   static __device__ __forceinline__ Item* in(const void* array, i64 origin, int stride, int row,
@@ -107,13 +102,13 @@ struct Part {
     };
     char* staged = staging(x);
     load_tile<Word>(x, location.x, rows, staged, threadIdx.x, tile, params.rows);
-    fetch(begin + first_word<ITEMS>());
+    fetch(begin + first_item<ITEMS>());
     if constexpr (CHECKS_ORDERS) seen.clear(words);
     wait_for_copies();
     __syncthreads();
     bool are_right = true;
 #pragma unroll 1
-    for (int first = begin + first_word<ITEMS>(); first < end; first += round) {
+    for (int first = begin + first_item<ITEMS>(); first < end; first += round) {
       Word values[ITEMS];
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
@@ -135,7 +130,7 @@ struct Part {
   template <int ITEMS>
   __device__ __forceinline__ bool gather_in_pieces(const char* x, char* y,
                                                    const void* indices) const {
-    const int first = begin + first_word<ITEMS>();
+    const int first = begin + first_item<ITEMS>();
     char* staged = staging(x);
     const auto load_piece = [&](int start) {
       Tile piece = tile;
@@ -184,7 +179,7 @@ struct Part {
       __syncthreads();
     }
 #pragma unroll 1
-    for (int first = first_word<ITEMS>(); first < words; first += ITEMS * threads) {
+    for (int first = first_item<ITEMS>(); first < words; first += ITEMS * threads) {
       Entry entries[ITEMS];
       Word values[ITEMS];
 #pragma unroll
@@ -206,7 +201,7 @@ struct Part {
     }
     __syncthreads();
 #pragma unroll 1
-    for (int first = begin + first_word<ITEMS>(); first < end; first += ITEMS * threads) {
+    for (int first = begin + first_item<ITEMS>(); first < end; first += ITEMS * threads) {
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});

@@ -79,13 +79,9 @@ __global__ void segment_sum(const char* x, char* y, const void* given,
   for (int row = 0; row < ROWS; ++row) {
     if (!params.spread.has(location.coordinate[SPREAD], row)) return;
     char* to = y + (location.y + spread(row).y);
-    if constexpr (PARTIAL) {
-      totals[row].store((Sums*)to);
-    } else if constexpr (BATCH ==
-                         1) {  // the result is most of the traffic, and would flush the lists
-      __stcs((Word*)to, totals[row].rounded());
-    } else {
-      totals[row].store((Word*)to);
-    }
+    // the result is most of the traffic, and would flush the lists
+    if constexpr (PARTIAL) totals[row].store((Sums*)to);
+    else if constexpr (BATCH == 1) __stcs((Word*)to, totals[row].rounded());
+    else totals[row].store((Word*)to);
   }
 }

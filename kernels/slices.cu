@@ -27,7 +27,7 @@ struct SlicesParams : Arguments {
 template <int ELEMENT, class Slot>
 __device__ __forceinline__ Slot mirrored(Slot slot) {
   constexpr int COUNT = 16 / ELEMENT;
-  Vector<typename WordOf<ELEMENT>::Type, COUNT> given, turned;
+  Vector<WordOf<ELEMENT>, COUNT> given, turned;
   given.access[0] = slot.access[0];
 #pragma unroll
   for (int k = 0; k < COUNT; ++k) turned.word[k] = given.word[COUNT - 1 - k];

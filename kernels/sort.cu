@@ -28,12 +28,6 @@ struct SortParams : Arguments {
   Axis<Int> axes[RANK];
 };
 
-// A warp has ITEMS rounds of neighbouring items. This is the place in the tile of a thread's first.
-template <int ITEMS>
-__device__ __forceinline__ int first_item() {
-  return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
-}
-
 template <class Item, int ITEMS>
 struct Sorter {
   u32* totals = (u32*)shared_memory();

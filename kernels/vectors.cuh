@@ -17,25 +17,23 @@ template <class Integer>
 constexpr bool is_signed = (Integer)-1 < 0;
 
 template <int BYTES>
-struct WordOf {
-  using Type = u128;
-};
-template <>
-struct WordOf<1> {
-  using Type = u8;
-};
-template <>
-struct WordOf<2> {
-  using Type = u16;
-};
-template <>
-struct WordOf<4> {
-  using Type = u32;
-};
-template <>
-struct WordOf<8> {
-  using Type = u64;
-};
+__device__ auto zero_word() {
+  if constexpr (BYTES == 1) return u8{};
+  else if constexpr (BYTES == 2) return u16{};
+  else if constexpr (BYTES == 4) return u32{};
+  else if constexpr (BYTES == 8) return u64{};
+  else return u128{};
+}
+
+// The widest word of at most BYTES bytes, which is a power of two.
+template <int BYTES>
+using WordOf = decltype(zero_word<BYTES>());
+
+// The first of a thread's ITEMS items in a warp-striped arrangement. The others follow WARP apart.
+template <int ITEMS>
+__device__ __forceinline__ int first_item() {
+  return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
+}
 
 // `?:` on two elements of an array may select an address, which moves the array out of registers.
 __device__ __forceinline__ u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
@@ -49,14 +47,14 @@ __device__ __forceinline__ Word load_if(bool wanted, const Word* from) {
 template <class Word, int COUNT>
 struct Vector {
   static constexpr int BYTES = COUNT * sizeof(Word);
-  using Access = typename WordOf<BYTES>::Type;
+  using Access = WordOf<BYTES>;
   static constexpr int ACCESSES = BYTES / sizeof(Access);
 
   union {
     Word word[COUNT];
     Access access[ACCESSES];
     // Bytes that are never set would move the whole pack from registers to local memory.
-    typename WordOf<(BYTES < 4 ? BYTES : 4)>::Type reg[(BYTES + 3) / 4];
+    WordOf<(BYTES < 4 ? BYTES : 4)> reg[(BYTES + 3) / 4];
   };
 
   // For bytes that no thread of this launch writes before this one has read them. STREAMS tells

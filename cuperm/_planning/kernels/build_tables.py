@@ -14,10 +14,8 @@ RUNS_BYTES = 16 * (BANKS + 3) * 4  # as in the first kernel
 
 def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
     """The launch, and the bytes of zeroed memory in which it builds."""
-    if isinstance(tables, ClusterTables):
-        return _for_cluster(tables)
-    assert isinstance(tables, TwoPassTables)
-    return _for_two_pass(tables)
+    assert isinstance(tables, ClusterTables | TwoPassTables)
+    return _for_cluster(tables) if isinstance(tables, ClusterTables) else _for_two_pass(tables)
 
 
 def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:

@@ -60,7 +60,7 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
         reason=f"a row of {problem.row_bytes:,} bytes fits in a cluster of {blocks} blocks",
         word=word,
         template_args=dict(
-            RANK=long_rows.rank(problem),
+            RANK=max(1, len(problem.batch)),
             BLOCKS=blocks,
             THREADS=threads,
             PIECES=tables.pieces,
@@ -69,10 +69,9 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
             STAGES=stages,
             UNALIGNED=long_rows.are_unaligned(problem),
         ),
-        params=params.of(
-            32, rows=long_rows.members(problem), length=length, chunk=chunk, piece=piece
-        )
-        + params.of(32, vectors=tables.vectors, stage_bytes=stage_bytes, **tables.sections),
+        params=params.of(64, rows=long_rows.members(problem))
+        + params.of(32, length=length, chunk=chunk, piece=piece, vectors=tables.vectors)
+        + params.of(32, stage_bytes=stage_bytes, **tables.sections),
         grid=(min(problem.rows, gpu.clusters(blocks)) * blocks, 1),
         block=(threads, 1),
         shared_bytes=gpu.shared_bytes,  # so that no two blocks share an SM while others idle

@@ -25,6 +25,5 @@ class IndexReader(NamedTuple):
 
     def reading(self, config: KernelConfig) -> KernelConfig:
         lookup = f"{self.use}<{self.entry}{', true' * self.asserts}>"
-        return config.with_lookup(
-            lookup, params.of(64, step=self.step, size=self.size, pad=self.pad)
-        )
+        bounds = params.of(64, step=self.step, size=self.size, pad=self.pad)
+        return config.with_lookup(lookup, bounds)

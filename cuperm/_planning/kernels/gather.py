@@ -28,11 +28,8 @@ def plan(
         axes = (Axis(axes[0].extent // vector, 0, vector * word), *axes[1:])
     vectors = prod(axis.extent for axis in axes)
     # On a full GPU, narrow words need several loads in flight in each thread.
-    items = (
-        4
-        if vector * word < VECTOR_BYTES and vector <= 2 and vectors > gpu.multiprocessors * 2048
-        else 1
-    )
+    is_narrow = vector * word < VECTOR_BYTES and vector <= 2
+    items = 4 if is_narrow and vectors > gpu.multiprocessors * 2048 else 1
     threads = THREADS // 2 if is_tiny else THREADS
     bits = params.integer_bits(vectors, *problem.spans, (0, problem.x_extent))
     return KernelConfig(

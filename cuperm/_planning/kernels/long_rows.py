@@ -14,14 +14,8 @@ def are_unaligned(problem: Problem) -> bool:
     return problem.x_alignment(problem.y_alignment(problem.row_bytes)) < VECTOR_BYTES
 
 
-def rank(problem: Problem) -> int:
-    return max(1, len(problem.batch))
-
-
 def members(problem: Problem) -> params.Params:
     """A LongRows."""
-    axes, (x, y) = (
-        params.axes(problem.batch or [UNIT_AXIS], 64),
-        map(params.span, problem.spans[:2]),
-    )
+    axes = params.axes(problem.batch or [UNIT_AXIS], 64)
+    x, y = map(params.span, problem.spans[:2])
     return params.of(64, count=problem.rows, axes=axes, x_span=x, y_span=y)

@@ -21,22 +21,18 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     reads_little = problem.permuted.extent * (problem.slice_bytes + SECTOR) < problem.x_row_bytes
     if reads_little or not problem.x_row_bytes or problem.row_bytes > MAX_WORDS * problem.word:
         return None
-    staged: KernelConfig | None
     if problem.x_row_bytes + 3 * VECTOR_BYTES <= gpu.shared_bytes:
-        staged = _whole_rows(problem, gpu, in_place)
-    else:
-        staged = None if in_place else _long_rows(problem, gpu)
-    return staged if staged and staging.fits(staged, gpu) else None
+        return _whole_rows(problem, gpu, in_place)
+    return None if in_place else _long_rows(problem, gpu)
 
 
 def _items(problem: Problem, rows: int) -> int:
     """As many as the registers hold."""
-    return (
-        (12 if rows == 1 and problem.slice_bytes == problem.word else 8) * 4 // max(4, problem.word)
-    )
+    narrow_items = 12 if rows == 1 and problem.slice_bytes == problem.word else 8
+    return narrow_items * 4 // max(4, problem.word)
 
 
-def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> KernelConfig:
+def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> KernelConfig | None:
     row_words = problem.row_bytes // problem.word
     longest = max(row_words, staging.pitch(problem) // problem.word)
     rows = staging.at_most(problem, max(1, TILE_WORDS * 4 // max(4, problem.word) // longest))
@@ -50,7 +46,7 @@ def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> KernelConfig:
     threads = round_up(ceil_div(part_words, _items(problem, rows)), 4 * WARP)
     # Few blocks fit beside a long row, and together they must fill the SM.
     threads = max(threads, round_up(problem.x_row_bytes * MAX_THREADS // gpu.shared_bytes, WARP))
-    return _plan_with(problem, rows, min(threads, MAX_THREADS), part_words)
+    return staging.if_fits(_plan_with(problem, rows, min(threads, MAX_THREADS), part_words), gpu)
 
 
 def _long_rows(problem: Problem, gpu: Gpu) -> KernelConfig | None:
@@ -68,7 +64,7 @@ def _long_rows(problem: Problem, gpu: Gpu) -> KernelConfig | None:
         pays = parts * problem.x_row_bytes <= MAX_PARTS * 4 * row_words
     if not pays or 2 * parts * problem.rows < gpu.multiprocessors:
         return None
-    return _plan_with(problem, 1, MAX_THREADS, part_words, piece)
+    return staging.if_fits(_plan_with(problem, 1, MAX_THREADS, part_words, piece), gpu)
 
 
 def _plan_with(
@@ -96,7 +92,7 @@ def _plan_with(
         + params.of(32, part_words=part_words, piece_words=piece // word)
         + params.of(64, bitmap_at=staged.shared_bytes),
         grid=(staged.blocks * parts, 1),
-        block=staged.block,
+        block=(threads, 1),
         shared_bytes=staged.shared_bytes,
         bitmap_bytes=4 * ceil_div(part_words, 32) if sees_repeats else 0,
     )

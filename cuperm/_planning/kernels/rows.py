@@ -18,18 +18,17 @@ class Tuning:
     tile_bytes: int  # at most, unless one row is longer
     threads: int  # at most
     columns: int  # at most
-    parts: int  # blocks that share a tile, at most
     vector_words: int  # at most
+    parts: int = 1  # blocks that share a tile, at most
 
 
 def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     row_bytes = (problem.x_row_bytes + problem.row_bytes) // 2
     load = problem.rows * row_bytes
-    is_unaligned, is_bytes = _y_alignment(problem) < VECTOR_BYTES, problem.word == 1
+    is_unaligned = problem.y_alignment(problem.row_bytes) < VECTOR_BYTES
+    is_bytes, widest_store = problem.word == 1, min(VECTOR_BYTES, 8 * problem.word)
     # Ragged rows repeat their pattern only after this many bytes.
-    band_bytes = (
-        symbolic(lcm)(problem.row_bytes, min(VECTOR_BYTES, 8 * problem.word)) if is_unaligned else 0
-    )
+    band_bytes = symbolic(lcm)(problem.row_bytes, widest_store) if is_unaligned else 0
     has_long_bands = problem.word < 4 and band_bytes > (2560 if is_bytes else 2048)
     # A thread's set-up must be spread over more bytes where a pack takes more instructions.
     has_slices = problem.slice_bytes > problem.word
@@ -45,28 +44,20 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     if parts > 1 and row_bytes > 16384 and not in_place:
         # The gather from one long row takes longer than loading that row again on an idle SM.
         threads = 256 if row_bytes <= 65536 else 512
-        return Tuning(row_bytes, threads, min(columns, 2), parts, vector_words)
+        return Tuning(row_bytes, threads, min(columns, 2), vector_words, parts)
     if 2 * problem.x_row_bytes > gpu.shared_bytes or has_wide_indices:  # alone on its SM, or nearly
-        return Tuning(row_bytes, MAX_THREADS, min(columns, 2), 1, vector_words)
+        return Tuning(row_bytes, MAX_THREADS, min(columns, 2), vector_words)
     if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
-        return Tuning(4096, threads, columns, 1, vector_words)
+        return Tuning(4096, threads, columns, vector_words)
     if staging.stacks_picks(problem):
-        return Tuning(32768 if problem.word < 4 else 16384, 256, columns, 1, vector_words)
+        return Tuning(32768 if problem.word < 4 else 16384, 256, columns, vector_words)
     if problem.pick_stride:  # a block waits for its pick first, so more of them must be resident
-        return Tuning(
-            row_bytes,
-            min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP)),
-            columns,
-            1,
-            vector_words,
-        )
-    if (
-        problem.word < 4
-        and problem.row_bytes > problem.x_row_bytes
-        and (has_long_bands or has_slices)
-    ):
-        return Tuning(32768, 512, columns, 1, vector_words)  # few bytes are read for each look-up
+        threads = min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP))
+        return Tuning(row_bytes, threads, columns, vector_words)
+    is_expanding = problem.word < 4 and problem.row_bytes > problem.x_row_bytes
+    if is_expanding and (has_long_bands or has_slices):
+        return Tuning(32768, 512, columns, vector_words)  # few bytes are read for each look-up
     # About 40 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
     tile_bytes = 8192 if is_costly or band_bytes > 1024 or gpu.has_fast_memory else 5120
     thread_bytes = 64 if has_slices or (is_bytes and row_bytes > 2048) else 32
@@ -77,32 +68,26 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     elif is_bytes and row_bytes > 2048 and gpu.has_fast_memory:  # rows share a read of the indices
         tile_bytes = 32768
     threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
-    return Tuning(tile_bytes, threads, columns, 1, vector_words)
+    return Tuning(tile_bytes, threads, columns, vector_words)
 
 
 def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
     """A plan, unless a row is scattered or too long for shared memory."""
     if not staging.suits(problem, gpu):
         return None
-    staged = _plan_with(problem, _tuning(problem, gpu, in_place))
-    return staged if staging.fits(staged, gpu) else None
-
-
-def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
+    tuned = _tuning(problem, gpu, in_place)
     word, row_bytes = problem.word, problem.row_bytes
+    stacked, pitch = staging.stacked(problem), staging.pitch(problem)
+    y_alignment = problem.y_alignment(row_bytes)
     # A tile's bytes are the mean of what it reads and what it writes.
-    mean_pitch = staging.pitch(problem) + (row_bytes - problem.x_row_bytes) // 2
+    mean_pitch = pitch + (row_bytes - problem.x_row_bytes) // 2
     rows = staging.at_most(problem, max(1, tuned.tile_bytes // mean_pitch))
     # A tile has one section, or one long row that is picked.
-    if (problem.pick_stride or staging.stacked(problem).z_stride) and not staging.stacks_picks(
-        problem
-    ):
+    if (problem.pick_stride or stacked.z_stride) and not staging.stacks_picks(problem):
         rows = 1
     # Only a tile that is one run of y can have packs that span rows.
-    one_run = rows == 1 or staging.stacked(problem).y_stride == row_bytes
-    vector_bytes = min(
-        tuned.vector_words * word, VECTOR_BYTES if one_run else _y_alignment(problem)
-    )
+    one_run = rows == 1 or stacked.y_stride == row_bytes
+    vector_bytes = min(tuned.vector_words * word, VECTOR_BYTES if one_run else y_alignment)
     band_rows = min(vector_bytes // gcd(vector_bytes, row_bytes), rows)
     rows -= rows % band_rows
     band_vectors = ceil_div(band_rows * row_bytes, vector_bytes)
@@ -117,11 +102,9 @@ def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
     staged = staging.Staging(problem, rows, block, band_rows)
     zeros = 0
     if problem.stats and problem.stats.fills:  # a pack for each band, as far apart as the bands
-        zeros = round_up(
-            (rows - band_rows + 1) * staging.pitch(problem) - problem.x_row_bytes, VECTOR_BYTES
-        )
+        zeros = round_up((rows - band_rows + 1) * pitch - problem.x_row_bytes, VECTOR_BYTES)
         zeros += 2 * VECTOR_BYTES
-    return KernelConfig(
+    planned = KernelConfig(
         family="rows",
         reason=staged.reason,
         word=word,
@@ -130,7 +113,7 @@ def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
             VECTOR=vector,
             COLUMNS=columns,
             SLICE=0 if wide_lookups else min(slice_words, vector),
-            UNALIGNED=_y_alignment(problem) < vector_bytes,
+            UNALIGNED=y_alignment < vector_bytes,
         ),
         params=staged.params,
         grid=(staged.blocks, min(tuned.parts, ceil_div(steps, columns))),
@@ -139,6 +122,7 @@ def _plan_with(problem: Problem, tuned: Tuning) -> KernelConfig:
         # With a slice, the row's length may follow a batch size.
         compiled_in_args=dict(TILE=params.of(32, **staged.tile)) if slice_words == 1 else {},
     )
+    return staging.if_fits(planned, gpu)
 
 
 def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
@@ -148,7 +132,3 @@ def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
     # Where it can, each round of stores ends on a 128-byte line.
     trimmed = height - height % (8 // gcd(8, band_vectors))
     return band_vectors, trimmed if trimmed * band_vectors >= WARP else height
-
-
-def _y_alignment(problem: Problem) -> int:
-    return problem.y_alignment(problem.row_bytes)

@@ -3,16 +3,8 @@
 from dataclasses import replace
 
 from cuperm._layout import VECTOR_BYTES
-from cuperm._planning import params
-from cuperm._planning.hardware import (
-    MAX_THREADS,
-    RESERVED_BYTES,
-    WARP,
-    Gpu,
-    ceil_div,
-    gcd,
-    round_up,
-)
+from cuperm._planning import hardware, params
+from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
@@ -37,10 +29,7 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     problem = replace(problem, widest=max(4, problem.epilogue.number.itemsize))
     assert problem.stats
     word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
-    hands, stacked = (
-        SegmentGroups(problem.permuted.extent, problem.x_extent),
-        staging.stacked(problem),
-    )
+    hands = SegmentGroups(problem.permuted.extent, problem.x_extent)
     slice_words = problem.slice_bytes // word
     partial_words = sum(levels) * slice_words
     partial_bytes = partial_words * problem.accumulator_bytes
@@ -50,14 +39,10 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     band = VECTOR_BYTES // gcd(VECTOR_BYTES, row_bytes)
     if rows >= band:  # so that every tile starts on a 16-byte vector of y
         rows -= rows % band
-    steps = (
-        [rows * stacked.y_stride]
-        if stacked.y_stride == row_bytes
-        else [stacked.y_stride, row_bytes]
-    )
-    vector_bytes = gcd(
-        VECTOR_BYTES, problem.y_misalignment, *steps, *(axis.y_stride for axis in problem.batch[1:])
-    )
+    y_stride = staging.stacked(problem).y_stride
+    steps = [rows * y_stride] if y_stride == row_bytes else [y_stride, row_bytes]
+    steps += [axis.y_stride for axis in problem.batch[1:]]
+    vector_bytes = gcd(VECTOR_BYTES, problem.y_misalignment, *steps)
 
     empty_lists = hands.size - problem.stats.used
     tasks = rows * slice_words * ceil_div(hands.length + empty_lists, FILLED)
@@ -66,7 +51,8 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     staged = staging.Staging(problem, rows, (threads, 1))
     partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)
     shared_bytes = partials_at + rows * partial_bytes
-    on_each = min(MAX_THREADS // threads, gpu.shared_bytes // (shared_bytes + RESERVED_BYTES))
+    with_room = gpu.shared_bytes // (shared_bytes + hardware.RESERVED_BYTES)
+    on_each = min(MAX_THREADS // threads, with_room)
     ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_fragmented else 0
     planned = KernelConfig(
         family="segment_sum_rows",
@@ -92,8 +78,8 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
             fragment_vectors=params.fast_divmod(max(1, fragment_bytes // VECTOR_BYTES)),
         ),
         grid=(staged.blocks, 1),
-        block=staged.block,
+        block=(threads, 1),
         shared_bytes=shared_bytes,
         tables=hands,
     )
-    return planned if staging.fits(planned, gpu) else None
+    return staging.if_fits(planned, gpu)

@@ -12,6 +12,7 @@ from cuperm._planning.tables.runs import Runs
 
 THREADS = 128
 MAX_LENGTH = 2**27  # since an entry also says which word of its slot it adds to
+MIN_SIZE = 4 * VECTOR_BYTES  # words in a row of y
 
 
 def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
@@ -22,12 +23,7 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     stats, word, size = problem.stats, problem.word, problem.permuted.extent
     if not (stats and stats.is_in_runs and long_rows.are_contiguous_words(problem)):
         return None
-    if (
-        word == VECTOR_BYTES
-        or stats.levels
-        or problem.x_extent >= MAX_LENGTH
-        or size < 4 * VECTOR_BYTES
-    ):
+    if word == VECTOR_BYTES or stats.levels or problem.x_extent >= MAX_LENGTH or size < MIN_SIZE:
         return None
     stacked, *outer = problem.batch or [UNIT_AXIS]
     is_unaligned = problem.y_alignment(problem.row_bytes) < VECTOR_BYTES
@@ -35,9 +31,8 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
         return None
     tables = Runs(size, VECTOR_BYTES // word, is_unaligned)
     rows = 2 if word > 1 and gpu.has_spare(tables.slots * problem.rows, 2) else 1
-    stacked, rows, spread = params.spread(
-        stacked, rows, VECTOR_BYTES // gcd(VECTOR_BYTES, stacked.y_stride)
-    )
+    period = VECTOR_BYTES // gcd(VECTOR_BYTES, stacked.y_stride)
+    stacked, rows, spread = params.spread(stacked, rows, period)
     axes = (Axis(tables.slots, 0, 0), stacked, *outer)
     threads = prod(axis.extent for axis in axes)
     bits = params.integer_bits(threads, *problem.spans, (0, tables.others_at))

@@ -52,4 +52,4 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
         shared_bytes=staged.shared_bytes,
         further_pointers=("partials",),
     )
-    return planned if staging.fits(planned, gpu) else None
+    return staging.if_fits(planned, gpu)

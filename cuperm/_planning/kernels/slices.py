@@ -40,9 +40,8 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     y_alignment = problem.y_alignment(problem.permuted.y_stride)
     slots = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
     slab = _slab_slots(problem, gpu, slots)
-    axes, position = problem.walk(
-        Axis(slab or slots, -VECTOR_BYTES if mirrored else VECTOR_BYTES, VECTOR_BYTES)
-    )
+    x_step = -VECTOR_BYTES if mirrored else VECTOR_BYTES
+    axes, position = problem.walk(Axis(slab or slots, x_step, VECTOR_BYTES))
     if slab:
         slabs = Axis(ceil_div(slots, slab), slab * VECTOR_BYTES, slab * VECTOR_BYTES)
         axes = (*axes[: position + 1], slabs, *axes[position + 1 :])
@@ -81,14 +80,11 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
 def _slab_slots(problem: Problem, gpu: Gpu, slots: int) -> int:
     """0 unless slices are read again, after L2 would have lost them."""
     stats, room = problem.stats, gpu.l2_bytes // SLAB_SHARE
-    if (
-        not stats
-        or stats.is_local
-        or problem.pick_stride
-        or problem.permuted.extent < 2 * stats.used
-    ):
+    if not stats or stats.is_local or problem.pick_stride:
         return 0
-    if stats.used * problem.slice_bytes <= 2 * room or stats.used * LEAST_SLAB > room:
+    used = stats.used
+    misses_l2 = problem.permuted.extent >= 2 * used and used * problem.slice_bytes > 2 * room
+    if not misses_l2 or used * LEAST_SLAB > room:
         return 0
-    slabs = ceil_div(slots, room // stats.used // LINE * LINE // VECTOR_BYTES)
+    slabs = ceil_div(slots, room // used // LINE * LINE // VECTOR_BYTES)
     return round_up(ceil_div(slots, slabs), LINE // VECTOR_BYTES)

@@ -36,19 +36,14 @@ class Sorting:
         else:
             # Each block reads the counts of all the others.
             blocks = max(1, ceil_div(2 * gpu.multiprocessors, self.groups))
-            self._threads = (
-                THREADS
-                if self.places <= blocks * items * THREADS
-                else min(2 * THREADS, most_threads)
-            )
+            is_one_tile = self.places <= blocks * items * THREADS
+            self._threads = THREADS if is_one_tile else min(2 * THREADS, most_threads)
             self._share = round_up(ceil_div(self.places, blocks), items * self._threads)
             self._blocks = ceil_div(self.places, self._share)
         self._end_bit = self.position_bits + self._key_bits + tile_bits
         self.word = 4 if self._end_bit < 32 else 8
-
-    @property
-    def counts_bytes(self) -> int:
-        return 4 * DIGITS * self._blocks * self.groups
+        self.counts_bytes = 4 * DIGITS * self._blocks * self.groups
+        self.starts = self.groups * (size + 1)
 
     def passes(self) -> list[list[KernelConfig]]:
         """The launches of each; the first reads the indices."""
@@ -59,9 +54,8 @@ class Sorting:
 
     def _plan(self, step: str, digit: int) -> KernelConfig:
         axes = [UNIT_AXIS] if digit else self._axes
-        bits = params.integer_bits(
-            self.count, (0, self.size), (0, sum((a.extent - 1) * abs(a.x_stride) for a in axes))
-        )
+        reach = sum((a.extent - 1) * abs(a.x_stride) for a in axes)
+        bits = params.integer_bits(self.count, (0, self.size), (0, reach))
         threads = self._threads
         blocks = ceil_div(self.count, self._share) if self.is_whole else self._blocks * self.groups
         return KernelConfig(
@@ -87,10 +81,6 @@ class Sorting:
             + threads * (4 * DIGITS // WARP + self._items * self.word),
             further_pointers=("counts",),
         )
-
-    @property
-    def starts(self) -> int:
-        return self.groups * (self.size + 1)
 
     def finding_starts(self) -> KernelConfig:
         return KernelConfig(

@@ -18,8 +18,9 @@ def suits(problem: Problem, gpu: Gpu) -> bool:
     return is_contiguous and fits
 
 
-def fits(config: KernelConfig, gpu: Gpu) -> bool:
-    return config.shared_bytes <= gpu.shared_bytes and config.grid[0] <= MAX_BLOCKS
+def if_fits(config: KernelConfig, gpu: Gpu) -> KernelConfig | None:
+    fits = config.shared_bytes <= gpu.shared_bytes and config.grid[0] <= MAX_BLOCKS
+    return config if fits else None
 
 
 def stacked(problem: Problem) -> Axis:
@@ -60,28 +61,21 @@ class Staging:
     """Tiles of so many rows, each for a block of this shape. It may stage a `piece` of a row."""
 
     def __init__(
-        self,
-        problem: Problem,
-        rows: int,
-        block: tuple[int, int],
-        band_rows: int = 1,
-        piece: int = 0,
-    ):
+        self, problem: Problem, rows: int, block: tuple[int, int], band: int = 1, piece: int = 0
+    ) -> None:
         word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
         apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
-        run_vectors = ceil_div(
-            slack + (piece or (rows if is_dense else 1) * row_bytes), VECTOR_BYTES
-        )
+        run_bytes = piece or (rows if is_dense else 1) * row_bytes
+        run_vectors = ceil_div(slack + run_bytes, VECTOR_BYTES)
         if stacks_picks(problem):
             is_dense, run_vectors = False, apart // VECTOR_BYTES
-        self.block = block
         self.tile = dict(
             width=block[0],
             height=block[1],
             rows=rows,
             row_words=problem.row_bytes // word,
             pitch=apart,
-            band_rows=band_rows,
+            band_rows=band,
             x_is_dense=int(is_dense),
             x_is_unaligned=int(slack > 0 or row_bytes % VECTOR_BYTES > 0),
             run_vectors=params.fast_divmod(run_vectors),
@@ -92,9 +86,8 @@ class Staging:
         first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
         self.tiles = (first, *problem.batch[1:])
         self.blocks = prod(each.extent for each in self.tiles)
-        self.shared_bytes = round_up(
-            slack + (rows - 1) * apart + (piece or row_bytes), VECTOR_BYTES
-        )
+        staged_bytes = slack + (rows - 1) * apart + (piece or row_bytes)
+        self.shared_bytes = round_up(staged_bytes, VECTOR_BYTES)
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
         self.params = params.of(  # a RowsParams
             64,

@@ -35,10 +35,8 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
     length, word, row_bytes = problem.permuted.extent, problem.word, problem.row_bytes
     grain = SECTOR // word
     has_long_runs = chunk**2 >= 8 * grain * length and row_bytes % SECTOR == 0
-    tables, threads = (
-        TwoPassTables(length, chunk, grain if has_long_runs else 1),
-        chunk * max(word, 4) // THREAD_BYTES,
-    )
+    tables = TwoPassTables(length, chunk, grain if has_long_runs else 1)
+    threads = chunk * max(word, 4) // THREAD_BYTES
     # Narrow words are outweighed by their tables, so two rows share a read of those.
     is_stacked = word < 4 and 16 * row_bytes <= gpu.l2_bytes and problem.rows >= 16
     rows = 2 if is_stacked and 2 * chunk * word + 3 * VECTOR_BYTES <= gpu.shared_bytes else 1
@@ -58,7 +56,7 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
         reason=f"a row of {problem.row_bytes:,} bytes takes {tables.chunks:,} chunks",
         word=problem.word,
         template_args=dict(
-            RANK=long_rows.rank(problem),
+            RANK=max(1, len(problem.batch)),
             CHUNK=chunk,
             THREADS=threads,
             ROWS=rows,

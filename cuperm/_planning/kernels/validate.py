@@ -58,9 +58,8 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
     )
     bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if marks == "IN_MEMORY" else None
     reader = IndexReader.of(indices, 0, size)._replace(asserts=indices.asserts)
-    stage.launch(
-        reader.reading(config), INDICES, INDICES if indices.asserts else ERROR_FLAG, marks=bitmap
-    )
+    target = INDICES if indices.asserts else ERROR_FLAG
+    stage.launch(reader.reading(config), INDICES, target, marks=bitmap)
     stage.launches.insert(0, stage.launches.pop())
 
 

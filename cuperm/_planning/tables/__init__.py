@@ -7,16 +7,22 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cuperm._indices.statistics import FILL
 from cuperm._layout import LINE
 from cuperm._planning.hardware import round_up
 
 TABLE_PADDING = 32  # as in kernels/lookups.cuh
+TAKES_PADDING = 32  # entries, since a wide load may start at the row's end
+SHORT_LENGTH = 2**16  # up to here, a table is small enough to stay in the caches
+
+Int64s = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
 
 
 class Format(Protocol):
     """A family's own way to hold the indices."""
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]: ...
+    def build(self, indices: Int64s) -> Bytes: ...
 
 
 def index_type(size: int, fills: bool = False) -> np.dtype[Any]:
@@ -25,14 +31,16 @@ def index_type(size: int, fills: bool = False) -> np.dtype[Any]:
     return np.dtype(f"{'i' if fills else 'u'}{width}")
 
 
-def plain_table(indices: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
+def plain_table(indices: Int64s, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The format of every family that has none of its own."""
     padding = np.resize(indices[:TABLE_PADDING], TABLE_PADDING)
     return np.concatenate([indices, padding], dtype=dtype, casting="unsafe")
 
 
-SHORT_LENGTH = 2**16  # up to here, a table is small enough to stay in the caches
-TAKES_PADDING = 32  # entries, since a wide load may start at the row's end
+def sorted_by_index(indices: Int64s) -> tuple[Int64s, Int64s]:
+    """The indices that are not fills, in a stable sort, and the position that each came from."""
+    positions = np.flatnonzero(indices != FILL)
+    return np.divmod(np.sort(indices[positions] << 31 | positions), 2**31)
 
 
 def sections(**previous_sizes: int) -> dict[str, int]:
@@ -44,7 +52,7 @@ def sections(**previous_sizes: int) -> dict[str, int]:
     return dict(zip(previous_sizes, accumulate(sizes), strict=True))
 
 
-def joined(starts: Sequence[int], *sections: NDArray[Any]) -> NDArray[np.uint8]:
+def joined(starts: Sequence[int], *sections: NDArray[Any]) -> Bytes:
     """A table's sections in one block of memory. Zeros fill the gaps."""
     table = np.zeros(starts[-1] + sections[-1].nbytes, np.uint8)
     for start, section in zip(starts, sections, strict=True):

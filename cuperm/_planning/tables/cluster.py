@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
-from cuperm._planning.tables import TAKES_PADDING, joined, sections
+from cuperm._planning.tables import TAKES_PADDING, Bytes, Int64s, joined, sections
 
-Numbers = NDArray[np.int64]
 NOWHERE, RECEIVER, SEND, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
 
 
@@ -51,7 +50,7 @@ class ClusterTables:
         takes = self.length + TAKES_PADDING
         return sections(sends_at=2 * takes, addresses_at=2 * sends, totals_at=4 * vectors)
 
-    def build(self, indices: Numbers) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         blocks, vector = self.blocks, VECTOR_BYTES // self.word
         sender, in_chunk = np.divmod(indices, self.chunk)
         piece, in_piece = np.divmod(in_chunk, self.piece)
@@ -93,7 +92,7 @@ class ClusterTables:
             sends = sends[:0]
         return joined((0, *self.sections.values()), takes[:-1], sends, addresses, totals)
 
-    def _spread(self, bound_for: Numbers, addresses: NDArray[np.uint32]) -> None:
+    def _spread(self, bound_for: Int64s, addresses: NDArray[np.uint32]) -> None:
         """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
 
         Lanes of one gather may trade words that are bound for one block. Each round of trades
@@ -113,7 +112,7 @@ class ClusterTables:
             bound_for[trades] = bound_for.ravel()[partners[trades.ravel()]]
 
 
-def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
+def _halves(groups: Int64s, partners: Int64s) -> NDArray[np.bool_]:
     """Sides that differ between partners, and that nearly halve each group.
 
     Pairing off each group as well links the entries into cycles, along which the sides alternate.
@@ -129,7 +128,7 @@ def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
     return lowest < lowest[partners]
 
 
-def _ranks(groups: Numbers) -> Numbers:
+def _ranks(groups: Int64s) -> Int64s:
     """For each entry, how many before it are in the same group."""
     sizes = np.bincount(groups)
     narrow = groups.astype(np.min_scalar_type(len(sizes)))  # which NumPy sorts by radix

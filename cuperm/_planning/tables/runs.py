@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cuperm._indices.statistics import FILL
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import ceil_div
-from cuperm._planning.tables import joined
+from cuperm._planning.tables import Bytes, Int64s, joined, sorted_by_index
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,8 @@ class Runs:
     def others_at(self) -> int:
         return VECTOR_BYTES * self.misalignments * self.slots
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        places = np.flatnonzero(indices != FILL)
-        targets, places = np.divmod(np.sort(indices[places] << 31 | places), 2**31)
+    def build(self, indices: Int64s) -> Bytes:
+        targets, places = sorted_by_index(indices)
         is_early = np.append([True, True], targets[2:] != targets[:-2])[: len(targets)]
         # A slot takes the longest of the runs that reach it.
         runs = np.cumsum(np.diff(indices, prepend=FILL - 2) != 1)

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import VECTOR_BYTES
-from cuperm._planning.tables import index_type, joined, segments
+from cuperm._planning.tables import Bytes, Int64s, index_type, joined, segments
 
-Numbers = NDArray[np.int64]
 HAND, HEADER = MAX_SEGMENT, 8  # as in the kernel
 
 
@@ -27,7 +26,7 @@ class SegmentGroups:
     size: int  # places of the result
     length: int  # places of x
 
-    def build(self, indices: Numbers) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         (counts, entries, of_partials), *levels = segments.levels_of(indices, self.size)
         is_long = of_partials > 0
         is_partial = np.repeat(is_long, counts)
@@ -45,9 +44,7 @@ class SegmentGroups:
         return joined((0, header.nbytes, header.nbytes + planes.nbytes), header, planes, marks)
 
 
-def _dealt(
-    numbers: Numbers, counts: Numbers, entries: Numbers
-) -> tuple[Numbers, NDArray[np.uint32]]:
+def _dealt(numbers: Int64s, counts: Int64s, entries: Int64s) -> tuple[Int64s, NDArray[np.uint32]]:
     """The entries and marks of hands that each take neighbouring lists, as many as fit."""
     costs, lists_at = np.maximum(counts, 1), np.arange(len(counts))
     ends = np.cumsum(costs)

@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cuperm._indices.statistics import FILL, MAX_SEGMENT
+from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._planning.hardware import round_up
 from cuperm._planning.problem import Problem
-from cuperm._planning.tables import joined
+from cuperm._planning.tables import Bytes, Int64s, joined, sorted_by_index
 
 
-def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.int64], ...]]:
+def levels_of(indices: Int64s, size: int) -> list[tuple[Int64s, ...]]:
     """For the result and then each level: its lists' lengths, their entries, and their kind."""
-    places = np.flatnonzero(indices != FILL)
-    entries = np.sort(indices[places] << 31 | places) % 2**31
-    counts, of_partials = np.bincount(indices[places], minlength=size), np.zeros(size, np.int64)
-    levels: list[tuple[NDArray[np.int64], ...]] = []
+    targets, entries = sorted_by_index(indices)
+    counts, of_partials = np.bincount(targets, minlength=size), np.zeros(size, np.int64)
+    levels: list[tuple[Int64s, ...]] = []
     made = 0
     while (is_long := counts > MAX_SEGMENT).any():
         pieces = -(-counts[is_long] // MAX_SEGMENT)
@@ -63,7 +61,7 @@ class Segments:
     def units_at(self) -> int:
         return round_up(4 * (self.size + self.partials + 1), 8)
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         levels = zip(*levels_of(indices, self.size), strict=True)
         counts, entries, of_partials = map(np.concatenate, levels)
         unit = 4 if self.entry_bits == 16 else 1

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cuperm._indices.statistics import FILL
 from cuperm._planning.hardware import ceil_div
-from cuperm._planning.tables import SHORT_LENGTH, index_type, joined
+from cuperm._planning.tables import SHORT_LENGTH, Bytes, Int64s, index_type, joined, sorted_by_index
 
 
 def suits(size: int, length: int) -> bool:
@@ -25,9 +23,8 @@ class Sparse:
 
     size: int
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        positions = np.flatnonzero(indices != FILL)
-        places, entries = np.divmod(np.sort(indices[positions] << 31 | positions), 2**31)
+    def build(self, indices: Int64s) -> Bytes:
+        places, entries = sorted_by_index(indices)
         groups = np.zeros((ceil_div(self.size, 32), 2), np.uint32)
         np.add.at(groups[:, 0], places // 32, (1 << places % 32).astype(np.uint32))
         groups[1:, 1] = np.cumsum(np.bitwise_count(groups[:-1, 0]), dtype=np.uint32)

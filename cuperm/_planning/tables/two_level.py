@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cuperm._indices.statistics import FILL
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import round_up
-from cuperm._planning.tables import TABLE_PADDING, joined, plain_table
+from cuperm._planning.tables import TABLE_PADDING, Bytes, Int64s, joined, plain_table
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class TwoLevel:
     entry: str
     unit: int
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         dtype, picks = np.dtype(self.entry), indices[self.length :]
         rows = (indices[: self.length] if self.unit else indices).reshape(-1, self.length)
         sections = [plain_table(row, dtype) for row in rows]

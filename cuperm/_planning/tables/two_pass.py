@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cuperm._planning.hardware import WARP, ceil_div
-from cuperm._planning.tables import TAKES_PADDING, joined, sections
+from cuperm._planning.tables import TAKES_PADDING, Bytes, Int64s, joined, sections
 
 HAND = 8  # as in the kernel
 
@@ -39,7 +38,7 @@ class TwoPassTables:
             sends_at=2 * takes, marks_at=2 * slots, firsts_at=slots // 8, shifts_at=4 * firsts
         )
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         chunk, slots = self.chunk, self.chunks * self.chunk
         within = np.uint32(chunk - 1)  # a mask, as a chunk is a power of two
         places = np.arange(chunk, dtype=np.uint32)
@@ -77,6 +76,5 @@ class TwoPassTables:
         counts = np.bitwise_count(marks).reshape(-1, HAND * WARP // 8).sum(axis=1)
         last_runs = (np.cumsum(counts) - counts).astype(np.int32) - 1
         hands = sends.reshape(-1, HAND, WARP).swapaxes(1, 2)
-        return joined(
-            (0, *self.sections.values()), takes, hands, marks, last_runs, shifts[starts_run]
-        )
+        starts = 0, *self.sections.values()
+        return joined(starts, takes, hands, marks, last_runs, shifts[starts_run])

@@ -7,10 +7,8 @@ from math import prod
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
-from cuperm._planning.kernels.boxes import cuts
-from cuperm._planning.kernels.boxes.box import Box, fitted
-from cuperm._planning.kernels.boxes.cuts import Cut, count
-from cuperm._planning.kernels.tiles.groups import extent, split
+from cuperm._planning.kernels.boxes.box import Box, Cut, X, count, fitted, piece_offsets, pieces
+from cuperm._planning.kernels.tiles.groups import split
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
@@ -36,8 +34,7 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
 def _tuning(problem: Problem) -> tuple[int, int]:
     """The bytes of a box, and of its run of y if both arrays have long runs to give."""
     groups = split(problem)
-    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
-    shortest = b_bytes if problem.word == 1 else min(a_bytes, b_bytes)
+    shortest = groups.b_bytes if problem.word == 1 else min(groups.a_bytes, groups.b_bytes)
     if problem.slice_bytes > problem.word or shortest < 2 * SECTOR:
         return 32768, 512
     return 24576, 256
@@ -50,9 +47,8 @@ class _Staging:
         problem, self.sizes = box.problem, [*box.sizes]
         self.sizes[box.y_run[-1]] += ceil_div(halo, box.words(box.y_run[:-1]))
         self.read_bytes = box.words(box.x_run) * problem.word
-        self.slack = VECTOR_BYTES - box.alignment(
-            VECTOR_BYTES, problem.x_misalignment, lambda a: a.x_stride, box.x_run
-        )
+        self.slack = box.slack(VECTOR_BYTES, X, box.x_run)
+        self.run_vectors = ceil_div(self.read_bytes + self.slack, VECTOR_BYTES)
         self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
         self.reads: list[Cut] = []
         span = self.read_bytes + self.slack  # so that no slot covers bytes of two runs
@@ -64,7 +60,7 @@ class _Staging:
         self.count = count(self.reads)
         if halo:  # of the last step along the line, only the first runs are needed
             self.count = ceil_div(box.words(box.y_run) + halo, box.words(box.shared))
-        last = cuts.start(self.reads, self.count - 1)[1]
+        last = piece_offsets(self.reads, self.count - 1)[1]
         self.nbytes = round_up(last + self.read_bytes + self.slack, LINE)
 
     def inner(self, begin: int, end: int) -> tuple[int, int]:
@@ -79,9 +75,8 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     problem, word, halo = box.problem, box.problem.word, box.halo
     staging, vector, spacing = _Staging(box, halo), min(8, VECTOR_BYTES // word), max(1, 4 // word)
     # The table of a run's terms is kept short, so a long run without a halo is written as several.
-    words, writes = _runs_of_y(
-        box, staging, MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
-    )
+    longest = MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
+    words, writes = _runs_of_y(box, staging, longest)
     own_words = box.words(box.y_run) if halo else count(words)
     length, spaced = own_words + halo, ceil_div(count(writes), spacing)
     shared_bytes = staging.nbytes + 2 * vector * round_up(length + 8, 8)
@@ -92,9 +87,8 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     strip = next((n for n in (32, 16) if length >= 2 * n * vector), 8)
     rounds = max(1, round(spaced * spacing * strip / THREADS))
     height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
-    fold = _fold(
-        tuple(words), tuple(c._replace(to_stride=0) for c in writes), vector, strip, spacing
-    )
+    staged_runs = tuple(cut._replace(to_stride=0) for cut in writes)  # so that the cache hits
+    fold = _fold(tuple(words), staged_runs, vector, strip, spacing)
 
     read_words, line = box.words(box.shared), box.y_run[-1]
     line_stride = box.words(box.y_run[:-1]) // read_words if halo else 0
@@ -116,16 +110,14 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
         ),
         params=params.of(
             bits,
-            boxes=cuts.members(boxes, blocks, bits),
-            reads=cuts.members(staging.reads, staging.count, bits),
-            writes=cuts.members(writes, count(writes), bits),
-            words=cuts.members(words, length, bits),
+            boxes=pieces(boxes, blocks, bits),
+            reads=pieces(staging.reads, staging.count, bits),
+            writes=pieces(writes, count(writes), bits),
+            words=pieces(words, length, bits),
             own_words=own_words,
             line_reads=box.axes[line].extent * line_stride if halo else staging.count,
             read_words=read_words if halo else length,
-            vectors=params.fast_divmod(
-                ceil_div(staging.read_bytes + staging.slack, VECTOR_BYTES), bits
-            ),
+            vectors=params.fast_divmod(staging.run_vectors, bits),
             read_bytes=staging.read_bytes,
             staged_bytes=staging.nbytes,
             spaced=params.fast_divmod(spaced, bits),
@@ -167,10 +159,8 @@ def _fold(
     words: tuple[Cut, ...], writes: tuple[Cut, ...], vector: int, strip: int, spacing: int
 ) -> int:
     """The swizzle with the fewest bank conflicts in one warp's gather, or 0 if none is needed."""
-    places = [
-        cuts.start(words, lane % strip * vector)[0] + cuts.start(writes, lane // strip * spacing)[0]
-        for lane in range(WARP)
-    ]
+    lanes = ((lane % strip * vector, lane // strip * spacing) for lane in range(WARP))
+    places = [piece_offsets(words, word)[0] + piece_offsets(writes, run)[0] for word, run in lanes]
 
     def conflicts(fold: int) -> int:
         cells = {(place ^ (place >> fold & 0x70 if fold else 0)) // 4 for place in places}

@@ -1,12 +1,15 @@
 """The extents of a box for kernels/boxes.cu, and its runs. Axes go by their number, y's first."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from cuperm._layout import SECTOR
+from cuperm._planning import params
 from cuperm._planning.hardware import ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
 
+X, Y = 0, 1  # the arrays, as positions in `Axis.strides`
 HALO_RUNS = range(3 * SECTOR, 1024)  # bytes: longer runs of y have few ends, and need no halo
 
 
@@ -18,7 +21,7 @@ class Box:
         slices = [Axis(problem.slice_bytes // word, word, word)] * (problem.slice_bytes > word)
         self.axes = [*slices, *problem.batch]
         self.sizes = [1] * len(self.axes)
-        in_x, in_y = self._contiguous(lambda a: a.x_stride), self._contiguous(lambda a: a.y_stride)
+        in_x, in_y = self._contiguous(X), self._contiguous(Y)
         for order, run_bytes in ((in_y, y_run_bytes), (in_x, box_bytes), (in_y, box_bytes)):
             self._grow(order, run_bytes // word, box_bytes // word)
         self.x_run, self.y_run = self._run(in_x), self._run(in_y)
@@ -27,6 +30,7 @@ class Box:
         ends_alike = self.x_run[-1:] == self.y_run[-1:] and self.words(shorter) * word >= SECTOR
         if ends_alike and self._halo_beside(shorter):
             self.x_run = shorter
+        self.shared = [a for a in self.y_run if a in self.x_run]
 
     def words(self, axes: list[int]) -> int:
         return prod(self.sizes[a] for a in axes)
@@ -34,17 +38,15 @@ class Box:
     def is_cut(self, a: int) -> bool:
         return self.sizes[a] < self.axes[a].extent
 
-    def alignment(
-        self, most: int, misalignment: int, stride: Callable[[Axis], int], run: list[int]
-    ) -> int:
-        """Of the starts of such runs, in all boxes."""
-        steps = []
+    def slack(self, boundary: int, array: int, run: list[int]) -> int:
+        """How many bytes past a multiple of `boundary` such a run may start, in any box."""
+        steps = [self.problem.x_misalignment if array == X else self.problem.y_misalignment]
         for a, (axis, size) in enumerate(zip(self.axes, self.sizes, strict=True)):
             if a not in run:
-                steps.append(stride(axis))
+                steps.append(axis.strides[array])
             elif self.is_cut(a):
-                steps += [size * stride(axis), axis.extent * stride(axis)]
-        return gcd(most, misalignment, *steps)
+                steps += [size * axis.strides[array], axis.extent * axis.strides[array]]
+        return boundary - gcd(boundary, *steps)
 
     @property
     def halo(self) -> int:
@@ -56,19 +58,12 @@ class Box:
         ends_apart = self.is_cut(self.y_run[-1]) and shared == self.y_run[:-1][: len(shared)]
         if not (ends_apart and self.words(self.y_run) * word in HALO_RUNS):
             return 0
-        alignment = self.alignment(
-            SECTOR, self.problem.y_misalignment, lambda a: a.y_stride, self.y_run
-        )
-        return (SECTOR - alignment) // word
+        return self.slack(SECTOR, Y, self.y_run) // word
 
-    @property
-    def shared(self) -> list[int]:
-        return [a for a in self.y_run if a in self.x_run]
-
-    def _contiguous(self, stride: Callable[[Axis], int]) -> list[int]:
+    def _contiguous(self, array: int) -> list[int]:
         order, run_bytes = [], self.problem.word
-        for a, axis in sorted(enumerate(self.axes), key=lambda pair: abs(stride(pair[1]))):
-            if stride(axis) == run_bytes:
+        for a, axis in sorted(enumerate(self.axes), key=lambda pair: abs(pair[1].strides[array])):
+            if axis.strides[array] == run_bytes:
                 order.append(a)
                 run_bytes *= axis.extent
         return order
@@ -100,3 +95,40 @@ def fitted(extent: int, room: int) -> int:
         (size for size in sizes if 2 * size <= 3 * room),
         key=lambda size: int(round_up(extent, size)) * (8 * room + abs(size - room)),
     )
+
+
+class Cut(NamedTuple):
+    extent: int
+    size: int
+    from_stride: int
+    to_stride: int
+    line_stride: int = 0
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.extent, self.size)
+
+
+def count(cuts: Sequence[Cut]) -> int:
+    return prod(cut.pieces for cut in cuts)
+
+
+def piece_offsets(cuts: Sequence[Cut], index: int) -> tuple[int, int]:
+    """A piece's offsets, from and to."""
+    source = target = 0
+    for cut in cuts:
+        index, piece = divmod(index, cut.pieces)
+        at = min(piece * cut.size, cut.extent - cut.size)
+        source, target = source + at * cut.from_stride, target + at * cut.to_stride
+    return source, target
+
+
+def pieces(cuts: Sequence[Cut], used: int, bits: int) -> params.Members:
+    """A `Pieces` that has the first `used` of these."""
+
+    def of(cut: Cut) -> params.Members:
+        stride = {"from": cut.from_stride, "to": cut.to_stride, "in_line": cut.line_stride}
+        divisor = params.fast_divmod(cut.pieces, bits)
+        return dict(pieces=divisor, size=cut.size, last=cut.extent - cut.size, stride=stride)
+
+    return dict(count=used, cuts=[of(cut) for cut in cuts or [Cut(1, 1, 0, 0)]])

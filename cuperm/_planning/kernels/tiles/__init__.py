@@ -27,15 +27,11 @@ def are_narrow(problem: Problem, gpu: Gpu) -> bool:
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
     tile = tile_shape(problem, groups, tuned, is_large=True)
-    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
     load_bytes, store_bytes = (walk.vector * problem.word for walk in (tile.loads, tile.stores))
-    if problem.word == 1 and a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
+    if problem.word == 1 and groups.a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
         return False  # a few interleaved streams, which tiles read well
-    if (
-        problem.word == 1
-        and groups.y_alignment < SECTOR
-        and VECTOR_BYTES <= min(a_bytes, b_bytes) < LINE
-    ):
+    runs = groups.a_bytes, groups.b_bytes
+    if problem.word == 1 and groups.y_alignment < SECTOR and VECTOR_BYTES <= min(runs) < LINE:
         return True  # short runs that end in half a sector
     return tuned.is_unaligned or min(2 * load_bytes, store_bytes) < VECTOR_BYTES
 
@@ -57,9 +53,8 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
     patch_tiles = ceil_div(a_tiles, patches)
     blocks = patch_tiles * b_tiles * patches * m_tiles
     # A partial tile works out offsets that it does not use.
-    overhang = sum(
-        (n - 1) * max(map(abs, group[0].strides)) for group, n in edges if len(group) == 1
-    )
+    linear = ((group[0], length) for group, length in edges if len(group) == 1)
+    overhang = sum((length - 1) * max(map(abs, axis.strides)) for axis, length in linear)
     bits = params.integer_bits(blocks, *((a, b + overhang) for a, b in problem.spans))
 
     permuted = problem.permuted

@@ -1,6 +1,6 @@
 """Splits a problem's axes into the three groups of kernels/tiles.cu."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -20,12 +20,14 @@ class Groups:
     a: tuple[Axis, ...]  # contiguous in x
     b: tuple[Axis, ...]  # contiguous in y
     m: tuple[Axis, ...]
+    a_bytes: int  # the length of a run of x along all of A
+    b_bytes: int  # the same for y and B
     z_is_staged: bool  # an addend that is walked as x is, not as y is
     x_alignment: int  # of the runs along A, in bytes, up to a line
     y_alignment: int  # of the runs along B
 
 
-def extent(group: tuple[Axis, ...]) -> int:
+def extent(group: Sequence[Axis]) -> int:
     return prod(axis.extent for axis in group)
 
 
@@ -51,11 +53,9 @@ def read_forwards(copy: Problem) -> tuple[Problem, int, int]:
     flipped = Axis(axis.extent, -axis.x_stride, -axis.y_stride)
     spans = ((begin - by, end - by) for (begin, end), by in zip(copy.spans, offsets, strict=True))
     batch = tuple(flipped if each is axis else each for each in copy.batch)
-    phases = {
-        "x_misalignment": (copy.x_misalignment + x) % VECTOR_BYTES,
-        "y_misalignment": (copy.y_misalignment + y) % VECTOR_BYTES,
-    }
-    return replace(copy, batch=batch, spans=tuple(spans), **phases), x, y  # type: ignore[arg-type]
+    copy = replace(copy, x_misalignment=(copy.x_misalignment + x) % VECTOR_BYTES)
+    copy = replace(copy, y_misalignment=(copy.y_misalignment + y) % VECTOR_BYTES)
+    return replace(copy, batch=batch, spans=tuple(spans)), x, y
 
 
 def split(problem: Problem) -> Groups:
@@ -65,26 +65,23 @@ def split(problem: Problem) -> Groups:
     rest = [axis for axis in problem.axes if axis is not a[0] and axis is not b[0]]
 
     def continuation(group: list[Axis]) -> Axis | None:
-        so_far, first = extent(tuple(group)), group[0]
+        so_far, first = extent(group), group[0]
         if not rest or so_far >= LONG_ENOUGH or so_far % WHOLE_TILES == 0:
             return None
+        side = 0 if group is a else 1  # x or y, in `Axis.strides`
+        z_goes_along = (group is a) == z_is_staged
         for axis in rest:
-            follows = (
-                axis.x_stride == so_far * first.x_stride
-                if group is a
-                else axis.y_stride == so_far * first.y_stride
-            )
-            z_goes_along = (group is a) == z_is_staged
+            follows = axis.strides[side] == so_far * first.strides[side]
             if follows and (not z_goes_along or axis.z_stride == so_far * first.z_stride):
                 return axis
         return None
 
     while growing := [(group, axis) for group in (a, b) if (axis := continuation(group))]:
-        group, axis = min(growing, key=lambda pair: extent(tuple(pair[0])))
+        group, axis = min(growing, key=lambda pair: extent(pair[0]))
         group.append(axis)
         rest = [other for other in rest if other is not axis]
     # Following y gains up to 6%. Shorter runs of x share sectors, and longer ones gain nothing.
-    if 2 * SECTOR <= extent(tuple(a)) * problem.slice_bytes < 2048:
+    if 2 * SECTOR <= extent(a) * problem.slice_bytes < 2048:
         rest.sort(key=lambda axis: nearness(axis.y_stride))
     else:
         rest.sort(key=lambda axis: min(nearness(axis.x_stride), nearness(axis.y_stride)))
@@ -92,6 +89,8 @@ def split(problem: Problem) -> Groups:
         a=tuple(a),
         b=tuple(b),
         m=tuple(rest) or (Axis(1, 0, 0),),  # not UNIT_AXIS, which may stand for the permuted one
+        a_bytes=extent(a) * problem.slice_bytes,
+        b_bytes=extent(b) * problem.slice_bytes,
         z_is_staged=z_is_staged,
         x_alignment=gcd(LINE, problem.x_misalignment, *(axis.x_stride for axis in (*b, *rest))),
         y_alignment=gcd(LINE, problem.y_misalignment, *(axis.y_stride for axis in (*a, *rest))),

@@ -69,11 +69,8 @@ def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int])
     set_bytes = rows_in_set * pitch
     # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more to bank conflicts,
     # unless they are stored in strips.
-    stays_dense = (
-        loads.vector * word == stores.vector * word == VECTOR_BYTES
-        and set_bytes < LINE
-        and (word >= 4 or groups.y_alignment >= SECTOR)
-    )
+    is_wide = loads.vector * word == stores.vector * word == VECTOR_BYTES
+    stays_dense = is_wide and set_bytes < LINE and (word >= 4 or groups.y_alignment >= SECTOR)
     pad = 0
     if b * run % stores.vector == 0 and not stays_dense:
         pad = _pad(set_bytes, loads.vector * word, problem.slice_bytes)
@@ -124,9 +121,8 @@ def _walks(problem: Problem, groups: Groups, tile: tuple[int, int, int]) -> tupl
         return loads, stores
     addend = walk(groups.z_is_staged, lambda axis: axis.z_stride, problem.z_misalignment)
     shared = loads if groups.z_is_staged else stores
-    joint = replace(
-        shared, vector=min(shared.vector, addend.vector) if addend.m_first == shared.m_first else 1
-    )
+    vector = min(shared.vector, addend.vector) if addend.m_first == shared.m_first else 1
+    joint = Walk(vector, shared.m_first)
     return (joint, stores) if groups.z_is_staged else (loads, joint)
 
 

@@ -35,7 +35,7 @@ def tuning(problem: Problem, groups: Groups, gpu: Gpu) -> Tuning:
 
 
 def _for_large(problem: Problem, groups: Groups) -> Tuning:
-    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
+    a_bytes, b_bytes = groups.a_bytes, groups.b_bytes
     has_slices = problem.slice_bytes > problem.word
     if problem.adds:
         is_long = min(2 * a_bytes, b_bytes) >= 256 and not has_slices
@@ -54,7 +54,7 @@ def _for_large(problem: Problem, groups: Groups) -> Tuning:
     if a_bytes < 64 or b_bytes < (256 if is_narrow or has_narrow_stores else 64):
         return Tuning()
     if is_narrow and not (is_run and a_bytes >= UNALIGNED_LOADS * load_bytes):
-        return _for_narrow_loads(problem, groups, a_bytes)
+        return _for_narrow_loads(problem, groups)
     # Blocks follow y, unless they would then come back to the lines and pages of x too late.
     is_tall = extent(groups.b) > 65536 and groups.x_alignment >= LINE
     patch_tiles = 8 if a_bytes < 2048 or is_tall else 1
@@ -83,12 +83,12 @@ def _for_dram(problem: Problem, groups: Groups, is_unaligned: bool) -> Tuning:
     return Tuning(16384, 512, 256, bytes_in_flight=49152, is_unaligned=is_unaligned)
 
 
-def _for_narrow_loads(problem: Problem, groups: Groups, a_bytes: int) -> Tuning:
+def _for_narrow_loads(problem: Problem, groups: Groups) -> Tuning:
     """These pass through L1, which a claim on shared memory shrinks. So it seldom pays."""
-    if LINE <= a_bytes < 2 * LINE and groups.y_alignment < SECTOR:
+    if LINE <= groups.a_bytes < 2 * LINE and groups.y_alignment < SECTOR:
         return Tuning(32768, 512, 512, bytes_in_flight=65536)
     threads = 512 if problem.word >= 4 else 256
-    return Tuning(32 * threads, threads, 512 if a_bytes >= LINE else 128)
+    return Tuning(32 * threads, threads, 512 if groups.a_bytes >= LINE else 128)
 
 
 def _for_sums(groups: Groups) -> Tuning:
