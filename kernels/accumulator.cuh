@@ -10,7 +10,7 @@
 // Its entries, or units of them
 struct Segment {
   u32 first, end;
-  bool is_of_partials;
+  bool of_partials;
 };
 
 // Running sums of the numbers in one word.
@@ -48,13 +48,13 @@ struct Accumulator {
   }
 };
 
-constexpr u32 PADDING = 0xffff;  // in a unit of 16-bit entries
+constexpr u32 NO_ENTRY = 0xffff;  // in a unit of 16-bit entries
 
 // Adds a list for several rows, with the loads of BATCH entries in flight at once.
 // `read` takes an entry and a row. If COUNTS, there is no table: each entry is its own number.
-template <class Index, int BATCH, bool COUNTS, class Sums, int ROWS, class Read>
-__device__ __forceinline__ void add_up(Sums (&totals)[ROWS], const char* units, u32 unit, u32 end,
-                                       Read read) {
+template <class Index, int BATCH, bool IMPLICIT, class Sums, int ROWS, class Read>
+__device__ __forceinline__ void accumulate(Sums (&totals)[ROWS], const char* units, u32 unit,
+                                           u32 end, Read read) {
   constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries in one load
   using Unit = Vector<Index, UNIT>;
   using Term = decltype(read(0, 0));
@@ -65,12 +65,12 @@ __device__ __forceinline__ void add_up(Sums (&totals)[ROWS], const char* units, 
     for (int u = 0; u < BATCH / UNIT; ++u) {
       const bool exists = u == 0 || unit + u < end;
       Unit entries;
-      if constexpr (COUNTS) entries.reg[0] = unit + u;
+      if constexpr (IMPLICIT) entries.reg[0] = unit + u;
       else entries = Unit::load((const Unit*)units + unit + (exists ? u : 0));
 #pragma unroll
       for (int k = 0; k < UNIT; ++k) {
         const u32 entry = UNIT == 1 ? entries.reg[0] : entries.reg[k / 2] >> k % 2 * 16 & 0xffff;
-        const bool is_term = exists && (k == 0 || entry != PADDING);
+        const bool is_term = exists && (k == 0 || entry != NO_ENTRY);
         // A total starts at +0, so it is never -0, and adding a zero leaves its bits alone.
 #pragma unroll
         for (int row = 0; row < ROWS; ++row)

@@ -12,11 +12,11 @@
 #include "ptx.cuh"
 
 template <class Lookup>
-__device__ __forceinline__ void assert_indices(bool are_right) {
+__device__ __forceinline__ void assert_indices(bool is_valid) {
   if constexpr (Lookup::ASSERTS && Lookup::FILLS) {
-    assert_that(are_right, "an index is out of range");
+    assert_that(is_valid, "an index is out of range");
   } else if constexpr (Lookup::ASSERTS) {
-    assert_that(are_right,
+    assert_that(is_valid,
                 "an index is out of range or repeated, so the indices are no permutation. If they "
                 "are a Permute's buffer, something such as a moving average has overwritten it: "
                 "reload it, and keep it out of the average or use a Permutation");
@@ -67,7 +67,7 @@ __device__ __forceinline__ void assert_permutation(const void* indices, const In
   const Bitmap seen{(u32*)shared_memory()};
   seen.clear(length);
   __syncthreads();
-  bool are_right = true;
+  bool is_valid = true;
 #pragma unroll 1
   for (int first = threadIdx.x; first < length; first += ITEMS * threads) {
     typename Lookup::Entry entries[ITEMS];
@@ -77,8 +77,8 @@ __device__ __forceinline__ void assert_permutation(const void* indices, const In
           Lookup::entry((const char*)indices, min(first + k * threads, length - 1), bounds);
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      if (first + k * threads < length) are_right &= seen.add<Lookup>(entries[k], 0, bounds);
+      if (first + k * threads < length) is_valid &= seen.add<Lookup>(entries[k], 0, bounds);
     }
   }
-  assert_indices<Lookup>(are_right);
+  assert_indices<Lookup>(is_valid);
 }

@@ -76,7 +76,7 @@ template <class Int>
 struct Span {
   Int begin, end;
 
-  __device__ __forceinline__ bool holds(Int offset, int bytes) const {
+  __device__ __forceinline__ bool contains(Int offset, int bytes) const {
     return offset >= begin && offset + bytes <= end;
   }
 
@@ -85,7 +85,7 @@ struct Span {
   __device__ __forceinline__ void copy_part(char* to, const char* array, Int offset) const {
 #pragma unroll 1
     for (int k = 0; k < 16; k += sizeof(Word)) {
-      if (holds(offset + k, sizeof(Word))) *(Word*)(to + k) = *(const Word*)(array + offset + k);
+      if (contains(offset + k, sizeof(Word))) *(Word*)(to + k) = *(const Word*)(array + offset + k);
     }
   }
 };
@@ -94,17 +94,17 @@ struct Span {
 template <class Word, class Int>
 __device__ __forceinline__ auto load_16_bytes(const char* x, Int offset, Span<Int> span) {
   constexpr int WORD = sizeof(Word);
-  using Slot = Vector<Word, 16 / WORD>;
+  using Loaded = Vector<Word, 16 / WORD>;
   if constexpr (WORD == 16) {
-    return Slot::load(x + offset);
+    return Loaded::load(x + offset);
   } else {
-    if (span.holds(offset - 16, 48))
+    if (span.contains(offset - 16, 48))
       return UnalignedVector<Word, 16 / WORD>::load(x + offset).shifted();
-    Slot slot;
+    Loaded loaded;
 #pragma unroll
     for (int k = 0; k < 16; k += WORD) {
-      slot.word[k / WORD] = span.holds(offset + k, WORD) ? *(const Word*)(x + offset + k) : 0;
+      loaded.word[k / WORD] = span.contains(offset + k, WORD) ? *(const Word*)(x + offset + k) : 0;
     }
-    return slot;
+    return loaded;
   }
 }

@@ -18,7 +18,7 @@
 #include "ptx.cuh"
 
 template <class Int>
-struct Start {
+struct PieceOffset {
   Int from, to;  // in bytes
   Int in_line;   // of a box: the runs of x that lie before it on its lines of y
 };
@@ -28,7 +28,7 @@ template <class Int>
 struct Cut {
   FastDivmod<Int> pieces;
   Int size, last;
-  Start<Int> stride;
+  PieceOffset<Int> stride;
 };
 
 // Pieces of several axes, the first of which varies fastest.
@@ -37,8 +37,8 @@ struct Pieces {
   Int count;
   Cut<Int> cuts[RANK];
 
-  __device__ __forceinline__ Start<Int> operator[](Int index) const {
-    Start<Int> sum{};
+  __device__ __forceinline__ PieceOffset<Int> operator[](Int index) const {
+    PieceOffset<Int> sum{};
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
       const Int rest = a + 1 < RANK ? cuts[a].pieces.quotient(index) : 0;
@@ -64,16 +64,16 @@ struct BoxesParams {
   FastDivmod<Int> vectors;           // that may cover a run of x
   Int read_bytes, staged_bytes;
   FastDivmod<Int> spaced;  // runs of y, over SPACING
-  Int fold;                // see `swizzled`
+  Int swizzle;             // see `swizzled`
   Span<Int> x_span;
-  Span<Int> inner;  // of the starts of boxes whose slots all lie in x
+  Span<Int> interior;  // of the starts of boxes whose slots all lie in x
 };
 
 // Where a warp's words would crowd a few banks, higher bits of a place move its slot within its
 // line. This does two 16-bit places at once.
 template <bool SWIZZLES>
-__device__ __forceinline__ u32 swizzled(u32 positions, u32 fold) {
-  return SWIZZLES ? positions ^ (positions >> fold & 0x00700070) : positions;
+__device__ __forceinline__ u32 swizzled(u32 pair, u32 swizzle) {
+  return SWIZZLES ? pair ^ (pair >> swizzle & 0x00700070) : pair;
 }
 
 // Left to itself, the compiler joins eight bytes by 64-bit shifts.
@@ -106,38 +106,39 @@ __global__ void __launch_bounds__(1024)
   const int words = min(params.words.count, reads * params.read_words);
   char* staged = shared_memory();
 
-  const auto each_slot = [&](auto copy) {
+  const auto each_vector = [&](auto copy) {
     const int vectors = reads * params.vectors.value;
 #pragma unroll 1
     for (int first = thread; first < vectors; first += ITEMS * threads) {
 #pragma unroll
       for (int item = 0, i = first; item < ITEMS; ++item, i += threads) {
-        const int slot = min(i, vectors - 1);
-        const auto read = params.reads[params.vectors.quotient(slot)];
+        const int number = min(i, vectors - 1);
+        const auto read = params.reads[params.vectors.quotient(number)];
         const int start = misalignment + read.to,
-                  within = 16 * params.vectors.remainder(slot) - (start & 15);
-        copy(staged + swizzled<SWIZZLES>(start + within, params.fold),
+                  within = 16 * params.vectors.remainder(number) - (start & 15);
+        copy(staged + swizzled<SWIZZLES>(start + within, params.swizzle),
              box.from + read.from + within, (i < vectors) & (within < params.read_bytes));
       }
     }
   };
-  if (params.inner.holds(box.from, 0)) {
-    each_slot([&](char* to, Int from, bool exists) { copy_async<16, true>(to, x + from, exists); });
+  if (params.interior.contains(box.from, 0)) {
+    each_vector(
+        [&](char* to, Int from, bool exists) { copy_async<16, true>(to, x + from, exists); });
   } else {
-    each_slot([&](char* to, Int from, bool exists) {
-      if (exists && params.x_span.holds(from, 16)) copy_async<16>(to, x + from);
+    each_vector([&](char* to, Int from, bool exists) {
+      if (exists && params.x_span.contains(from, 16)) copy_async<16>(to, x + from);
       else if (exists) params.x_span.template copy_part<Word>(to, x, from);
     });
   }
 
   // The terms of a run's words are there VECTOR times, so that any pack's are aligned in one copy.
-  u16* terms = (u16*)(staged + params.staged_bytes);
-  const int apart = ((int)params.words.count + 15 & -8) - 1;
+  u16* offsets = (u16*)(staged + params.staged_bytes);
+  const int pitch = ((int)params.words.count + 15 & -8) - 1;
 #pragma unroll 1
   for (int word = thread; word < words; word += threads) {
-    const u16 term = params.words[word].from;
+    const u16 offset = params.words[word].from;
 #pragma unroll
-    for (int copy = 0; copy < VECTOR; ++copy) terms[copy * apart + word] = term;
+    for (int copy = 0; copy < VECTOR; ++copy) offsets[copy * pitch + word] = offset;
   }
   wait_for_copies();
   __syncthreads();
@@ -151,9 +152,9 @@ __global__ void __launch_bounds__(1024)
     if (run >= params.writes.count) continue;
     const auto write = params.writes[run];
     Word* out = (Word*)(y + (box.to + write.to));
-    const u32 own_term = misalignment + write.from, first = (u64)out / WORD;
+    const u32 run_offset = misalignment + write.from, first = (u64)out / WORD;
     const auto next = [&](int word, u32 every) -> int { return word + -(first + word) % every; };
-    const auto staged_word = [&](u32 location) { return *(const Word*)(staged + location); };
+    const auto staged_word = [&](u32 byte) { return *(const Word*)(staged + byte); };
 
     // The block writes the words from `begin` to `end`. Those from `head` to `tail` are packs.
     const int begin = box.in_line > 0 ? next(0, SECTOR) : 0, head = next(begin, VECTOR);
@@ -162,21 +163,21 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll 2
     for (int word = head - lead + threadIdx.x * VECTOR; word < tail; word += STRIP * VECTOR) {
       Vector<u16, VECTOR> own;
-      own.access[0] = *(const typename Vector<u16, VECTOR>::Access*)(terms + head % VECTOR * apart +
-                                                                     max(word, head));
+      own.access[0] =
+          *(const typename Vector<u16, VECTOR>::Access*)(offsets + head % VECTOR * pitch +
+                                                         max(word, head));
       Word gathered[VECTOR];
 #pragma unroll
       for (int k = 0; k < VECTOR; k += 2) {
-        const u32 positions = swizzled<SWIZZLES>(own.reg[k / 2] + own_term * 0x10001, params.fold);
-        gathered[k] = staged_word(positions & 0xffff),
-        gathered[k + 1] = staged_word(positions >> 16);
+        const u32 pair = swizzled<SWIZZLES>(own.reg[k / 2] + run_offset * 0x10001, params.swizzle);
+        gathered[k] = staged_word(pair & 0xffff), gathered[k + 1] = staged_word(pair >> 16);
       }
       store_if(word >= head, (char*)(out + word), packed(gathered).access[0]);
     }
     if (box.in_line > 0 && words == params.words.count) continue;  // neither end of a line is here
     const auto store_singly = [&](int word, int stop) {
       if (word < stop)
-        out[word] = staged_word(swizzled<SWIZZLES>(own_term + terms[word], params.fold));
+        out[word] = staged_word(swizzled<SWIZZLES>(run_offset + offsets[word], params.swizzle));
     };
     store_singly(begin + threadIdx.x, head);
     store_singly(tail + threadIdx.x, end);

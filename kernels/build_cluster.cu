@@ -20,7 +20,7 @@ struct BuildClusterParams : IndexBounds {
 // Each array has an entry for each receiver, in the order of the sender's turns.
 struct Runs {
   u32 words[MAX_BLOCKS][BANKS + 1];  // the spare one keeps the receivers in different banks
-  u32 vectors[MAX_BLOCKS], landed[MAX_BLOCKS];
+  u32 vectors[MAX_BLOCKS], in_inbox[MAX_BLOCKS];
 };
 
 template <class Word, class Lookup>
@@ -57,11 +57,12 @@ __global__ void __launch_bounds__(THREADS)
     u32 count = 0;
     for (int b = 0; b < BANKS; ++b) count += runs.words[thread][b];
     u32* total = (u32*)(tables + params.totals_at) + receiver_of(thread);
-    const u32 vectors = (count + VECTOR - 1) / VECTOR, landed = atomicAdd(total, 16 * vectors) / 16;
-    const bool fits = landed + vectors <= params.inbox_vectors;
+    const u32 vectors = (count + VECTOR - 1) / VECTOR,
+              in_inbox = atomicAdd(total, 16 * vectors) / 16;
+    const bool fits = in_inbox + vectors <= params.inbox_vectors;
     if (!fits) atomicAdd(total, -16 * vectors);
     runs.vectors[thread] = fits ? vectors : 0;
-    runs.landed[thread] = landed;
+    runs.in_inbox[thread] = in_inbox;
   }
   __syncthreads();
 
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(THREADS)
   u32* addresses = (u32*)(tables + params.addresses_at) + blockIdx.x * params.vectors;
   u16* sends = (u16*)(tables + params.sends_at) + blockIdx.x * params.vectors * VECTOR;
   if (thread >= vectors_before(params.blocks) && thread < params.vectors)
-    addresses[thread] = NOWHERE;
+    addresses[thread] = NOT_SENT;
 #pragma unroll
   for (int k = 0; k < VECTOR; ++k) {
     const int word = k * THREADS + thread;
@@ -88,11 +89,11 @@ __global__ void __launch_bounds__(THREADS)
     const u32 warp = (first + in_run / VECTOR) / WARP * WARP;
     const u32 begin = max(warp, first) - first, width = min(warp + WARP - first, vectors) - begin;
     const u32 in_warp = in_run - begin * VECTOR, vector = begin + in_warp % width;
-    const u32 cell = in_warp / width, landed = runs.landed[turn] + vector;
-    ((u16*)tables)[target[k]] = landed * VECTOR + cell;
-    if constexpr (VECTOR > 1) sends[(first + vector) * VECTOR + cell] = word;
-    if (cell == 0)
+    const u32 element = in_warp / width, in_inbox = runs.in_inbox[turn] + vector;
+    ((u16*)tables)[target[k]] = in_inbox * VECTOR + element;
+    if constexpr (VECTOR > 1) sends[(first + vector) * VECTOR + element] = word;
+    if (element == 0)
       addresses[first + vector] =
-          receiver_of(turn) * RECEIVER + 16 * landed + (VECTOR == 1) * word * SEND;
+          receiver_of(turn) * RECEIVER + 16 * in_inbox + (VECTOR == 1) * word * SOURCE;
   }
 }

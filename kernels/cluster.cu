@@ -33,7 +33,7 @@ __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes,
     begin = -(int)((u64)from % 16);
     end += -(u64)(from + bytes) % 16;
     stage -= begin;
-    if (!span.holds(offset + begin, end - begin)) {
+    if (!span.contains(offset + begin, end - begin)) {
       begin = min((int)(-(u64)from % 16), bytes);
       end = bytes - (bytes - begin) % 16;
       copy_words<Word>(stage, from, 0, begin);
@@ -62,10 +62,10 @@ __device__ __forceinline__ void keep_packed(Vector<u16, COUNT> (&vectors)[SIZE])
 template <class Word, class Lookup, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
           int STEPS, int STAGES, bool UNALIGNED>
 __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
-    cluster(const char* x, char* y, const void* planned,
+    cluster(const char* x, char* y, const void* indices,
             const __grid_constant__ ClusterParams<RANK> params) {
   constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
-  const char* tables = (const char*)Lookup::table(planned);
+  const char* tables = (const char*)Lookup::table(indices);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
   const u32 rows = params.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
   const u32 first = own * rows / clusters;
@@ -94,7 +94,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
                                 stages + turn % STAGES * params.stage_bytes, loaded[turn % STAGES]);
   };
   if (thread == 0) {
-    for (int stage = 0; stage <= STAGES; ++stage) loaded[stage].open();
+    for (int stage = 0; stage <= STAGES; ++stage) loaded[stage].init();
 #pragma unroll 1
     for (int turn = 0; turn < STAGES; ++turn) load(turn);
   }
@@ -111,23 +111,23 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       sends[i] = sends[i].load((const u16*)(tables + params.sends_at) + vector * VECTOR);
     }
     addresses[i] = __ldg((const u32*)(tables + params.addresses_at) + vector);
-    if constexpr (VECTOR == 1) sends[i].word[0] = addresses[i] % RECEIVER / SEND;
+    if constexpr (VECTOR == 1) sends[i].word[0] = addresses[i] % RECEIVER / SOURCE;
   }
   const u32 inbox_bytes = __ldg((const u32*)(tables + params.totals_at) + block);
-  Takes<Word, THREADS, STEPS, UNALIGNED> takes;
+  OutputGather<Word, THREADS, STEPS, UNALIGNED> gather;
   int head = UNALIGNED ? -1 : 0;
-  if constexpr (!UNALIGNED) takes.fetch((const u16*)tables + start, head, words);
+  if constexpr (!UNALIGNED) gather.fetch((const u16*)tables + start, head, words);
 
 #pragma unroll 1
   for (u32 round = 0; round < rounds; ++round) {
     const auto location = location_in(round);
     Word* out = (Word*)(y + location.y) + start;
-    if (UNALIGNED && head != takes.head(out, words)) {
-      head = takes.head(out, words);
-      takes.fetch((const u16*)tables + start, head, words);
+    if (UNALIGNED && head != gather.head(out, words)) {
+      head = gather.head(out, words);
+      gather.fetch((const u16*)tables + start, head, words);
     }
     keep_packed(sends);
-    keep_packed(takes.vectors);
+    keep_packed(gather.vectors);
     // A phase with no bytes would end at once, while other threads still wait for the last one.
     if (thread == 0 && inbox_bytes) received.expect(inbox_bytes);
     cluster_wait();  // until every inbox is free
@@ -141,8 +141,8 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
 #pragma unroll
       for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
         keep_packed(addresses[i]);
-        if (addresses[i] == NOWHERE) continue;
-        received.send(addresses[i] / RECEIVER, inbox + addresses[i] % SEND,
+        if (addresses[i] == NOT_SENT) continue;
+        received.send(addresses[i] / RECEIVER, inbox + addresses[i] % SOURCE,
                       gather_vector<Word>(staged, sends[i]).access[0]);
       }
       __syncthreads();
@@ -150,7 +150,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     }
 
     if (inbox_bytes) received.wait(round);
-    takes.template write<false>(inbox, out, words);
+    gather.template write<false>(inbox, out, words);
     cluster_arrive();
   }
   cluster_wait();

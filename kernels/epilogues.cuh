@@ -7,7 +7,7 @@
 // Each has the Bits that hold one value, and adds two. A longer sum is kept in a Total: `widen`
 // makes one, `sum` adds two, and `round` gives the Bits again.
 template <class Bits_, Bits_ (*ADD)(Bits_, Bits_)>
-struct OwnTotal {
+struct SamePrecision {
   using Bits = Bits_;
   using Total = Bits;
   static __device__ __forceinline__ Bits add(Bits a, Bits b) { return ADD(a, b); }
@@ -22,9 +22,9 @@ __device__ __forceinline__ Bits add_wrapping(Bits a, Bits b) {
 }
 
 template <class Bits>
-using Integer = OwnTotal<Bits, add_wrapping<Bits>>;
-using Float32 = OwnTotal<u32, add_float32>;
-using Float64 = OwnTotal<u64, add_float64>;
+using Integer = SamePrecision<Bits, add_wrapping<Bits>>;
+using Float32 = SamePrecision<u32, add_float32>;
+using Float64 = SamePrecision<u64, add_float64>;
 
 struct Float16 : Float32 {
   using Bits = u16;

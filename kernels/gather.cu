@@ -29,7 +29,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
   }
   const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
   const Int first = block * ITEMS * threads + threadIdx.x;
-  bool are_right = true;
+  bool is_valid = true;
   Vector<Word, VECTOR> vectors[ITEMS];
   Int to[ITEMS];
 #pragma unroll
@@ -46,7 +46,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
       const auto* from =
           (const Word*)(x + (location.x + (Lookup::SCATTERS ? 0 : sources[k] * params.stride)));
       vectors[item].word[k] = Lookup::FILLS && sources[k] < 0 ? Word{} : __ldg(from);
-      are_right &= sources[k] != OUT_OF_RANGE;
+      is_valid &= sources[k] != OUT_OF_RANGE;
     }
     if constexpr (Epilogue::ADDS) {
       vectors[item] = Epilogue::sum(vectors[item], Vector<Word, VECTOR>::load(addend + location.z));
@@ -63,5 +63,5 @@ __global__ void gather(const char* x, char* y, const void* indices,
   for (int item = 0; item < ITEMS; ++item) {
     if (first + item * threads < params.vectors) vectors[item].store(y + to[item]);
   }
-  assert_indices<Lookup>(are_right);
+  assert_indices<Lookup>(is_valid);
 }

@@ -5,7 +5,7 @@
 #include "ptx.cuh"
 
 // Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
-constexpr u32 NOWHERE = ~0u, RECEIVER = 1 << 28, SEND = 1 << 18;
+constexpr u32 NOT_SENT = ~0u, RECEIVER = 1 << 28, SOURCE = 1 << 18;
 // words that a thread of two_pass.cu deals with one load of indices
 constexpr int ITEMS_PER_LOAD = 8;
 
@@ -43,7 +43,7 @@ __device__ __forceinline__ void copy_words(char* to, const char* from, int begin
 // If UNALIGNED, the words before the chunk's first aligned pack and after its last are stored
 // singly.
 template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS_TABLE = false>
-struct Takes {
+struct OutputGather {
   static constexpr int VECTOR = 16 / sizeof(Word);
   using Indices = Vector<u16, VECTOR>;
 

@@ -15,7 +15,7 @@ alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PA
     (u16)INDICES..., (u16)INDICES...};
 
 // A kernel's shape starts with its lookup's Arguments, of which most have none.
-struct Defaults {
+struct LookupDefaults {
   struct Arguments {};
   static constexpr bool IS_TABLE = false, IS_ON_DEVICE = false, FILLS = false, SCATTERS = false;
   static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false, ASSERTS = false;
@@ -23,19 +23,19 @@ struct Defaults {
 
 // What most lookups share: a table whose entries are all in bounds. Self says where it is.
 template <class Self, class Entry>
-struct Checked : Defaults {
+struct TableLookup : LookupDefaults {
   using Index = Entry;
   static constexpr bool IS_TABLE = true, FILLS = is_signed<Entry>;
 
   template <class Int>
-  static __device__ __forceinline__ Int at(const void* given, Int position, Int) {
-    return __ldg(Self::table(given) + position);
+  static __device__ __forceinline__ Int at(const void* pointer, Int position, Int) {
+    return __ldg(Self::table(pointer) + position);
   }
 };
 
 // The indices stand in the name expression.
 template <int... INDICES>
-struct Literal : Checked<Literal<INDICES...>, u16> {
+struct Literal : TableLookup<Literal<INDICES...>, u16> {
   static __device__ __forceinline__ const u16* table(const void*) {
     return literal_table<INDICES...>;
   }
@@ -44,23 +44,23 @@ struct Literal : Checked<Literal<INDICES...>, u16> {
 // The name expression names an array that is appended to the source, since a long list of template
 // arguments compiles in quadratic time. It is a string, which parses twice as fast as a list.
 template <const char16_t* TABLE>
-struct Named : Checked<Named<TABLE>, u16> {
+struct Named : TableLookup<Named<TABLE>, u16> {
   static __device__ __forceinline__ const u16* table(const void*) { return (const u16*)TABLE; }
 };
 
 // A compiled-in table whose entries are signed, or wider than 16 bits.
 template <class Entry, class Table>
-struct As : Checked<As<Entry, Table>, Entry> {
-  static __device__ __forceinline__ const Entry* table(const void* given) {
-    return (const Entry*)Table::table(given);
+struct As : TableLookup<As<Entry, Table>, Entry> {
+  static __device__ __forceinline__ const Entry* table(const void* pointer) {
+    return (const Entry*)Table::table(pointer);
   }
 };
 
 // The table is an argument of the launch.
 template <class Entry>
-struct RunTime : Checked<RunTime<Entry>, Entry> {
-  static __device__ __forceinline__ const Entry* table(const void* given) {
-    return (const Entry*)given;
+struct RunTime : TableLookup<RunTime<Entry>, Entry> {
+  static __device__ __forceinline__ const Entry* table(const void* pointer) {
+    return (const Entry*)pointer;
   }
 };
 
@@ -83,40 +83,40 @@ template <class Entry, bool STACKS_>
 struct Picked : RunTime<Entry> {
   static constexpr bool PICKS = true, STACKS = STACKS_;
 
-  static __device__ __forceinline__ const i64* picks(const void* given, i64 length) {
-    return (const i64*)((const char*)given + section_bytes<Entry>(length));
+  static __device__ __forceinline__ const i64* picks(const void* pointer, i64 length) {
+    return (const i64*)((const char*)pointer + section_bytes<Entry>(length));
   }
 };
 
 template <class Lookup>
-__device__ __forceinline__ auto table_for(const void* given, i64 row, i64 length) {
+__device__ __forceinline__ auto table_for(const void* pointer, i64 row, i64 length) {
   const i64 skipped =
       Lookup::HAS_SECTIONS ? row * section_bytes<typename Lookup::Index>(length) : 0;
-  return Lookup::table((const char*)given + skipped);
+  return Lookup::table((const char*)pointer + skipped);
 }
 
 // A long table that is mostly -1, as a bit for each place and the other entries alone.
 // cuperm/_planning/tables/sparse.py describes it.
-struct Sparse : Defaults {
+struct Sparse : LookupDefaults {
   static constexpr bool FILLS = true;
 
   // COUNT places of one group, from `first` on
   template <class Int, int COUNT>
-  static __device__ __forceinline__ void neighbours(const void* given, Int first, Int length,
-                                                    Int (&indices)[COUNT]) {
-    const u64 group = __ldg((const u64*)given + (first >> 5));
-    const u32* entries = (const u32*)((const u64*)given + ((length - 1 >> 5) + 1));
-    const u32 marks = (u32)group >> (first & 31);
-    entries += (u32)(group >> 32) + __popc((u32)group) - __popc(marks);
+  static __device__ __forceinline__ void consecutive(const void* pointer, Int first, Int length,
+                                                     Int (&indices)[COUNT]) {
+    const u64 group = __ldg((const u64*)pointer + (first >> 5));
+    const u32* entries = (const u32*)((const u64*)pointer + ((length - 1 >> 5) + 1));
+    const u32 present = (u32)group >> (first & 31);
+    entries += (u32)(group >> 32) + __popc((u32)group) - __popc(present);
 #pragma unroll
     for (int k = 0; k < COUNT; ++k)
-      indices[k] = marks >> k & 1 ? (Int)__ldg(entries + __popc(marks & ((1u << k) - 1))) : -1;
+      indices[k] = present >> k & 1 ? (Int)__ldg(entries + __popc(present & ((1u << k) - 1))) : -1;
   }
 
   template <class Int>
-  static __device__ __forceinline__ Int at(const void* given, Int position, Int length) {
+  static __device__ __forceinline__ Int at(const void* pointer, Int position, Int length) {
     Int index[1];
-    neighbours(given, position, length, index);
+    consecutive(pointer, position, length, index);
     return index[0];
   }
 };
@@ -134,7 +134,7 @@ constexpr int PADDED = -1, OUT_OF_RANGE = -2;
 // is. One that is out of range gives -1 where that fills, and otherwise some position. ASSERTS
 // tells the kernel to check them, as assertions.cuh describes.
 template <class Entry_, bool FILLS_, bool SCATTERS_, bool ASSERTS_>
-struct DeviceIndices : Defaults {
+struct DeviceIndices : LookupDefaults {
   using Entry = Entry_;
   using Arguments = IndexBounds;
   static constexpr bool IS_ON_DEVICE = true, FILLS = FILLS_, SCATTERS = SCATTERS_,
@@ -152,11 +152,11 @@ struct DeviceIndices : Defaults {
   // The size fits in an Int.
   template <class Int>
   static __device__ __forceinline__ Int position_of(Entry entry, const IndexBounds& bounds) {
-    constexpr int WRONG = ASSERTS ? OUT_OF_RANGE : PADDED;
+    constexpr int INVALID = ASSERTS ? OUT_OF_RANGE : PADDED;
     if constexpr (sizeof(Int) == 8) {
       const u64 location = unchecked(entry, bounds);
       if (FILLS && is_pad(entry, bounds)) return PADDED;
-      return location < (u64)bounds.size ? location : FILLS ? WRONG : 0;
+      return location < (u64)bounds.size ? location : FILLS ? INVALID : 0;
     } else {
       // A third of the instructions: of the low half and its sum with the size, one is in range.
       const u32 low = entry, size = bounds.size;
@@ -164,7 +164,7 @@ struct DeviceIndices : Defaults {
       if constexpr (!FILLS) return min(location, size - 1);
       const bool is_low = (is_signed<Entry> ? (Entry)(i32)low : (Entry)low) == entry;
       if constexpr (ASSERTS)
-        return is_pad(entry, bounds) ? PADDED : location < size && is_low ? location : WRONG;
+        return is_pad(entry, bounds) ? PADDED : location < size && is_low ? location : INVALID;
       return location < size && is_low && !is_pad(entry, bounds) ? location : PADDED;
     }
   }
@@ -190,7 +190,7 @@ template <class Entry, bool ASSERTS = false>
 using InverseIndices = DeviceIndices<Entry, false, true, ASSERTS>;
 
 // No axis is looked up.
-struct NoLookup : Defaults {};
+struct NoLookup : LookupDefaults {};
 
 // The indices of one pack, out of `vectors` along their axis. `row` is where given ones start, in
 // bytes, or else the row's number.
@@ -214,6 +214,6 @@ __device__ __forceinline__ void look_up(const void* indices, Int vector, Int vec
       sources[k] =
           Lookup::template at<Int>((const char*)indices + row, vector * VECTOR + k, arguments);
   } else {
-    Lookup::neighbours(indices, vector * VECTOR, vectors * VECTOR, sources);
+    Lookup::consecutive(indices, vector * VECTOR, vectors * VECTOR, sources);
   }
 }

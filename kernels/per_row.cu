@@ -31,7 +31,7 @@ template <class Word, class Lookup, int RANK, bool STACKED, bool SLICES>
 struct Part {
   using Entry = typename Lookup::Entry;
 
-  struct Spot {
+  struct Coordinates {
     int row, column, position, within;
   };
 
@@ -45,11 +45,11 @@ struct Part {
   const int begin = params.parts.remainder(blockIdx.x) * params.part_words;
   const int end = min(begin + params.part_words, words);
   // To find repeats, the block must see every index that names one of its positions.
-  static constexpr bool CHECKS_ORDERS = Lookup::ASSERTS && !Lookup::FILLS;
-  static_assert(!(CHECKS_ORDERS && SLICES));
+  static constexpr bool CHECKS_REPEATS = Lookup::ASSERTS && !Lookup::FILLS;
+  static_assert(!(CHECKS_REPEATS && SLICES));
   const Bitmap seen{(u32*)(shared_memory() + params.bitmap_at)};
 
-  __device__ __forceinline__ Spot spot(int word) const {
+  __device__ __forceinline__ Coordinates split(int word) const {
     const int row = STACKED ? params.row_words.quotient(word) : 0;
     const int column = word - row * tile.row_words;
     const int position = SLICES ? tile.slice_words.quotient(column) : column;
@@ -65,26 +65,26 @@ struct Part {
   }
 
   __device__ __forceinline__ Entry entry(const void* indices, int word, int limit) const {
-    const Spot at = spot(word);
+    const Coordinates at = split(word);
     return load_if(word < limit,
                    in<const Entry>(indices, location.z, params.z_row_stride, at.row, at.position));
   }
 
   // The word of its row that an entry names, or a negative number for a fill
-  __device__ __forceinline__ int named(Entry entry, int word) const {
+  __device__ __forceinline__ int column_of(Entry entry, int word) const {
     const int index = Lookup::template position_of<int>(entry, params);
-    return SLICES ? index * tile.slice_words.value + spot(word).within : index;
+    return SLICES ? index * tile.slice_words.value + split(word).within : index;
   }
 
   // Without an assertion, nothing uses the answer.
-  __device__ __forceinline__ bool is_right(Entry entry, int word) const {
-    if constexpr (!CHECKS_ORDERS)
+  __device__ __forceinline__ bool is_entry_valid(Entry entry, int word) const {
+    if constexpr (!CHECKS_REPEATS)
       return Lookup::template position_of<int>(entry, params) != OUT_OF_RANGE;
-    return seen.add<Lookup>(entry, spot(word).row * tile.row_words, params);
+    return seen.add<Lookup>(entry, split(word).row * tile.row_words, params);
   }
 
   __device__ __forceinline__ Word* in_y(char* y, int word) const {
-    return in<Word>(y, location.y, params.rows.y_row_stride, spot(word).row, spot(word).column);
+    return in<Word>(y, location.y, params.rows.y_row_stride, split(word).row, split(word).column);
   }
 
   __device__ __forceinline__ char* staging(const char* x) const {
@@ -103,27 +103,27 @@ struct Part {
     char* staged = staging(x);
     load_tile<Word>(x, location.x, rows, staged, threadIdx.x, tile, params.rows);
     fetch(begin + first_item<ITEMS>());
-    if constexpr (CHECKS_ORDERS) seen.clear(words);
+    if constexpr (CHECKS_REPEATS) seen.clear(words);
     wait_for_copies();
     __syncthreads();
-    bool are_right = true;
+    bool is_valid = true;
 #pragma unroll 1
     for (int first = begin + first_item<ITEMS>(); first < end; first += round) {
       Word values[ITEMS];
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
-        const int source = named(entries[k], word);
-        const Word* row = (const Word*)(staged + spot(word).row * tile.pitch);
+        const int source = column_of(entries[k], word);
+        const Word* row = (const Word*)(staged + split(word).row * tile.pitch);
         values[k] = word >= end || (Lookup::FILLS && source < 0) ? Word{} : row[source];
         // Past the end an entry is 0, which is in range.
-        if (!CHECKS_ORDERS || word < end) are_right &= is_right(entries[k], word);
+        if (!CHECKS_REPEATS || word < end) is_valid &= is_entry_valid(entries[k], word);
       }
       if (first + round < end) fetch(first + round);
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), values[k]);
     }
-    return are_right;
+    return is_valid;
   }
 
   // A register holds a source until its piece has come, and then the word.
@@ -139,13 +139,13 @@ struct Part {
                       params.rows);
     };
     load_piece(0);
-    u32 held[ITEMS], waiting = 0;
-    bool are_right = true;
+    u32 items[ITEMS], waiting = 0;
+    bool is_valid = true;
 #pragma unroll
     for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
-      const int source = named(entry(indices, word, end), word);
-      are_right &= source != OUT_OF_RANGE;
-      held[k] = Lookup::FILLS ? max(source, 0) : source;
+      const int source = column_of(entry(indices, word, end), word);
+      is_valid &= source != OUT_OF_RANGE;
+      items[k] = Lookup::FILLS ? max(source, 0) : source;
       waiting |= (u32)(!Lookup::FILLS || source >= 0) << k;
     }
 #pragma unroll 1
@@ -158,23 +158,23 @@ struct Part {
       __syncthreads();
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) {
-        if (waiting >> k & 1 && held[k] < start + params.piece_words) {
-          held[k] = ((const Word*)staged)[held[k] - start];
+        if (waiting >> k & 1 && items[k] < start + params.piece_words) {
+          items[k] = ((const Word*)staged)[items[k] - start];
           waiting ^= 1u << k;
         }
       }
     }
 #pragma unroll
     for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
-      store_if(word < end, (char*)in_y(y, word), (Word)held[k]);
-    return are_right;
+      store_if(word < end, (char*)in_y(y, word), (Word)items[k]);
+    return is_valid;
   }
 
   template <int ITEMS>
   __device__ __forceinline__ bool scatter(const char* x, char* y, const void* indices) const {
     const int threads = blockDim.x;
     Word* staged = (Word*)shared_memory();
-    if constexpr (CHECKS_ORDERS) {
+    if constexpr (CHECKS_REPEATS) {
       seen.clear(end - begin);
       __syncthreads();
     }
@@ -184,17 +184,17 @@ struct Part {
       Word values[ITEMS];
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
-        const Spot at = spot(word);
+        const Coordinates at = split(word);
         entries[k] = entry(indices, word, words);
         values[k] = load_if(word < words, in<const Word>(x, location.x, params.rows.x_row_stride,
                                                          at.row, at.column));
       }
 #pragma unroll
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP) {
-        const u32 target = spot(word).row * tile.row_words + named(entries[k], word) - begin;
+        const u32 target = split(word).row * tile.row_words + column_of(entries[k], word) - begin;
         if (word < words && target < end - begin) {
           staged[target] = values[k];
-          if (CHECKS_ORDERS && Lookup::unchecked(entries[k], params) < (u64)params.size)
+          if (CHECKS_REPEATS && Lookup::unchecked(entries[k], params) < (u64)params.size)
             seen.set(target);
         }
       }
@@ -207,7 +207,7 @@ struct Part {
         store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});
     }
     // Only a permutation names every position.
-    return !CHECKS_ORDERS || seen.is_full(end - begin);
+    return !CHECKS_REPEATS || seen.is_full(end - begin);
   }
 };
 
@@ -216,9 +216,9 @@ __global__ void __launch_bounds__(1024, 1)
     per_row(const char* x, char* y, const void* indices,
             const __grid_constant__ PerRowParams<RANK> params) {
   const Part<Word, Lookup, RANK, STACKED, SLICES> part{params};
-  bool are_right;
-  if constexpr (Lookup::SCATTERS) are_right = part.template scatter<ITEMS>(x, y, indices);
-  else if constexpr (IN_PIECES) are_right = part.template gather_in_pieces<ITEMS>(x, y, indices);
-  else are_right = part.template gather<ITEMS>(x, y, indices);
-  assert_indices<Lookup>(are_right);
+  bool is_valid;
+  if constexpr (Lookup::SCATTERS) is_valid = part.template scatter<ITEMS>(x, y, indices);
+  else if constexpr (IN_PIECES) is_valid = part.template gather_in_pieces<ITEMS>(x, y, indices);
+  else is_valid = part.template gather<ITEMS>(x, y, indices);
+  assert_indices<Lookup>(is_valid);
 }

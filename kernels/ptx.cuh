@@ -8,8 +8,8 @@ __device__ __forceinline__ char* shared_memory() {
 }
 
 // A device-side assertion: prints the cause and stops the launch, whose context is then lost.
-__device__ __forceinline__ void assert_that(bool holds, const char* cause) {
-  if (!holds) __assertfail(cause, "cuperm", 0, "check of indices", sizeof(char));
+__device__ __forceinline__ void assert_that(bool condition, const char* cause) {
+  if (!condition) __assertfail(cause, "cuperm", 0, "check of indices", sizeof(char));
 }
 
 // Predicates one instruction on operand 0. An `if` would become a branch, into which the compiler
@@ -72,14 +72,14 @@ __device__ __forceinline__ void wait_for_copies() {
 // takes a turn for each different value.
 template <int BITS>
 __device__ __forceinline__ unsigned match_any(unsigned digit) {
-  unsigned alike = ~0u;
+  unsigned peers = ~0u;
 #pragma unroll
   for (int bit = 0; bit < BITS; ++bit) {
     const bool is_set = digit >> bit & 1;
     const unsigned lanes = __ballot_sync(~0u, is_set);
-    alike &= is_set ? lanes : ~lanes;
+    peers &= is_set ? lanes : ~lanes;
   }
-  return alike;
+  return peers;
 }
 
 // Counters in global memory, by which one block waits for others.
@@ -87,7 +87,7 @@ __device__ __forceinline__ unsigned match_any(unsigned digit) {
 __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
 
 // After a barrier, this publishes what the whole block has written.
-__device__ __forceinline__ void count_up(unsigned* counter) {
+__device__ __forceinline__ void increment_count(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
@@ -127,7 +127,7 @@ struct Mbarrier {
   unsigned long long state;
 
   // Other threads may use it after the next cluster barrier.
-  __device__ __forceinline__ void open() {
+  __device__ __forceinline__ void init() {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
         "fence.proxy.async.shared::cta;" ::"r"(shared_address(this))
@@ -143,12 +143,12 @@ struct Mbarrier {
   }
 
   // Other blocks' writes complete with a release at the cluster's scope, so this acquires at that.
-  __device__ __forceinline__ void wait(unsigned round) {
+  __device__ __forceinline__ void wait(unsigned phase) {
     asm volatile(
         "{ .reg .pred done; again:"
         "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
         "@!done bra again; }" ::"r"(shared_address(this)),
-        "r"(round % 2)
+        "r"(phase % 2)
         : "memory");
   }
 

@@ -30,9 +30,9 @@ struct SegmentSumParams : Arguments {
 // BATCH:   entries whose loads are in flight at once.
 // DEEP:    there are partial sums.
 // PARTIAL: y is the scratch memory, and takes the totals as they are.
-template <class Word, class Lookup, class Number, class Index, bool DEEP, class Int, int RANK,
-          int AXIS, int SPREAD, int ROWS, bool PARTIAL, int BATCH>
-__global__ void segment_sum(const char* x, char* y, const void* given,
+template <class Word, class Lookup, class Number, class Index, bool HAS_PARTIALS, class Int,
+          int RANK, int AXIS, int SPREAD, int ROWS, bool WRITES_PARTIALS, int BATCH>
+__global__ void segment_sum(const char* x, char* y, const void* indices,
                             const SegmentSumParams<typename Lookup::Arguments, Int, RANK> params,
                             const char* partials) {
   using Sums = Accumulator<Number, Word>;
@@ -45,42 +45,44 @@ __global__ void segment_sum(const char* x, char* y, const void* given,
   u32 entry_mask = ~0u;
   if constexpr (Lookup::IS_TABLE) {
     const u32* starts =
-        (const u32*)Lookup::table(given) + params.first_segment + location.coordinate[AXIS];
+        (const u32*)Lookup::table(indices) + params.first_segment + location.coordinate[AXIS];
     const u32 start = __ldg(starts);
-    units = (const char*)Lookup::table(given) + params.units_at;
-    segment = {DEEP ? start % OF_PARTIALS : start, __ldg(starts + 1) % OF_PARTIALS,
+    units = (const char*)Lookup::table(indices) + params.units_at;
+    segment = {HAS_PARTIALS ? start % OF_PARTIALS : start, __ldg(starts + 1) % OF_PARTIALS,
                start >= OF_PARTIALS};
   } else {
     Int group = 0;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) group += location.coordinate[a] * params.group_steps[a];
-    const Lookup sorted(given, group, params);
+    const Lookup sorted(indices, group, params);
     units = (const char*)sorted.items, entry_mask = (1u << params.position_bits) - 1;
     i64 key = 0;
-    if (!(PARTIAL ? sorted.piece(params.first_segment, location.coordinate[AXIS], segment)
-                  : sorted.whole(location.coordinate[AXIS], segment, key)))
+    if (!(WRITES_PARTIALS
+              ? sorted.of_partial_sum(params.first_segment, location.coordinate[AXIS], segment)
+              : sorted.of_result(location.coordinate[AXIS], segment, key)))
       return;
     location.y += key * params.y_step;
   }
 
   Sums totals[ROWS] = {};
-  if (DEEP && segment.is_of_partials) {
-    add_up<Index, BATCH, !Lookup::IS_TABLE>(
+  if (HAS_PARTIALS && segment.of_partials) {
+    accumulate<Index, BATCH, !Lookup::IS_TABLE>(
         totals, units, segment.first, segment.end, [&](Int entry, int row) {
           return *(const Sums*)(partials + (location.z + spread(row).z + entry * params.z_step));
         });
   } else {
-    add_up<Index, BATCH, false>(totals, units, segment.first, segment.end, [&](u32 entry, int row) {
-      const Int along = (Int)(entry & entry_mask) * params.x_step;
-      return __ldg((const Word*)(x + (location.x + spread(row).x + along)));
-    });
+    accumulate<Index, BATCH, false>(
+        totals, units, segment.first, segment.end, [&](u32 entry, int row) {
+          const Int along = (Int)(entry & entry_mask) * params.x_step;
+          return __ldg((const Word*)(x + (location.x + spread(row).x + along)));
+        });
   }
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
     if (!params.spread.has(location.coordinate[SPREAD], row)) return;
     char* to = y + (location.y + spread(row).y);
     // the result is most of the traffic, and would flush the lists
-    if constexpr (PARTIAL) totals[row].store((Sums*)to);
+    if constexpr (WRITES_PARTIALS) totals[row].store((Sums*)to);
     else if constexpr (BATCH == 1) __stcs((Word*)to, totals[row].rounded());
     else totals[row].store((Word*)to);
   }

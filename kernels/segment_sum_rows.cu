@@ -19,7 +19,7 @@ struct SegmentSumRowsParams {
   FastDivmod<i32> row_words;
   i32 result_at, partials_at;  // in shared memory, in bytes
   i32 partial_words;           // for each row
-  i32 ahead;                   // blocks that run at once, if a tile is one row; otherwise 0
+  i32 lookahead;               // blocks that run at once, if a tile is one row; otherwise 0
   FastDivmod<i32> fragment_vectors;
 };
 
@@ -32,13 +32,13 @@ struct SegmentGroup {
   Vector<u32, 4> planes[PLANES];
   u32 terms, ends, first_segment;
 
-  __device__ __forceinline__ void fetch(const u32* table, int hand) {
-    const uint4* from = (const uint4*)(table + HEADER) + hand;
-    const int hands = __ldg(table + HEADER - 1);
+  __device__ __forceinline__ void fetch(const u32* table, int group) {
+    const uint4* from = (const uint4*)(table + HEADER) + group;
+    const int groups = __ldg(table + HEADER - 1);
 #pragma unroll
-    for (int p = 0; p < PLANES; ++p) planes[p].access[0] = __ldg(from + p * hands);
-    const uint4 marks = __ldg(from + PLANES * hands);
-    terms = marks.x, ends = marks.y, first_segment = marks.z;
+    for (int p = 0; p < PLANES; ++p) planes[p].access[0] = __ldg(from + p * groups);
+    const uint4 flags = __ldg(from + PLANES * groups);
+    terms = flags.x, ends = flags.y, first_segment = flags.z;
   }
 
   __device__ __forceinline__ u32 entry(int k) const {
@@ -48,7 +48,7 @@ struct SegmentGroup {
 
   // An entry's term and a list's total each lie `step` after the one before.
   template <class Sums, class Term, class Result>
-  __device__ __forceinline__ void add_up(const Term* from, Result* to, int step) {
+  __device__ __forceinline__ void accumulate(const Term* from, Result* to, int step) {
     // Loads go ahead in batches, since the compiler cannot move them past the stores.
     constexpr int BATCH = sizeof(Term) <= 4 ? 8 : 32 / sizeof(Term);
 #pragma unroll
@@ -81,11 +81,12 @@ struct SegmentGroup {
 // FRAGMENTS: a row of x lies in several aligned runs.
 template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int VECTOR,
           bool SLICES, bool FRAGMENTS>
-__global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y, const void* given,
-                                                         const SegmentSumRowsParams<RANK> params) {
+__global__ void __launch_bounds__(1024)
+    segment_sum_rows(const char* x, char* y, const void* indices,
+                     const SegmentSumRowsParams<RANK> params) {
   using Sums = Accumulator<Number, Word>;
   const Tile& tile = params.rows.tile;
-  const u32* table = (const u32*)Lookup::table(given);
+  const u32* table = (const u32*)Lookup::table(indices);
   const auto location = locate<i64>(blockIdx.x, params.rows.tiles);
   const int rows = min((i64)tile.rows, params.rows.rows - location.coordinate[0] * tile.rows);
   const int thread = threadIdx.x, step = SLICES ? tile.slice_words.value : 1;
@@ -96,42 +97,42 @@ __global__ void __launch_bounds__(1024) segment_sum_rows(const char* x, char* y,
   // Each array comes with its distance from one row to the next.
   const auto run = [&](int phase, auto* from, int from_pitch, auto* to, int to_pitch) {
     const u32 begin = __ldg(table + phase), columns = (__ldg(table + phase + 1) - begin) * step;
-    const u32 groups = max(1, min(rows, (int)(tile.width / columns))), tasks = groups * columns;
+    const u32 row_step = max(1, min(rows, (int)(tile.width / columns))), tasks = row_step * columns;
     // Phase 1 follows with no barrier, so it starts with the threads that phase 0 left idle.
     u32 task = phase == 1 ? tile.width - 1 - thread : thread;
-    const auto hand_of = [&](u32 column) {
+    const auto group_of = [&](u32 column) {
       return SLICES ? tile.slice_words.quotient(column) : column;
     };
-    SegmentGroup<Index> hand;
-    hand.fetch(table, begin + hand_of(task % columns));
+    SegmentGroup<Index> group;
+    group.fetch(table, begin + group_of(task % columns));
     if (phase == 0) wait_for_copies();
     if (phase != 1) __syncthreads();
     while (task < tasks) {
-      const int within = task % columns - hand_of(task % columns) * step;
+      const int within = task % columns - group_of(task % columns) * step;
 #pragma unroll 1
-      for (int row = task / columns; row < rows; row += groups) {
-        hand.template add_up<Sums>(from + row * from_pitch + within, to + row * to_pitch + within,
-                                   step);
+      for (int row = task / columns; row < rows; row += row_step) {
+        group.template accumulate<Sums>(from + row * from_pitch + within,
+                                        to + row * to_pitch + within, step);
       }
       task += tile.width;
-      if (task < tasks) hand.fetch(table, begin + hand_of(task % columns));
+      if (task < tasks) group.fetch(table, begin + group_of(task % columns));
     }
   };
 
   if constexpr (FRAGMENTS) {
     for (int i = thread; i < rows * tile.run_vectors.value; i += tile.width) {
-      const int row = tile.run_vectors.quotient(i), slot = tile.run_vectors.remainder(i);
+      const int row = tile.run_vectors.quotient(i), vector = tile.run_vectors.remainder(i);
       const i64 run = row * params.rows.x_row_stride +
-                      params.fragment_vectors.quotient(slot) * params.fragment_stride;
-      copy_async<16>(staged + row * tile.pitch + 16 * slot,
-                     x + location.x + run + 16 * params.fragment_vectors.remainder(slot));
+                      params.fragment_vectors.quotient(vector) * params.fragment_stride;
+      copy_async<16>(staged + row * tile.pitch + 16 * vector,
+                     x + location.x + run + 16 * params.fragment_vectors.remainder(vector));
     }
   } else {
     load_tile<Word>(x, location.x, rows, staged, thread, tile, params.rows);
   }
   // Few such blocks fit on an SM, so while they add, DRAM gets on with their successors' rows.
-  if (params.ahead && params.ahead < gridDim.x - blockIdx.x) {
-    const char* next = x + locate<i64>(blockIdx.x + params.ahead, params.rows.tiles).x;
+  if (params.lookahead && params.lookahead < gridDim.x - blockIdx.x) {
+    const char* next = x + locate<i64>(blockIdx.x + params.lookahead, params.rows.tiles).x;
     for (int byte = 128 * thread; byte < tile.x_row_words * (int)sizeof(Word);
          byte += 128 * tile.width)
       prefetch(next + byte);

@@ -22,7 +22,7 @@ struct SegmentSumRunsParams {
 
 // UNALIGNED: rows of y do not all start and end on a slot. Their ends are stored word by word.
 template <class Word, class Lookup, class Number, class Int, int RANK, int ROWS, bool UNALIGNED>
-__global__ void segment_sum_runs(const char* x, char* y, const void* given,
+__global__ void segment_sum_runs(const char* x, char* y, const void* indices,
                                  const SegmentSumRunsParams<Int, RANK> params) {
   constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
   const Int thread = (Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x;
@@ -30,16 +30,16 @@ __global__ void segment_sum_runs(const char* x, char* y, const void* given,
   const auto location = locate(thread, params.axes);
   const auto row_of = [&](int row) { return params.spread.at(location.coordinate[1], row); };
   const int misalignment = UNALIGNED ? ((u64)y + location.y) / WORD % VECTOR : 0;
-  const char* table = (const char*)Lookup::table(given);
-  const uint4 slot = __ldg((const uint4*)table + misalignment * params.axes[0].extent.value +
-                           location.coordinate[0]);
-  const u32 *others = (const u32*)(table + params.others_at), in_run = slot.y, end = slot.w;
+  const char* table = (const char*)Lookup::table(indices);
+  const uint4 record = __ldg((const uint4*)table + misalignment * params.axes[0].extent.value +
+                             location.coordinate[0]);
+  const u32 *others = (const u32*)(table + params.others_at), in_run = record.y, end = record.w;
 
   Vector<Word, VECTOR> runs[ROWS];
 #pragma unroll
   for (int row = 0; row < ROWS; ++row)
-    runs[row] =
-        load_16_bytes<Word>(x, location.x + row_of(row).x + (i32)slot.x * (Int)WORD, params.x_span);
+    runs[row] = load_16_bytes<Word>(x, location.x + row_of(row).x + (i32)record.x * (Int)WORD,
+                                    params.x_span);
   u32 entries[BATCH];
   Word terms[ROWS][BATCH];
   const auto fetch = [&](u32 first) {
@@ -53,7 +53,7 @@ __global__ void segment_sum_runs(const char* x, char* y, const void* given,
       }
     }
   };
-  fetch(slot.z);
+  fetch(record.z);
 
   // A total is never -0, so adding a zero leaves its bits alone.
   Accumulator<Number, Word> totals[ROWS][VECTOR] = {};
@@ -63,7 +63,7 @@ __global__ void segment_sum_runs(const char* x, char* y, const void* given,
       totals[i / VECTOR][i % VECTOR].add(runs[i / VECTOR].word[i % VECTOR]);
   }
 #pragma unroll 1
-  for (u32 first = slot.z; first < end; fetch(first += BATCH)) {
+  for (u32 first = record.z; first < end; fetch(first += BATCH)) {
 #pragma unroll
     for (int i = 0; i < BATCH * ROWS * VECTOR; ++i) {
       const int k = i % VECTOR, row = i / VECTOR % ROWS, b = i / VECTOR / ROWS;

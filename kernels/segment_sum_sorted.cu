@@ -15,7 +15,7 @@ struct SegmentSumSortedParams : SortedParams {
 
 template <class Word, class Lookup, class Number, class Item, int RANK, int ROWS>
 __global__ void __launch_bounds__(1024)
-    segment_sum_sorted(const char* x, char* y, const void* given,
+    segment_sum_sorted(const char* x, char* y, const void* indices,
                        const SegmentSumSortedParams<RANK> params, const char* partials) {
   using Sums = Accumulator<Number, Word>;
   const Tile& tile = params.rows.tile;
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(1024)
                   params.rows);
   // Past the tile's end, a thread repeats the last row.
   const auto own = [&](int row) { return min(row * tile.height + (int)threadIdx.y, rows - 1); };
-  const Lookup sorted(given, 0, params);
+  const Lookup sorted(indices, 0, params);
   const u32 position_mask = (1u << params.position_bits) - 1, step = tile.slice_words.value;
   wait_for_copies();
   __syncthreads();
@@ -36,15 +36,16 @@ __global__ void __launch_bounds__(1024)
     const u32 within = tile.slice_words.remainder(word);
     Segment segment;
     i64 key;
-    sorted.whole(tile.slice_words.quotient(word), segment, key);
+    sorted.of_result(tile.slice_words.quotient(word), segment, key);
     Sums totals[ROWS] = {};
-    if (segment.is_of_partials) {
-      add_up<Item, 1, true>(totals, nullptr, segment.first, segment.end, [&](u32 entry, int row) {
-        return ((const Sums*)(partials + location.z +
-                              own(row) * params.z_row_stride))[entry * step + within];
-      });
+    if (segment.of_partials) {
+      accumulate<Item, 1, true>(
+          totals, nullptr, segment.first, segment.end, [&](u32 entry, int row) {
+            return ((const Sums*)(partials + location.z +
+                                  own(row) * params.z_row_stride))[entry * step + within];
+          });
     } else {
-      add_up<Item, (ROWS < 4 ? 4 : 2), false>(
+      accumulate<Item, (ROWS < 4 ? 4 : 2), false>(
           totals, (const char*)sorted.items, segment.first, segment.end, [&](u32 item, int row) {
             return ((const Word*)(staged +
                                   own(row) * tile.pitch))[(item & position_mask) * step + within];

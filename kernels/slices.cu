@@ -24,15 +24,15 @@ struct SlicesParams : Arguments {
 };
 
 // With its elements of ELEMENT bytes in the other order.
-template <int ELEMENT, class Slot>
-__device__ __forceinline__ Slot mirrored(Slot slot) {
+template <int ELEMENT, class Words>
+__device__ __forceinline__ Words mirrored(Words vector) {
   constexpr int COUNT = 16 / ELEMENT;
-  Vector<WordOf<ELEMENT>, COUNT> given, turned;
-  given.access[0] = slot.access[0];
+  Vector<WordOf<ELEMENT>, COUNT> forward, backward;
+  forward.access[0] = vector.access[0];
 #pragma unroll
-  for (int k = 0; k < COUNT; ++k) turned.word[k] = given.word[COUNT - 1 - k];
-  slot.access[0] = turned.access[0];
-  return slot;
+  for (int k = 0; k < COUNT; ++k) backward.word[k] = forward.word[COUNT - 1 - k];
+  vector.access[0] = backward.access[0];
+  return vector;
 }
 
 // axes[AXIS] is the permuted one; a copy has -1.
@@ -48,25 +48,25 @@ __global__ void slices(const char* x, char* y, const void* indices,
   }
   const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
   const Int first = block * ITEMS * threads + threadIdx.x;
-  bool are_right = true;
+  bool is_valid = true;
   Int from[ITEMS], to[ITEMS], within[ITEMS];
   bool is_filled[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
     auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
-    Int index[1] = {}, slot = location.coordinate[0];
+    Int index[1] = {}, vector = location.coordinate[0];
     if constexpr (AXIS >= 0) {
       look_up<Lookup>(indices, location.coordinate[AXIS], params.axes[AXIS].extent.value, index,
                       location.z, params);
     }
-    are_right &= index[0] != OUT_OF_RANGE;
-    if constexpr (SLABS) slot += location.coordinate[AXIS + 1] * params.axes[0].extent.value;
+    is_valid &= index[0] != OUT_OF_RANGE;
+    if constexpr (SLABS) vector += location.coordinate[AXIS + 1] * params.axes[0].extent.value;
     (Lookup::SCATTERS ? location.y : location.x) += index[0] * params.stride;
     const int misalignment = VECTOR > 1 ? ((u64)y + location.y) % 16 : 0;
     from[item] = location.x + (MIRRORED ? misalignment + MIRRORED - 16 : -misalignment);
     to[item] = location.y - misalignment;
-    within[item] = 16 * slot - misalignment;
+    within[item] = 16 * vector - misalignment;
     is_filled[item] =
         (Lookup::FILLS && index[0] < 0) || (SLABS && within[item] >= params.slice_bytes);
   }
@@ -81,16 +81,16 @@ __global__ void slices(const char* x, char* y, const void* indices,
   for (int item = 0; item < ITEMS; ++item) {
     if (first + item * threads >= params.vectors) break;
     if constexpr (MIRRORED > 0) vectors[item] = mirrored<MIRRORED>(vectors[item]);
-    if ((VECTOR == 1 && !SLABS) || slice.holds(within[item], 16)) {
+    if ((VECTOR == 1 && !SLABS) || slice.contains(within[item], 16)) {
       if constexpr (SLABS) __stcs((uint4*)(y + to[item]), vectors[item].access[0]);
       else vectors[item].store(y + to[item]);
     } else if constexpr (VECTOR > 1) {
 #pragma unroll
       for (int k = 0; k < VECTOR; ++k) {
-        if (slice.holds(within[item] + k * WORD, WORD))
+        if (slice.contains(within[item] + k * WORD, WORD))
           ((Word*)(y + to[item]))[k] = vectors[item].word[k];
       }
     }
   }
-  assert_indices<Lookup>(are_right);
+  assert_indices<Lookup>(is_valid);
 }

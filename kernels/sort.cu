@@ -48,11 +48,11 @@ struct Sorter {
     u32 ranks[ITEMS];
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const u32 digit = (items[k] >> bit) % DIGITS, alike = match_any<BITS>(digit);
+      const u32 digit = (items[k] >> bit) % DIGITS, peers = match_any<BITS>(digit);
       __syncwarp();
-      ranks[k] = own[digit] + __popc(alike & ((1u << lane) - 1));
+      ranks[k] = own[digit] + __popc(peers & ((1u << lane) - 1));
       __syncwarp();
-      if (alike >> lane == 1) own[digit] = ranks[k] + 1;
+      if (peers >> lane == 1) own[digit] = ranks[k] + 1;
     }
     __syncthreads();
 

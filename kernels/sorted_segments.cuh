@@ -17,7 +17,7 @@ struct SortedParams {
 // Without HAS_STARTS a thread has an item rather than a list, and takes the list that starts
 // there. The lists that are empty then have no thread.
 template <class Item, bool HAS_STARTS>
-struct SortedSegments : Defaults {
+struct SortedSegments : LookupDefaults {
   using Arguments = SortedParams;
 
   const Item* items;
@@ -61,7 +61,8 @@ struct SortedSegments : Defaults {
   }
 
   // From a list on one level to that of its pieces' sums on the next
-  __device__ __forceinline__ Segment deeper(const Segment& terms, u32 first_item, int level) const {
+  __device__ __forceinline__ Segment next_level(const Segment& terms, u32 first_item,
+                                                int level) const {
     u32 first = first_item >> (5 * level - 1);
     for (int below = 1; below < level; ++below) first += positions >> (5 * below - 1);
     return {first, first + (terms.end - terms.first + MAX_SEGMENT - 1) / MAX_SEGMENT, true};
@@ -69,7 +70,7 @@ struct SortedSegments : Defaults {
 
   // The list that gives a place of the result, if this thread has one.
   template <class Int>
-  __device__ __forceinline__ bool whole(Int number, Segment& segment, i64& key) const {
+  __device__ __forceinline__ bool of_result(Int number, Segment& segment, i64& key) const {
     if constexpr (HAS_STARTS) {
       segment = {__ldg(starts + number), __ldg(starts + number + 1), false};
     } else {
@@ -79,19 +80,19 @@ struct SortedSegments : Defaults {
     }
     const u32 first_item = segment.first;
     for (int level = 1; segment.end - segment.first > MAX_SEGMENT; ++level)
-      segment = deeper(segment, first_item, level);
+      segment = next_level(segment, first_item, level);
     return true;
   }
 
   // The list that gives a partial sum of a level, if any list needs that one.
-  __device__ __forceinline__ bool piece(int level, u32 number, Segment& segment) const {
+  __device__ __forceinline__ bool of_partial_sum(int level, u32 number, Segment& segment) const {
     const u32 covered = 1u << (5 * level - 1), last = number * covered + covered - 1;
     const Item key = key_at(last);
     if (key == size || !(has(last - covered, key) | has(last + covered, key))) return false;
     const u32 first_item = HAS_STARTS ? __ldg(starts + key) : search(key, 0, last);
     segment = {first_item, end_of(key, last), false};
     if (segment.end - segment.first <= 2 * covered) return false;
-    for (int below = 1; below < level; ++below) segment = deeper(segment, first_item, below);
+    for (int below = 1; below < level; ++below) segment = next_level(segment, first_item, below);
     segment.first += (number - first_item / covered) * MAX_SEGMENT;
     segment.end = min(segment.end, segment.first + MAX_SEGMENT);
     return segment.first < segment.end;

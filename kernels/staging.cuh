@@ -32,24 +32,24 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
                                           int thread, const Tile& tile,
                                           const RowsParams<RANK>& params) {
   const int threads = tile.width * tile.height, row_bytes = tile.x_row_words * sizeof(Word);
-  const auto start_slot = [&](i64 run, int slot, int run_bytes, char* to) {
-    const int within = 16 * slot - (tile.x_is_unaligned ? (int)(((u64)x + run) % 16) : 0);
+  const auto load_vector = [&](i64 run, int vector, int run_bytes, char* to) {
+    const int within = 16 * vector - (tile.x_is_unaligned ? (int)(((u64)x + run) % 16) : 0);
     if (within >= run_bytes) return;
-    if (!tile.x_is_unaligned || params.x_span.holds(run + within, 16)) {
+    if (!tile.x_is_unaligned || params.x_span.contains(run + within, 16)) {
       return copy_async<16>(to + within, x + run + within);
     }
     params.x_span.template copy_part<Word>(to + within, x, run + within);
   };
   if (tile.x_is_dense) {
 #pragma unroll 1
-    for (int slot = thread; slot < tile.run_vectors.value; slot += threads) {
-      start_slot(origin, slot, rows * row_bytes, staged);
+    for (int vector = thread; vector < tile.run_vectors.value; vector += threads) {
+      load_vector(origin, vector, rows * row_bytes, staged);
     }
   } else {
 #pragma unroll 1
     for (int i = thread; i < rows * tile.run_vectors.value; i += threads) {
-      const int row = tile.run_vectors.quotient(i), slot = i - row * tile.run_vectors.value;
-      start_slot(origin + row * params.x_row_stride, slot, row_bytes, staged + row * tile.pitch);
+      const int row = tile.run_vectors.quotient(i), vector = i - row * tile.run_vectors.value;
+      load_vector(origin + row * params.x_row_stride, vector, row_bytes, staged + row * tile.pitch);
     }
   }
 }
@@ -58,28 +58,29 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
 // first row's, in steps of a slice; `apart` is 0 if all have that one.
 template <class Word, int RANK>
 __device__ __forceinline__ void load_picked(const char* x, i64 origin, int rows, const i64* picks,
-                                            int apart, char* staged, int thread, const Tile& tile,
-                                            const RowsParams<RANK>& params) {
+                                            int pick_step, char* staged, int thread,
+                                            const Tile& tile, const RowsParams<RANK>& params) {
   constexpr int ITEMS = 4;  // whose loads are in flight at once
-  const int threads = tile.width * tile.height, slots = rows * tile.run_vectors.value;
+  const int threads = tile.width * tile.height, vectors = rows * tile.run_vectors.value;
 #pragma unroll 1
-  for (int first = thread; first < slots; first += ITEMS * threads) {
+  for (int first = thread; first < vectors; first += ITEMS * threads) {
     i64 picked[ITEMS];
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads)
-      picked[k] = i < slots ? __ldg(picks + tile.run_vectors.quotient(i) * apart) : -1;
-    uint4 held[ITEMS] = {};
+      picked[k] = i < vectors ? __ldg(picks + tile.run_vectors.quotient(i) * pick_step) : -1;
+    uint4 loaded[ITEMS] = {};
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
       const i64 from = origin + tile.run_vectors.quotient(i) * params.x_row_stride +
                        picked[k] * (tile.slice_words.value * (int)sizeof(Word)) +
                        16 * tile.run_vectors.remainder(i);
       if (!tile.x_is_unaligned) copy_async<16>(staged + 16 * i, x + from, picked[k] >= 0);
-      else if (picked[k] >= 0) held[k] = load_16_bytes<Word>(x, from, params.x_span).access[0];
+      else if (picked[k] >= 0) loaded[k] = load_16_bytes<Word>(x, from, params.x_span).access[0];
     }
 #pragma unroll
     for (int k = 0, i = first; k < ITEMS; ++k, i += threads) {
-      if (i < slots && (tile.x_is_unaligned || picked[k] < 0)) *(uint4*)(staged + 16 * i) = held[k];
+      if (i < vectors && (tile.x_is_unaligned || picked[k] < 0))
+        *(uint4*)(staged + 16 * i) = loaded[k];
     }
   }
 }

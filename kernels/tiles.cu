@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(THREADS)
     __syncthreads();
   }
 
-  const auto slot = [](u32 word, u32 in_b, u32 in_m) {
+  const auto tile_byte = [](u32 word, u32 in_b, u32 in_m) {
     const u32 row = in_m * B::TILE + in_b;
     return (row * PITCH + word) * WORD + row / SET * PAD;
   };
@@ -192,17 +192,17 @@ __global__ void __launch_bounds__(THREADS)
     }
   };
   const auto stage = [&](const char* array, Int Offsets<Int>::* offset, Int stride, char* tile) {
-    InVector held[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
+    InVector loaded[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
     each_load([&](int item, Cell cell, bool exists) {
       const Int row = b[cell.other].*offset + m[cell.m].*offset;
       const char* from = array + (row + a.template along<RUN, WORD>(cell.word, stride));
-      char* to = tile + slot(cell.word, cell.other, cell.m);
-      if constexpr (InVector::BYTES < 4) load_if(exists, held[item].access[0], from);
+      char* to = tile + tile_byte(cell.word, cell.other, cell.m);
+      if constexpr (InVector::BYTES < 4) load_if(exists, loaded[item].access[0], from);
       else copy_async<InVector::BYTES, PREFETCH>(to, from, exists);
     });
     if constexpr (InVector::BYTES < 4) {
       each_load([&](int item, Cell cell, bool) {
-        held[item].store(tile + slot(cell.word, cell.other, cell.m));
+        loaded[item].store(tile + tile_byte(cell.word, cell.other, cell.m));
       });
     }
   };
@@ -212,8 +212,8 @@ __global__ void __launch_bounds__(THREADS)
       const int within = cell.word * WORD - misalignment(cell.other, cell.m);
       const Int from = x_row(cell.other, cell.m) + within;
       const bool exists = (within < row_bytes) & b.has(cell.other) & m.has(cell.m);
-      const bool is_whole = params.x_span.holds(from, 16);
-      char* to = staged + slot(cell.word, cell.other, cell.m);
+      const bool is_whole = params.x_span.contains(from, 16);
+      char* to = staged + tile_byte(cell.word, cell.other, cell.m);
       copy_async<16, PREFETCH>(to, x + from, exists & is_whole);
       if (exists & !is_whole) params.x_span.template copy_part<Word>(to, x, from);
     });
@@ -223,11 +223,11 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int k = 0; k < Out::VECTOR; ++k) {
       const Cell at = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word + k);
-      const u32 byte = IS_COLUMN ? slot(cell.other, cell.word, cell.m) + k * PITCH * WORD
-                                 : slot(at.other * RUN + at.word % RUN, at.word / RUN, at.m);
-      const u32 skewed =
+      const u32 byte = IS_COLUMN ? tile_byte(cell.other, cell.word, cell.m) + k * PITCH * WORD
+                                 : tile_byte(at.other * RUN + at.word % RUN, at.word / RUN, at.m);
+      const u32 shift =
           IS_COLUMN ? misalignment(cell.word + k, cell.m) : misalignment(at.word / RUN, at.m);
-      vector.word[k] = *(const Word*)(tile + byte + skewed);
+      vector.word[k] = *(const Word*)(tile + byte + shift);
     }
     return vector;
   };

@@ -16,7 +16,7 @@
 template <int RANK>
 struct TwoPassParams {
   LongRows<RANK> rows;
-  i64 sends_at, marks_at, firsts_at, shifts_at;  // bytes into the tables, which start with takes
+  i64 sends_at, heads_at, bases_at, shifts_at;  // bytes into the tables, which start with takes
   i32 length;
   i32 tasks;  // of each pass
   i32 lead;   // deals before the first settle
@@ -29,9 +29,9 @@ constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 regist
 
 // Loads of indices that a thread has in flight while it deals. From sm_100 on, more would spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 1000
-constexpr int MOST_IN_FLIGHT = 4;
+constexpr int MAX_IN_FLIGHT = 4;
 #else
-constexpr int MOST_IN_FLIGHT = 2;
+constexpr int MAX_IN_FLIGHT = 2;
 #endif
 
 // Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
@@ -43,17 +43,17 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
   const int misalignment = UNALIGNED ? (u64)from % 16 : 0,
             first = 16 * (int)threadIdx.x - misalignment;
   char* staged = stage + misalignment;
-  const auto is_whole = [&](int at) { return !UNALIGNED || span.holds(offset + at, 16); };
-  uint4 slots[STEPS + UNALIGNED];
+  const auto is_whole = [&](int at) { return !UNALIGNED || span.contains(offset + at, 16); };
+  uint4 vectors[STEPS + UNALIGNED];
 #pragma unroll
   for (int step = 0, at = first; step < STEPS + UNALIGNED; ++step, at += 16 * THREADS) {
     if (!is_whole(at)) copy_words<Word>(staged, from, max(at, 0), min(at + 16, bytes));
     else if (!STREAMS) copy_async<16>(staged + at, from + at, at < bytes);
-    else if (at < bytes) slots[step] = __ldcs((const uint4*)(from + at));
+    else if (at < bytes) vectors[step] = __ldcs((const uint4*)(from + at));
   }
 #pragma unroll
   for (int step = 0, at = first; step < STEPS + UNALIGNED; ++step, at += 16 * THREADS) {
-    if (STREAMS && at < bytes && is_whole(at)) *(uint4*)(staged + at) = slots[step];
+    if (STREAMS && at < bytes && is_whole(at)) *(uint4*)(staged + at) = vectors[step];
   }
   return staged;
 }
@@ -66,40 +66,41 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
 template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, int ROWS, bool UNALIGNED,
           bool STREAMS_TABLES>
 __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
-    two_pass(const char* x, char* y, const void* planned,
+    two_pass(const char* x, char* y, const void* indices,
              const __grid_constant__ TwoPassParams<RANK> params, u32* counters) {
   constexpr int WORD = sizeof(Word), STEPS = CHUNK * WORD / 16 / THREADS;
   constexpr int LOADS = CHUNK / ITEMS_PER_LOAD / THREADS, STAGE_BYTES = CHUNK * WORD + 16;
-  const char* tables = (const char*)Lookup::table(planned);
+  const char* tables = (const char*)Lookup::table(indices);
   const int thread = threadIdx.x;
 
-  i32* ticket = (i32*)(shared_memory() + ROWS * STAGE_BYTES);
-  if (thread == 0) *ticket = take_ticket(counters);
+  i32* shared_ticket = (i32*)(shared_memory() + ROWS * STAGE_BYTES);
+  if (thread == 0) *shared_ticket = take_ticket(counters);
   __syncthreads();
-  const int mine = *ticket;
+  const int ticket = *shared_ticket;
   // After the lead, the passes take turns until every chunk is dealt.
-  const int turn = mine - params.lead, turns = 2 * (params.tasks - params.lead);
-  const bool settles = turn >= turns || (turn >= 0 && turn % 2 == 0);
-  const int task = turn >= turns ? mine - params.tasks
-                   : turn < 0    ? mine
-                                 : turn / 2 + (settles ? 0 : params.lead);
+  const int turn = ticket - params.lead, turns = 2 * (params.tasks - params.lead);
+  const bool is_local_sort = turn >= turns || (turn >= 0 && turn % 2 == 0);
+  const int task = turn >= turns ? ticket - params.tasks
+                   : turn < 0    ? ticket
+                                 : turn / 2 + (is_local_sort ? 0 : params.lead);
   const int line = params.band.quotient(task), start = params.chunks.remainder(line) * CHUNK;
-  const i64 stack = params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
-  if (stack * ROWS >= params.rows.count) return;
+  const i64 row_group =
+      params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
+  if (row_group * ROWS >= params.rows.count) return;
   // A short stack repeats its last row.
   const auto location = [&](int row) {
-    return locate(min(stack * ROWS + row, params.rows.count - 1), params.rows.axes);
+    return locate(min(row_group * ROWS + row, params.rows.count - 1), params.rows.axes);
   };
   const auto out = [&](int row) { return (Word*)(y + location(row).y); };
   const int words = min(CHUNK, params.length - start);
-  u32* dealt = counters + 1 + stack;
+  u32* partitioned = counters + 1 + row_group;
   const char* staged[ROWS];
 
-  if (settles) {
-    Takes<Word, THREADS, STEPS, UNALIGNED, STREAMS_TABLES> takes;
-    const auto head = [&](int row) { return takes.head(out(row) + start, words); };
-    takes.fetch((const u16*)tables + start, head(0), words);
-    if (thread == 0) wait_for_count(dealt, params.chunks.value);
+  if (is_local_sort) {
+    OutputGather<Word, THREADS, STEPS, UNALIGNED, STREAMS_TABLES> gather;
+    const auto head = [&](int row) { return gather.head(out(row) + start, words); };
+    gather.fetch((const u16*)tables + start, head(0), words);
+    if (thread == 0) wait_for_count(partitioned, params.chunks.value);
     __syncthreads();
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
@@ -112,8 +113,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       if (row > 0 && head(row) != head(row - 1))
-        takes.fetch((const u16*)tables + start, head(row), words);
-      takes.template write<true>(staged[row], out(row) + start, words);
+        gather.fetch((const u16*)tables + start, head(row), words);
+      gather.template write<true>(staged[row], out(row) + start, words);
     }
     return;
   }
@@ -128,45 +129,45 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
         shared_memory() + row * STAGE_BYTES);
   }
   const int lane = thread % WARP, first = thread / WARP * WARP * ITEMS_PER_LOAD + lane;
-  constexpr int BATCH = LOADS < MOST_IN_FLIGHT ? LOADS : MOST_IN_FLIGHT;
+  constexpr int BATCH = LOADS < MAX_IN_FLIGHT ? LOADS : MAX_IN_FLIGHT;
 #pragma unroll 1
   for (int done = 0; done < LOADS; done += BATCH) {
     Vector<u16, ITEMS_PER_LOAD> sends[BATCH];
     i32 shifts[BATCH][ITEMS_PER_LOAD];
 #pragma unroll
-    for (int hand = 0; hand < BATCH; ++hand) {
-      const int at = start / ITEMS_PER_LOAD + (done + hand) * THREADS + thread;
-      const auto marks = Vector<u32, ITEMS_PER_LOAD>::load<STREAMS_TABLES>(
-          (const u32*)(tables + params.marks_at) + at / WARP * ITEMS_PER_LOAD);
-      u32 run = __ldg((const u32*)(tables + params.firsts_at) + at / WARP);
+    for (int b = 0; b < BATCH; ++b) {
+      const int at = start / ITEMS_PER_LOAD + (done + b) * THREADS + thread;
+      const auto heads = Vector<u32, ITEMS_PER_LOAD>::load<STREAMS_TABLES>(
+          (const u32*)(tables + params.heads_at) + at / WARP * ITEMS_PER_LOAD);
+      u32 run = __ldg((const u32*)(tables + params.bases_at) + at / WARP);
 #pragma unroll
       for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
-        shifts[hand][k] = __ldg((const i32*)(tables + params.shifts_at) +
-                                (run + __popc(marks.word[k] << (WARP - 1 - lane))));
-        run += __popc(marks.word[k]);
+        shifts[b][k] = __ldg((const i32*)(tables + params.shifts_at) +
+                             (run + __popc(heads.word[k] << (WARP - 1 - lane))));
+        run += __popc(heads.word[k]);
       }
     }
 #pragma unroll
-    for (int hand = 0; hand < BATCH; ++hand) {
-      const int at = start / ITEMS_PER_LOAD + (done + hand) * THREADS + thread;
-      sends[hand] = sends[hand].template load<STREAMS_TABLES>(
-          (const u16*)(tables + params.sends_at) + (i64)at * ITEMS_PER_LOAD);
+    for (int b = 0; b < BATCH; ++b) {
+      const int at = start / ITEMS_PER_LOAD + (done + b) * THREADS + thread;
+      sends[b] = sends[b].template load<STREAMS_TABLES>((const u16*)(tables + params.sends_at) +
+                                                        (i64)at * ITEMS_PER_LOAD);
     }
     if (done == 0) __syncthreads();
 #pragma unroll
-    for (int hand = 0; hand < BATCH; ++hand) {
+    for (int b = 0; b < BATCH; ++b) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const auto vector = gather_vector<Word>(staged[row], sends[hand]);
+        const auto vector = gather_vector<Word>(staged[row], sends[b]);
 #pragma unroll
         for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
-          const int word = (done + hand) * THREADS * ITEMS_PER_LOAD + k * WARP;
-          store_if(first + word < words, (char*)(out(row) + first + shifts[hand][k] + word),
+          const int word = (done + b) * THREADS * ITEMS_PER_LOAD + k * WARP;
+          store_if(first + word < words, (char*)(out(row) + first + shifts[b][k] + word),
                    vector.word[k]);
         }
       }
     }
   }
   __syncthreads();
-  if (thread == 0) count_up(dealt);
+  if (thread == 0) increment_count(partitioned);
 }

@@ -81,10 +81,10 @@ struct Vector {
 template <class Word, int COUNT>
 struct UnalignedVector {
   using Aligned = Vector<Word, COUNT>;
-  static constexpr int ACCESS = sizeof(typename Aligned::Access), SPARE = ACCESS / 4;
-  static constexpr int REGISTERS = Aligned::BYTES / 4 + SPARE;
+  static constexpr int ACCESS = sizeof(typename Aligned::Access), PART_REGS = ACCESS / 4;
+  static constexpr int REGISTERS = Aligned::BYTES / 4 + PART_REGS;
 
-  Vector<u32, SPARE> parts[REGISTERS / SPARE];
+  Vector<u32, PART_REGS> parts[REGISTERS / PART_REGS];
   u32 misalignment;
 
   template <bool STREAMS = false>
@@ -92,8 +92,8 @@ struct UnalignedVector {
     UnalignedVector vector;
     vector.misalignment = (u64)from % ACCESS;
 #pragma unroll
-    for (int i = 0; i < REGISTERS / SPARE; ++i) {
-      vector.parts[i] = Vector<u32, SPARE>::template load<STREAMS>(
+    for (int i = 0; i < REGISTERS / PART_REGS; ++i) {
+      vector.parts[i] = Vector<u32, PART_REGS>::template load<STREAMS>(
           (const char*)from - vector.misalignment + i * ACCESS);
     }
     return vector;
@@ -102,10 +102,10 @@ struct UnalignedVector {
   __device__ __forceinline__ Aligned shifted() const {
     u32 r[REGISTERS];
 #pragma unroll
-    for (int i = 0; i < REGISTERS; ++i) r[i] = parts[i / SPARE].word[i % SPARE];
+    for (int i = 0; i < REGISTERS; ++i) r[i] = parts[i / PART_REGS].word[i % PART_REGS];
     // A barrel shifter: registers cannot be indexed at run time.
 #pragma unroll
-    for (int step = SPARE / 2; step > 0; --step) {
+    for (int step = PART_REGS / 2; step > 0; --step) {
 #pragma unroll
       for (int i = 0; i < REGISTERS; ++i) {
         if (i + step < REGISTERS) r[i] = pick(misalignment & 4 * step, r[i + step], r[i]);

@@ -16,7 +16,7 @@ void store_if(bool wanted, char* to, Access value) {
   if (wanted) *(Access*)to = value;
 }
 
-inline void assert_that(bool holds, const char* cause) { shim::require(holds, cause); }
+inline void assert_that(bool contains, const char* cause) { shim::require(contains, cause); }
 inline void prefetch(const char* from) { (void)*(volatile const char*)from; }
 inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}
@@ -25,13 +25,13 @@ inline void fence_tma() {}
 template <int BITS>
 unsigned match_any(unsigned digit) {
   const unsigned* digits = exchange_in_warp(digit);
-  unsigned alike = 0;
-  for (int lane = 0; lane < 32; ++lane) alike |= unsigned{digits[lane] == digit} << lane;
-  return alike;
+  unsigned peers = 0;
+  for (int lane = 0; lane < 32; ++lane) peers |= unsigned{digits[lane] == digit} << lane;
+  return peers;
 }
 
 unsigned take_ticket(unsigned* counter);
-void count_up(unsigned* counter);
+void increment_count(unsigned* counter);
 void wait_for_count(const unsigned* counter, unsigned wanted);
 void cluster_arrive();
 void cluster_wait();
@@ -40,9 +40,9 @@ struct Mbarrier {
   struct State;
   State* state;  // poison until it is opened
 
-  void open();
+  void init();
   void expect(unsigned bytes);
-  void wait(unsigned round);
+  void wait(unsigned phase);
   void load(char* to, const char* from, unsigned bytes);
   void send(unsigned block, char* to, uint4 value);
 };

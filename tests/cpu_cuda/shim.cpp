@@ -28,7 +28,7 @@ struct Copy {
 
 struct Fiber {
   ucontext_t context;
-  std::function<bool()> may_go_on;
+  std::function<bool()> is_ready;
   std::vector<Copy> copies;
   size_t barriers, cluster_barriers, exchanges;  // that it has arrived at
   bool done;
@@ -50,12 +50,12 @@ struct Block {
 static ucontext_t scheduler;
 static Launcher kernel;
 static Arguments arguments;
-static std::vector<Block> together;
+static std::vector<Block> resident;
 static Block* block;
 static Fiber* running;
 static size_t cluster_arrivals, copies_in_flight;
 static bool has_swept;  // once through the blocks that run together
-static bool gives_way;  // the sweep starts again
+static bool yields;     // the sweep starts again
 
 void require(bool condition, const char* message) {
   if (condition) return;
@@ -65,7 +65,7 @@ void require(bool condition, const char* message) {
 
 inline void wait_until(std::function<bool()> condition) {
   if (condition()) return;
-  running->may_go_on = condition;
+  running->is_ready = condition;
   swapcontext(&running->context, &scheduler);
 }
 
@@ -83,7 +83,7 @@ inline void start(Block& each, unsigned at, size_t shared_bytes) {
   memset(each.shared, POISON, shared_bytes);
   char* stack = each.stacks;
   for (Fiber& fiber : each.fibers) {
-    fiber.may_go_on = nullptr;
+    fiber.is_ready = nullptr;
     fiber.barriers = fiber.cluster_barriers = fiber.exchanges = fiber.done = 0;
     fiber.context.uc_stack = {stack, 0, STACK_BYTES};
     fiber.context.uc_link = &scheduler;
@@ -102,42 +102,43 @@ inline bool advance(Block& each, bool backwards) {
     for (unsigned i = 0; i < each.fibers.size(); ++i) {
       const unsigned t = backwards ? each.fibers.size() - 1 - i : i;
       running = &each.fibers[t];
-      if (running->done || (running->may_go_on && !running->may_go_on())) continue;
+      if (running->done || (running->is_ready && !running->is_ready())) continue;
       threadIdx = {t % blockDim.x, t / blockDim.x};
       swapcontext(&scheduler, &running->context);
-      if (gives_way) return true;
+      if (yields) return true;
       again = true;
     }
   }
   return has_run;
 }
 
-inline void launch(Dimensions grid, Dimensions params, size_t shared_bytes, unsigned at_once,
-                   bool backwards) {
-  const unsigned blocks = grid.x * grid.y, threads = params.x * params.y;
+inline void launch(Dimensions grid, Dimensions block_dim, size_t shared_bytes,
+                   unsigned max_resident, bool backwards) {
+  const unsigned blocks = grid.x * grid.y, threads = block_dim.x * block_dim.y;
   require(blocks > 0 && threads > 0 && threads <= 1024, "CUDA would refuse this grid or block");
   gridDim = grid;
-  blockDim = params;
-  together.resize(min(at_once, blocks));
-  for (Block& each : together) {
+  blockDim = block_dim;
+  resident.resize(min(max_resident, blocks));
+  for (Block& each : resident) {
     each.fibers.resize(threads);
     each.stacks = (char*)malloc((size_t)threads * STACK_BYTES);
     each.shared = (char*)malloc(shared_bytes);
     for (Fiber& fiber : each.fibers) getcontext(&fiber.context);
   }
-  for (unsigned b = 0; b < blocks; b += at_once) {
-    const unsigned count = min(at_once, blocks - b), first = backwards ? blocks - b - count : b;
-    together.resize(count);
-    for (unsigned i = 0; i < count; ++i) start(together[i], first + i, shared_bytes);
+  for (unsigned b = 0; b < blocks; b += max_resident) {
+    const unsigned count = min(max_resident, blocks - b),
+                   first = backwards ? blocks - b - count : b;
+    resident.resize(count);
+    for (unsigned i = 0; i < count; ++i) start(resident[i], first + i, shared_bytes);
     cluster_arrivals = has_swept = 0;
     // Every other sweep goes the other way, so that the last block to start gets ahead too.
     for (bool has_run = true, down = backwards; has_run; down = !down, has_swept = true) {
       has_run = false;
-      for (unsigned i = 0; i < count; i = std::exchange(gives_way, false) ? 0 : i + 1) {
-        has_run |= advance(together[down ? count - 1 - i : i], backwards);
+      for (unsigned i = 0; i < count; i = std::exchange(yields, false) ? 0 : i + 1) {
+        has_run |= advance(resident[down ? count - 1 - i : i], backwards);
       }
     }
-    for (Block& each : together) require(each.ended == threads, "a thread waits forever");
+    for (Block& each : resident) require(each.ended == threads, "a thread waits forever");
     require(copies_in_flight == 0, "a block ended with copies in flight");
   }
 }
@@ -152,11 +153,11 @@ void __syncthreads() {
 
 const unsigned* exchange_in_warp(unsigned value) {
   shim::Warp* warp = &shim::block->warps[threadIdx.x / 32];
-  const size_t round = ++shim::running->exchanges;
-  warp->values[round % 2][threadIdx.x % 32] = value;
+  const size_t phase = ++shim::running->exchanges;
+  warp->values[phase % 2][threadIdx.x % 32] = value;
   ++warp->arrivals;
-  shim::wait_until([warp, round] { return warp->arrivals >= 32 * round; });
-  return warp->values[round % 2];
+  shim::wait_until([warp, phase] { return warp->arrivals >= 32 * phase; });
+  return warp->values[phase % 2];
 }
 
 char* shared_memory() { return shim::block->shared; }
@@ -188,9 +189,9 @@ unsigned take_ticket(unsigned* counter) {
 }
 
 // The waiting blocks go on at once, before this block's other threads.
-void count_up(unsigned* counter) {
+void increment_count(unsigned* counter) {
   ++*counter;
-  shim::gives_way = true;
+  shim::yields = true;
 }
 
 void wait_for_count(const unsigned* counter, unsigned wanted) {
@@ -203,7 +204,7 @@ void cluster_arrive() {
 }
 
 void cluster_wait() {
-  const size_t threads = shim::together.size() * shim::block->fibers.size();
+  const size_t threads = shim::resident.size() * shim::block->fibers.size();
   const size_t everyone = shim::running->cluster_barriers * threads;
   shim::wait_until([=] { return shim::cluster_arrivals >= everyone; });
 }
@@ -213,44 +214,44 @@ void cluster_wait() {
 struct Mbarrier::State {
   std::vector<shim::Copy> copies, due;
   long long expected = -1;
-  unsigned round = 0;
+  unsigned phase = 0;
 
-  void end_round_if_complete() {
+  void end_phase_if_complete() {
     if (16 * (long long)copies.size() != expected) return;
     due.insert(due.end(), copies.begin(), copies.end());
     copies.clear();
     expected = -1;
-    ++round;
+    ++phase;
   }
 };
 
-void Mbarrier::open() { state = new State; }
+void Mbarrier::init() { state = new State; }
 
 void Mbarrier::expect(unsigned bytes) {
-  shim::require(state->expected < 0, "an mbarrier is expected twice in one round");
+  shim::require(state->expected < 0, "an mbarrier is expected twice in one phase");
   state->expected = bytes;
-  state->end_round_if_complete();
+  state->end_phase_if_complete();
 }
 
 // As on the GPU, only the round's parity is compared.
-void Mbarrier::wait(unsigned round) {
-  shim::wait_until([=] { return (state->round ^ round) % 2; });
+void Mbarrier::wait(unsigned phase) {
+  shim::wait_until([=] { return (state->phase ^ phase) % 2; });
   land(state->due);
 }
 
 void Mbarrier::load(char* to, const char* from, unsigned bytes) {
   shim::require(bytes % 16 == 0, "a bulk copy is not whole vectors");
   for (unsigned k = 0; k < bytes; k += 16) start_copy(state->copies, to + k, from + k, 16);
-  state->end_round_if_complete();
+  state->end_phase_if_complete();
 }
 
 void Mbarrier::send(unsigned block, char* to, uint4 value) {
-  shim::Block& peer = shim::together.at(block);
+  shim::Block& peer = shim::resident.at(block);
   shim::require(peer.ended == 0, "a block has ended before a write to it");
   const auto there = [&](void* here) { return peer.shared + ((char*)here - shared_memory()); };
   State* theirs = ((Mbarrier*)there(this))->state;
   start_copy(theirs->copies, there(to), &value, 16);
-  theirs->end_round_if_complete();
+  theirs->end_phase_if_complete();
 }
 
 // Standard input: a Request, the spans of the arena that may be touched, the arena, and the

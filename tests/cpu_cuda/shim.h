@@ -42,10 +42,11 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned picked = 0;
   for (int k = 0; k < 4; ++k)
-    picked |= (((unsigned long long)high << 32 | low) >> (picks >> 4 * k & 7) * 8 & 0xff) << 8 * k;
+    picked |= (((unsigned long long)high << 32 | low) >> (selector >> 4 * k & 7) * 8 & 0xff)
+              << 8 * k;
   return picked;
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
@@ -92,21 +93,21 @@ inline void __builtin_assume(bool fact) { shim::require(fact, "an assumption is 
 
 template <class Params, class... Further>
 void call(void (*kernel)(const char*, char*, const void*, Params, Further...),
-          const shim::Arguments& given) {
-  shim::require(given.params_bytes == sizeof(Params),
+          const shim::Arguments& passed) {
+  shim::require(passed.params_bytes == sizeof(Params),
                 "the planner and the kernel disagree on the argument's size");
   struct InOrder {  // a braced list is evaluated from left to right, and a call's arguments are not
     InOrder(decltype(kernel) run, char* const* first, Params params, Further... further) {
       run(first[0], first[1], first[2], params, further...);
     }
   };
-  char* const* next = given.pointers + 3;
-  InOrder{kernel, given.pointers, *(Params*)given.params, (Further)*next++...};
+  char* const* next = passed.pointers + 3;
+  InOrder{kernel, passed.pointers, *(Params*)passed.params, (Further)*next++...};
 }
 
 template <auto KERNEL>
-void launcher(const shim::Arguments& given) {
-  call(KERNEL, given);
+void launcher(const shim::Arguments& passed) {
+  call(KERNEL, passed);
 }
 
 #include "ptx.h"

@@ -19,7 +19,7 @@ from tests.helpers import shuffled
 ROWS = Case((301, 63), 4), TINY
 TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
 MANY_AXES = Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
-RAGGED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
+UNALIGNED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
 BOXES = Case((3, 1001, 77), 1, axes=(0, 2, 1)), TINY
 SLICES = Case((5, 515), 4, axis=0), TINY
 MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
@@ -27,18 +27,18 @@ GATHER = Case((3, 255), 4, x="stepped"), TINY
 TABULATE = Case((100, 256), 2, module="inverse"), TINY
 CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
 LONG_CHUNKS = Case((3, 100_000), 4), TINY
-PASSES = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
+TWO_PASS = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
 COLUMNS = Case((3, 70_001), 4, take="sorted 60001", out="offset"), TINY
 SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
 SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
 STAGED_SUMS = Case((21, 100), 4, take="skewed 400", adjoint=True, dtype="float32"), TINY
 
-OWN_ORDERS = GivenCase((2, 12_289), 4, given=(2, 12_289), out="x"), TINY
+PER_ROW = GivenCase((2, 12_289), 4, given=(2, 12_289), out="x"), TINY
 IN_PIECES = GivenCase((2, 6000), 4, given=(2, 6000)), CRAMPED
 SCATTERED = GivenCase((2, 6000), 4, function="inverse", given=(2, 6000)), CRAMPED
 SLABS = GivenCase((40, 600), 4, 0, function="take", given=(400,)), TINY
-BUILT_EXCHANGE = GivenCase((8, 5251), 4, given=(5251,)), CRAMPED_CLUSTERS
-BUILT_DEAL = GivenCase((16, 5251), 4, given=(5251,)), CRAMPED
+BUILT_CLUSTER = GivenCase((8, 5251), 4, given=(5251,)), CRAMPED_CLUSTERS
+BUILT_TWO_PASS = GivenCase((16, 5251), 4, given=(5251,)), CRAMPED
 TAKEN = (
     GivenCase(
         (40, 50), 4, function="take", given=(90,), take="skewed", adjoint=True, dtype="float32"
@@ -74,7 +74,7 @@ FRAGMENTS = replace(SECTIONS[0], adjoint=True), TINY
 
 OFF_BY_ONE = [
     ("segment_sum_runs", PADDED, "first + k < params.size) to", "first + k <= params.size) to"),
-    ("rows", PICKED, "picked[k] >= 0) held", "picked[k] > 0) held"),
+    ("rows", PICKED, "picked[k] >= 0) loaded", "picked[k] > 0) loaded"),
     ("rows", SECTIONS, "(length + TABLE_PADDING)", "(length + TABLE_PADDING + 8)"),
     (
         "segment_sum_rows",
@@ -89,23 +89,23 @@ OFF_BY_ONE = [
     ("rows", ROWS, "if (thread < ends", "if (thread + 1 < ends"),
     ("rows", ROWS, "offset + bytes <= end", "offset + bytes <= end + 16"),
     ("tiles", TILES, "(Int)i < group", "(Int)i <= group"),
-    ("tiles", RAGGED, "(within < row_bytes)", "(within + WORD < row_bytes)"),
-    ("tiles", RAGGED, "x_span.holds(from, 16)", "x_span.holds(from, WORD)"),
+    ("tiles", UNALIGNED, "(within < row_bytes)", "(within + WORD < row_bytes)"),
+    ("tiles", UNALIGNED, "x_span.contains(from, 16)", "x_span.contains(from, WORD)"),
     ("boxes", BOXES, "if (word < stop)", "if (word + 1 < stop)"),
     ("boxes", BOXES, "params.line_reads - box.in_line", "params.line_reads - box.in_line + 1"),
-    ("boxes", BOXES, "params.inner.holds(box.from, 0)", "true"),
+    ("boxes", BOXES, "params.interior.contains(box.from, 0)", "true"),
     ("boxes", BOXES, "next(params.own_words, SECTOR)", "next(params.own_words - 1, SECTOR)"),
     ("segment_sum_sorted", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
     ("slices", SLICES, "{0, params.slice_bytes}", "{0, params.slice_bytes + WORD}"),
     ("slices", MIRRORED, "misalignment + MIRRORED - 16", "misalignment - 16"),
     ("gather", GATHER, "threads, params.vectors - 1)", "threads, params.vectors - 2)"),
     ("build_plain", TABULATE, "position >= params.length)", "position >= params.length - 1)"),
-    ("per_row", OWN_ORDERS, "first + round < end", "first + round + 1 < end"),
-    ("per_row", IN_PIECES, "held[k] < start +", "held[k] <= start +"),
+    ("per_row", PER_ROW, "first + round < end", "first + round + 1 < end"),
+    ("per_row", IN_PIECES, "items[k] < start +", "items[k] <= start +"),
     ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
     ("slices", SLABS, "within[item] >= params.slice_bytes", "within[item] > params.slice_bytes"),
-    ("build_cluster", BUILT_EXCHANGE, "(b < bank)", "(b <= bank)"),
-    ("build_two_pass", BUILT_DEAL, "runs_before - 1", "runs_before"),
+    ("build_cluster", BUILT_CLUSTER, "(b < bank)", "(b <= bank)"),
+    ("build_two_pass", BUILT_TWO_PASS, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
     ("sort", SORTED_IN_PASSES, "other < block", "other <= block"),
     ("segment_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
@@ -119,8 +119,13 @@ OFF_BY_ONE = [
         ".row * (tile.row_words - 1), params",
     ),
     ("cluster", CLUSTER, "params.length - start)", "params.length - start + 1)"),
-    ("two_pass", PASSES, "first + word < words", "first + word <= words"),
-    ("two_pass", PASSES, "dealt, params.chunks.value)", "dealt, params.chunks.value - 1)"),
+    ("two_pass", TWO_PASS, "first + word < words", "first + word <= words"),
+    (
+        "two_pass",
+        TWO_PASS,
+        "partitioned, params.chunks.value)",
+        "partitioned, params.chunks.value - 1)",
+    ),
 ]
 
 # The barrier is the last line of each text.
@@ -134,17 +139,17 @@ BARRIERS = [
     ("boxes", BOXES, "wait_for_copies();\n  __syncthreads();"),
     ("segment_sum_sorted", TAKEN, "wait_for_copies();\n  __syncthreads();"),
     ("tiles", MANY_AXES, "    __syncthreads();"),
-    ("per_row", OWN_ORDERS, "wait_for_copies();\n    __syncthreads();"),
+    ("per_row", PER_ROW, "wait_for_copies();\n    __syncthreads();"),
     ("per_row", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
     ("per_row", IN_PIECES, "wait_for_copies();\n      __syncthreads();"),
     ("per_row", SCATTERED, "set(target);\n        }\n      }\n    }\n    __syncthreads();"),
     ("per_row", ASSERTED_SCATTER, "seen.clear(end - begin);\n      __syncthreads();"),
     ("gather", ASSERTED, "seen.clear(length);\n  __syncthreads();"),
-    ("build_cluster", BUILT_EXCHANGE, "% BANKS] = 0;\n  __syncthreads();"),
-    ("build_cluster", BUILT_EXCHANGE, "[bank], 1);\n  }\n  __syncthreads();"),
-    ("build_cluster", BUILT_EXCHANGE, "= landed;\n  }\n  __syncthreads();"),
-    ("build_two_pass", BUILT_DEAL, "marks[i] = 0;\n  __syncthreads();"),
-    ("build_two_pass", BUILT_DEAL, "/ CHUNK, 1);\n  __syncthreads();"),
+    ("build_cluster", BUILT_CLUSTER, "% BANKS] = 0;\n  __syncthreads();"),
+    ("build_cluster", BUILT_CLUSTER, "[bank], 1);\n  }\n  __syncthreads();"),
+    ("build_cluster", BUILT_CLUSTER, "= in_inbox;\n  }\n  __syncthreads();"),
+    ("build_two_pass", BUILT_TWO_PASS, "heads[i] = 0;\n  __syncthreads();"),
+    ("build_two_pass", BUILT_TWO_PASS, "/ CHUNK, 1);\n  __syncthreads();"),
     ("sort", SORTED_WHOLE, "ranks[k] + 1;\n    }\n    __syncthreads();"),
     ("sort", SORTED_WHOLE, "= run.start;\n    __syncthreads();"),
     ("sort", SORTED_WHOLE, "totals[warp] = sum;\n  __syncthreads();"),
@@ -153,11 +158,11 @@ BARRIERS = [
     ("cluster", LONG_CHUNKS, "      __syncthreads();"),
     ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
     ("cluster", CLUSTER, "if (inbox_bytes) received.wait(round);"),
-    ("two_pass", PASSES, "take_ticket(counters);\n  __syncthreads();"),
-    ("two_pass", PASSES, "params.chunks.value);\n    __syncthreads();"),
-    ("two_pass", PASSES, "wait_for_copies();\n    __syncthreads();"),
-    ("two_pass", PASSES, "if (done == 0) __syncthreads();"),
-    ("two_pass", PASSES, "vector.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
+    ("two_pass", TWO_PASS, "take_ticket(counters);\n  __syncthreads();"),
+    ("two_pass", TWO_PASS, "params.chunks.value);\n    __syncthreads();"),
+    ("two_pass", TWO_PASS, "wait_for_copies();\n    __syncthreads();"),
+    ("two_pass", TWO_PASS, "if (done == 0) __syncthreads();"),
+    ("two_pass", TWO_PASS, "vector.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]

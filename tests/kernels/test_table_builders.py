@@ -14,8 +14,8 @@ from cuperm._ops.copy import Transpose
 from cuperm._planning.kernels import build_tables
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.program import Program, X, Y
-from cuperm._planning.tables.cluster import NOWHERE, RECEIVER, SEND
-from cuperm._planning.tables.two_pass import HAND
+from cuperm._planning.tables.cluster import NOT_SENT, RECEIVER, SOURCE
+from cuperm._planning.tables.two_pass import ITEMS_PER_LOAD
 from cuperm._runtime.binding import Binder
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100
 from tests.helpers import WILD
@@ -49,59 +49,59 @@ def sections(table, tables, *dtypes):
     return [table[a:b].view(dtype) for a, b, dtype in zip(starts, ends, dtypes, strict=True)]
 
 
-def exchanged(tables, table):
+def decode_cluster(tables, table):
     """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
-    takes, sends, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
+    gathers, sends, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
     vector, addresses = (
         16 // tables.word,
         addresses[: tables.blocks * tables.pieces * tables.vectors],
     )
-    sends = sends[: len(addresses) * vector] if vector > 1 else addresses % RECEIVER // SEND
-    sent = np.flatnonzero(addresses != NOWHERE)
+    sends = sends[: len(addresses) * vector] if vector > 1 else addresses % RECEIVER // SOURCE
+    sent = np.flatnonzero(addresses != NOT_SENT)
     sends = sends.reshape(-1, vector)[sent].astype(np.int64)
     sender, piece = np.divmod(sent // tables.vectors, tables.pieces)
     inboxes = np.full((tables.blocks, tables.inbox_bytes // 16, vector), -1)
-    landed = addresses[sent] // RECEIVER, addresses[sent] % SEND // 16
-    inboxes[landed] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
+    in_inbox = addresses[sent] // RECEIVER, addresses[sent] % SOURCE // 16
+    inboxes[in_inbox] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
     receivers = np.arange(tables.length) // tables.chunk
-    sources = inboxes.reshape(tables.blocks, -1)[receivers, takes[: tables.length]]
+    sources = inboxes.reshape(tables.blocks, -1)[receivers, gathers[: tables.length]]
     return sources, np.sort((sent - sent % 32)[:, None] + sends * tables.word // 4 % 32, 0), totals
 
 
-def dealt(tables, table):
+def decode_two_pass(tables, table):
     """The source of each word of y, and the marks."""
-    takes, sends, marks, firsts, shifts = sections(table, tables, "u2", "u2", "u1", "i4", "i4")
-    slots, span = np.arange(tables.length), HAND * 32
-    starts_run = np.unpackbits(marks, bitorder="little")[: tables.chunks * tables.chunk]
-    runs = firsts[slots // span] + starts_run.reshape(-1, span).cumsum(1, np.int64).ravel()[slots]
-    sends = sends[: len(starts_run)].reshape(-1, 32, HAND).swapaxes(1, 2).ravel()
-    origins, between = slots - slots % tables.chunk, np.full(tables.length, -1)
-    between[slots - origins + shifts[runs]] = origins + sends[slots]
-    return between[origins + takes[slots]], starts_run
+    gathers, sends, heads, bases, shifts = sections(table, tables, "u2", "u2", "u1", "i4", "i4")
+    at, span = np.arange(tables.length), ITEMS_PER_LOAD * 32
+    starts_run = np.unpackbits(heads, bitorder="little")[: tables.chunks * tables.chunk]
+    runs = bases[at // span] + starts_run.reshape(-1, span).cumsum(1, np.int64).ravel()[at]
+    sends = sends[: len(starts_run)].reshape(-1, 32, ITEMS_PER_LOAD).swapaxes(1, 2).ravel()
+    origins, intermediate = at - at % tables.chunk, np.full(tables.length, -1)
+    intermediate[at - origins + shifts[runs]] = origins + sends[at]
+    return intermediate[origins + gathers[at]], starts_run
 
 
 @pytest.mark.parametrize("kind", ["random", "nearly roll"])
 @pytest.mark.parametrize(
-    ("word", "length", "small", "decoded"),
+    ("word", "length", "small", "decode"),
     [
-        *((word, 600_001 // word, CRAMPED_CLUSTERS, exchanged) for word in (1, 2, 4, 8, 16)),
-        *((word, 3_000_001, CRAMPED, dealt) for word in (1, 4)),
+        *((word, 600_001 // word, CRAMPED_CLUSTERS, decode_cluster) for word in (1, 2, 4, 8, 16)),
+        *((word, 3_000_001, CRAMPED, decode_two_pass) for word in (1, 4)),
     ],
 )
-def test_the_device_builds_what_numpy_does(device, word, length, small, decoded, kind):
+def test_the_device_builds_what_numpy_does(device, word, length, small, decode, kind):
     tables = planned(device, word, length, small)
     indices = GivenCase((tables.length,), word, perm=kind).indices()
-    ours = decoded(tables, built(tables, indices.argsort(), device))
+    ours = decode(tables, built(tables, indices.argsort(), device))
     assert np.array_equal(ours[0], indices)
-    for got, wanted in zip(ours, decoded(tables, tables.build(indices)), strict=True):
+    for got, wanted in zip(ours, decode(tables, tables.build(indices)), strict=True):
         assert np.array_equal(got, wanted)
 
 
 @pytest.mark.parametrize("wild", [WILD, [0], [5, -5]], ids=len)
-def test_an_exchange_never_overfills_an_inbox(device, wild):
+def test_invalid_indices_never_overfill_an_inbox(device, wild):
     tables = planned(device, 4, 150_001, CRAMPED_CLUSTERS)
     table = built(tables, np.resize(wild, tables.length), device)
-    takes, _, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
-    sent = addresses[addresses != NOWHERE]
+    gathers, _, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
+    sent = addresses[addresses != NOT_SENT]
     assert np.array_equal(16 * np.bincount(sent // RECEIVER, minlength=tables.blocks), totals)
-    assert max(4 * int(takes.max()), (sent % SEND).max()) < tables.inbox_bytes
+    assert max(4 * int(gathers.max()), (sent % SOURCE).max()) < tables.inbox_bytes

@@ -19,7 +19,7 @@ def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
 
 
 def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
-    built = KernelConfig(
+    config = KernelConfig(
         family="build_cluster",
         reason="the indices are on the device",
         word=tables.word,
@@ -38,12 +38,12 @@ def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
         block=(MAX_THREADS, 1),
         shared_bytes=RUNS_BYTES,
     )
-    return built, tables.sections["totals_at"] + 4 * tables.blocks
+    return config, tables.sections["totals_at"] + 4 * tables.blocks
 
 
 def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
     filled_at = tables.sections["shifts_at"] + 4 * tables.chunks * tables.chunks
-    built = KernelConfig(
+    config = KernelConfig(
         family="build_two_pass",
         reason="the indices are on the device",
         word=2,
@@ -54,14 +54,14 @@ def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
         block=(MAX_THREADS, 1),
         shared_bytes=4 * (WARP + tables.chunk // 32 + 2 * tables.chunks),
     )
-    return built, filled_at + 4 * tables.chunks
+    return config, filled_at + 4 * tables.chunks
 
 
 def plain(
     length: int, index_bytes: int, inverse: bool, threads: int = PLAIN_THREADS, bitmap_at: int = 0
 ) -> tuple[KernelConfig, int]:
     """The launch, and the table's bytes."""
-    making = KernelConfig(
+    config = KernelConfig(
         family="build_plain",
         reason="the indices are on the device",
         word=index_bytes,
@@ -71,4 +71,4 @@ def plain(
         block=(threads, 1),
         further_pointers=("zeroed",),
     )
-    return making, (length + TABLE_PADDING) * index_bytes
+    return config, (length + TABLE_PADDING) * index_bytes

@@ -14,7 +14,7 @@ SIZES = (2, 4, 8, 16)  # other sizes leave more SMs idle
 
 # A chunk's tables stay in registers. Past the first of these lengths that takes fewer, fatter
 # threads, and past the second it spills so much that two passes are faster.
-FAT_WORDS, MAX_WORDS = 38_000, 50_000
+MANY_WORDS, MAX_WORDS = 38_000, 50_000
 
 
 def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
@@ -22,19 +22,19 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     tables serves every batch size."""
     for blocks in SIZES:
         words = ceil_div(problem.permuted.extent, blocks)
-        is_wanted = words <= _most_words(blocks, problem.word, gpu) and gpu.clusters(blocks)
-        if is_wanted and (planned := _plan_with(problem, gpu, blocks)):
-            return planned
+        is_wanted = words <= _max_words(blocks, problem.word, gpu) and gpu.clusters(blocks)
+        if is_wanted and (config := _plan_with(problem, gpu, blocks)):
+            return config
     return None
 
 
-def pays(problem: Problem, planned: KernelConfig, gpu: Gpu) -> bool:
+def pays(problem: Problem, config: KernelConfig, gpu: Gpu) -> bool:
     """Whether there are enough rows to beat the direct gather, which suits wide words best."""
     busy_share = {8: 0.48, 16: 3.8}.get(problem.word, 0.24)
-    return problem.rows * min(planned.cluster, 8) >= busy_share * gpu.multiprocessors
+    return problem.rows * min(config.cluster, 8) >= busy_share * gpu.multiprocessors
 
 
-def _most_words(blocks: int, word: int, gpu: Gpu) -> int:
+def _max_words(blocks: int, word: int, gpu: Gpu) -> int:
     if blocks == SIZES[-1]:
         return MAX_WORDS
     # A row that is bound by its gathers, not by DRAM, loses by every further partial pack.
@@ -53,7 +53,7 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
     stages = min(wanted, (gpu.shared_bytes - MBARRIERS_BYTES - tables.inbox_bytes) // stage_bytes)
     if stages < 2 or (blocks - 1) * chunk >= length:
         return None
-    threads = 256 if chunk > FAT_WORDS else 512
+    threads = 256 if chunk > MANY_WORDS else 512
     items, steps = PIECE_VECTORS // threads, ceil_div(chunk * word, VECTOR_BYTES * threads)
     return KernelConfig(
         family="cluster",

@@ -40,8 +40,8 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> KernelConfig:
     vectors = ceil_div(row_words + vector - alignment // word, vector)
     # Rows that are read all over must stay in L2 until the last of their reads has come.
     is_local = problem.stats and problem.stats.is_local
-    stay = is_local or 4 * rows * problem.x_row_bytes <= gpu.l2_bytes
-    rows = rows if stay and gpu.has_spare(vectors * problem.rows, rows) else 1
+    stay_in_l2 = is_local or 4 * rows * problem.x_row_bytes <= gpu.l2_bytes
+    rows = rows if stay_in_l2 and gpu.has_spare(vectors * problem.rows, rows) else 1
     period = vector * word // gcd(vector * word, stacked.y_stride)
     stacked, rows, spread = params.spread(stacked, rows, period)
     axes = (Axis(vectors, 0, 0), stacked, *outer)

@@ -7,7 +7,7 @@ from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-HELD_ITEMS = 32  # of a row that comes in pieces: half of a thread's registers
+REGISTER_ITEMS = 32  # of a row that comes in pieces: half of a thread's registers
 TILE_WORDS = 2048  # unless one row is longer
 MAX_WORDS = 2**30  # of a row of y, and bytes that a tile of several may span
 MAX_PARTS = 8  # past this, reading a row again for each costs more than a sector for each word
@@ -59,7 +59,7 @@ def _long_rows(problem: Problem, gpu: Gpu) -> KernelConfig | None:
         parts, part_words = pieces, piece // word
         pays = parts <= MAX_PARTS
     else:
-        parts = ceil_div(row_words, HELD_ITEMS * MAX_THREADS)
+        parts = ceil_div(row_words, REGISTER_ITEMS * MAX_THREADS)
         part_words = round_up(ceil_div(row_words, parts), WARP)
         pays = parts * problem.x_row_bytes <= MAX_PARTS * 4 * row_words
     if not pays or 2 * parts * problem.rows < gpu.multiprocessors:
@@ -73,7 +73,7 @@ def _plan_with(
     word, row_words = problem.word, problem.row_bytes // problem.word
     staged = staging.Staging(problem, rows, (threads, 1), piece=piece)
     parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
-    items = HELD_ITEMS if in_pieces else _items(problem, rows)
+    items = REGISTER_ITEMS if in_pieces else _items(problem, rows)
     # Beside slices, indices are little of the traffic, and checking them here would spill.
     sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
     return KernelConfig(

@@ -104,7 +104,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     if problem.stats and problem.stats.fills:  # a pack for each band, as far apart as the bands
         zeros = round_up((rows - band_rows + 1) * pitch - problem.x_row_bytes, VECTOR_BYTES)
         zeros += 2 * VECTOR_BYTES
-    planned = KernelConfig(
+    config = KernelConfig(
         family="rows",
         reason=staged.reason,
         word=word,
@@ -122,7 +122,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
         # With a slice, the row's length may follow a batch size.
         compiled_in_args=dict(TILE=params.of(32, **staged.tile)) if slice_words == 1 else {},
     )
-    return staging.if_fits(planned, gpu)
+    return staging.if_fits(config, gpu)
 
 
 def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:

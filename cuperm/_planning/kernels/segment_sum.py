@@ -17,7 +17,7 @@ class Tuning(NamedTuple):
     rows: int  # words that one thread adds up, for one read of its list
     batch: int = 4  # entries whose loads are in flight at once
     threads: int = 256
-    is_within: bool = False  # those words are in one slice, rather than in several rows
+    within_slice: bool = False  # those words are in one slice, rather than in several rows
 
 
 def _tuning(problem: Problem, source: "Source") -> Tuning:
@@ -30,7 +30,7 @@ def _tuning(problem: Problem, source: "Source") -> Tuning:
     if problem.word == VECTOR_BYTES or not is_coalesced:
         return Tuning(1, 2 if is_sorted and problem.word == VECTOR_BYTES else 4)
     rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
-    return Tuning(rows, is_within=words >= 2 * WARP)
+    return Tuning(rows, within_slice=words >= 2 * WARP)
 
 
 class Source(NamedTuple):
@@ -71,12 +71,12 @@ def plans(
     z_step = axes[position].z_stride
     axes[position] = Axis(source.lists, 0, 0 if source.y_step else axes[position].y_stride)
     others = (a for a in range(len(inner), len(axes)) if a != position)
-    along = 0 if tuned.is_within else next(others)
+    along = 0 if tuned.within_slice else next(others)
 
     def plan(axes: list[Axis], first: int, reason: str) -> KernelConfig:
         has_spare = gpu.has_spare(prod(axis.extent for axis in axes), tuned.rows)
         rows = tuned.rows if has_spare and not group_steps[along] else 1
-        axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.is_within else 1)
+        axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.within_slice else 1)
         threads = prod(axis.extent for axis in axes)
         bits = params.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
         return KernelConfig(
@@ -86,13 +86,13 @@ def plans(
             template_args=dict(
                 Number=problem.epilogue.number.name,
                 Index=f"u{source.entry_bits}",
-                DEEP=bool(source.levels),
+                HAS_PARTIALS=bool(source.levels),
                 Int=f"i{bits}",
                 RANK=len(axes),
                 AXIS=position,
                 SPREAD=along,
                 ROWS=rows,
-                PARTIAL=first > 0,
+                WRITES_PARTIALS=first > 0,
                 BATCH=4 if first else tuned.batch,
             ),
             params=params.of(
@@ -112,11 +112,11 @@ def plans(
             further_pointers=("partials",),
         )
 
-    levels, made = [], 0
+    levels, done = [], 0
     for count, first in source.levels:
         into_scratch = [replace(axis, y_stride=axis.z_stride) for axis in axes]
         into_scratch[position] = Axis(count, 0, z_step)
         reason = f"long sums are cut into up to {count:,} pieces"
-        levels.append((plan(into_scratch, first, reason), made * z_step))
-        made += count
+        levels.append((plan(into_scratch, first, reason), done * z_step))
+        done += count
     return levels, plan(axes, 0, "indices may repeat, and rows are not staged"), nbytes

@@ -11,7 +11,7 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.segment_groups import SegmentGroups
 
-FILLED = 27  # entries of a hand that are used, as a rule
+USED_ENTRIES = 27  # entries of a hand that are used, as a rule
 TILE_BYTES = 16384  # of x and y together, unless one row is longer
 
 
@@ -29,7 +29,7 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     problem = replace(problem, widest=max(4, problem.epilogue.number.itemsize))
     assert problem.stats
     word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
-    hands = SegmentGroups(problem.permuted.extent, problem.x_extent)
+    groups = SegmentGroups(problem.permuted.extent, problem.x_extent)
     slice_words = problem.slice_bytes // word
     partial_words = sum(levels) * slice_words
     partial_bytes = partial_words * problem.accumulator_bytes
@@ -44,23 +44,23 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     steps += [axis.y_stride for axis in problem.batch[1:]]
     vector_bytes = gcd(VECTOR_BYTES, problem.y_misalignment, *steps)
 
-    empty_lists = hands.size - problem.stats.used
-    tasks = rows * slice_words * ceil_div(hands.length + empty_lists, FILLED)
-    turns = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))  # for a thread
-    threads = max(2 * WARP, round_up(ceil_div(tasks, turns), WARP))
+    empty_segments = groups.size - problem.stats.used
+    tasks = rows * slice_words * ceil_div(groups.length + empty_segments, USED_ENTRIES)
+    rounds = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))  # for a thread
+    threads = max(2 * WARP, round_up(ceil_div(tasks, rounds), WARP))
     staged = staging.Staging(problem, rows, (threads, 1))
     partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)
     shared_bytes = partials_at + rows * partial_bytes
     with_room = gpu.shared_bytes // (shared_bytes + hardware.RESERVED_BYTES)
-    on_each = min(MAX_THREADS // threads, with_room)
-    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_fragmented else 0
-    planned = KernelConfig(
+    resident = min(MAX_THREADS // threads, with_room)
+    lookahead = gpu.multiprocessors * max(1, resident) if rows == 1 and not is_fragmented else 0
+    config = KernelConfig(
         family="segment_sum_rows",
         reason=f"indices repeat, and {staged.reason}",
         word=word,
         template_args=dict(
             Number=problem.epilogue.number.name,
-            Index=f"u{8 * index_type(hands.length).itemsize}",
+            Index=f"u{8 * index_type(groups.length).itemsize}",
             LEVELS=len(levels),
             RANK=len(staged.tiles),
             VECTOR=vector_bytes // word,
@@ -74,12 +74,12 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
             result_at=staged.shared_bytes,
             partials_at=partials_at,
             partial_words=partial_words,
-            ahead=ahead,
+            lookahead=lookahead,
             fragment_vectors=params.fast_divmod(max(1, fragment_bytes // VECTOR_BYTES)),
         ),
         grid=(staged.blocks, 1),
         block=(threads, 1),
         shared_bytes=shared_bytes,
-        tables=hands,
+        tables=groups,
     )
-    return staging.if_fits(planned, gpu)
+    return staging.if_fits(config, gpu)

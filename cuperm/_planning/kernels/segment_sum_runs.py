@@ -30,10 +30,10 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     if is_frugal and (is_unaligned or 4 * size > 5 * problem.x_extent):
         return None
     tables = Runs(size, VECTOR_BYTES // word, is_unaligned)
-    rows = 2 if word > 1 and gpu.has_spare(tables.slots * problem.rows, 2) else 1
+    rows = 2 if word > 1 and gpu.has_spare(tables.vectors * problem.rows, 2) else 1
     period = VECTOR_BYTES // gcd(VECTOR_BYTES, stacked.y_stride)
     stacked, rows, spread = params.spread(stacked, rows, period)
-    axes = (Axis(tables.slots, 0, 0), stacked, *outer)
+    axes = (Axis(tables.vectors, 0, 0), stacked, *outer)
     threads = prod(axis.extent for axis in axes)
     bits = params.integer_bits(threads, *problem.spans, (0, tables.others_at))
     return KernelConfig(

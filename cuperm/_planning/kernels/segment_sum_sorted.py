@@ -9,7 +9,7 @@ from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-MOST_ROWS, TOTALS_BYTES = 8, 32  # that a thread keeps
+MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # that a thread keeps
 
 
 def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelConfig | None:
@@ -18,10 +18,10 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
     if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
         return None
     row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
-    held = min(MOST_ROWS, TOTALS_BYTES // problem.accumulator_bytes)
+    in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // problem.accumulator_bytes)
     if gpu.generation >= 10:  # where as many would spill
-        held //= 2
-    most = min(held, gpu.shared_bytes // 3 // pitch)
+        in_registers //= 2
+    most = min(in_registers, gpu.shared_bytes // 3 // pitch)
     rows = 1 << max(1, staging.at_most(problem, most)).bit_length() - 1
     # Few blocks fit beside long rows, and together they must fill the SM.
     least = 256 if row_words > 512 else 128
@@ -36,7 +36,7 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
         z_stride *= axis.extent
     problem = replace(problem, batch=tuple(batch))
     staged = staging.Staging(problem, rows * height, block)
-    planned = KernelConfig(
+    config = KernelConfig(
         family="segment_sum_sorted",
         reason=f"indices may repeat, and {staged.reason}",
         word=problem.word,
@@ -52,4 +52,4 @@ def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelCon
         shared_bytes=staged.shared_bytes,
         further_pointers=("partials",),
     )
-    return staging.if_fits(planned, gpu)
+    return staging.if_fits(config, gpu)

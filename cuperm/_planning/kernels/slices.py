@@ -11,7 +11,7 @@ from cuperm._planning.program import KernelConfig
 
 THREADS = 256
 SLAB_SHARE = 12  # of L2, that a slab of x may fill
-LEAST_SLAB = 256  # bytes
+MIN_SLAB_BYTES = 256  # bytes
 
 
 def suits(problem: Problem, can_stage: bool) -> bool:
@@ -38,12 +38,12 @@ def unmirrored(problem: Problem) -> Problem | None:
 def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     """For a problem from `unmirrored`, `mirrored` is the size of an element."""
     y_alignment = problem.y_alignment(problem.permuted.y_stride)
-    slots = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
-    slab = _slab_slots(problem, gpu, slots)
+    slice_vectors = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
+    slab = _slab_vectors(problem, gpu, slice_vectors)
     x_step = -VECTOR_BYTES if mirrored else VECTOR_BYTES
-    axes, position = problem.walk(Axis(slab or slots, x_step, VECTOR_BYTES))
+    axes, position = problem.walk(Axis(slab or slice_vectors, x_step, VECTOR_BYTES))
     if slab:
-        slabs = Axis(ceil_div(slots, slab), slab * VECTOR_BYTES, slab * VECTOR_BYTES)
+        slabs = Axis(ceil_div(slice_vectors, slab), slab * VECTOR_BYTES, slab * VECTOR_BYTES)
         axes = (*axes[: position + 1], slabs, *axes[position + 1 :])
     total = prod(axis.extent for axis in axes)
     # One load a thread is best, by 1%, unless it is slow: shifted, from all over memory, or after
@@ -77,14 +77,14 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     )
 
 
-def _slab_slots(problem: Problem, gpu: Gpu, slots: int) -> int:
+def _slab_vectors(problem: Problem, gpu: Gpu, slice_vectors: int) -> int:
     """0 unless slices are read again, after L2 would have lost them."""
     stats, room = problem.stats, gpu.l2_bytes // SLAB_SHARE
     if not stats or stats.is_local or problem.pick_stride:
         return 0
     used = stats.used
     misses_l2 = problem.permuted.extent >= 2 * used and used * problem.slice_bytes > 2 * room
-    if not misses_l2 or used * LEAST_SLAB > room:
+    if not misses_l2 or used * MIN_SLAB_BYTES > room:
         return 0
-    slabs = ceil_div(slots, room // used // LINE * LINE // VECTOR_BYTES)
-    return round_up(ceil_div(slots, slabs), LINE // VECTOR_BYTES)
+    slabs = ceil_div(slice_vectors, room // used // LINE * LINE // VECTOR_BYTES)
+    return round_up(ceil_div(slice_vectors, slabs), LINE // VECTOR_BYTES)

@@ -20,8 +20,8 @@ class Sorting:
         self.count, self.size = self.places * self.groups, size
         self.position_bits, self._key_bits = (self.places - 1).bit_length(), size.bit_length()
         self._axes = merged([*places, *groups]) or [UNIT_AXIS]
-        most_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
-        self.is_whole = self.places <= ITEMS * most_threads
+        max_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
+        self.is_whole = self.places <= ITEMS * max_threads
         self._threads, self._blocks, tile_bits = THREADS, 1, 0
         # While SMs are idle, shorter tiles end sooner.
         is_few = self.count <= gpu.multiprocessors * THREADS * ITEMS // 2
@@ -37,7 +37,7 @@ class Sorting:
             # Each block reads the counts of all the others.
             blocks = max(1, ceil_div(2 * gpu.multiprocessors, self.groups))
             is_one_tile = self.places <= blocks * items * THREADS
-            self._threads = THREADS if is_one_tile else min(2 * THREADS, most_threads)
+            self._threads = THREADS if is_one_tile else min(2 * THREADS, max_threads)
             self._share = round_up(ceil_div(self.places, blocks), items * self._threads)
             self._blocks = ceil_div(self.places, self._share)
         self._end_bit = self.position_bits + self._key_bits + tile_bits

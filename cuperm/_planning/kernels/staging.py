@@ -64,17 +64,17 @@ class Staging:
         self, problem: Problem, rows: int, block: tuple[int, int], band: int = 1, piece: int = 0
     ) -> None:
         word, row_bytes, axis = problem.word, problem.x_row_bytes, stacked(problem)
-        apart, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
+        row_pitch, slack, is_dense = pitch(problem), _slack(problem), axis.x_stride == row_bytes
         run_bytes = piece or (rows if is_dense else 1) * row_bytes
         run_vectors = ceil_div(slack + run_bytes, VECTOR_BYTES)
         if stacks_picks(problem):
-            is_dense, run_vectors = False, apart // VECTOR_BYTES
+            is_dense, run_vectors = False, row_pitch // VECTOR_BYTES
         self.tile = dict(
             width=block[0],
             height=block[1],
             rows=rows,
             row_words=problem.row_bytes // word,
-            pitch=apart,
+            pitch=row_pitch,
             band_rows=band,
             x_is_dense=int(is_dense),
             x_is_unaligned=int(slack > 0 or row_bytes % VECTOR_BYTES > 0),
@@ -86,7 +86,7 @@ class Staging:
         first = Axis(ceil_div(axis.extent, rows), *(rows * stride for stride in axis.strides))
         self.tiles = (first, *problem.batch[1:])
         self.blocks = prod(each.extent for each in self.tiles)
-        staged_bytes = slack + (rows - 1) * apart + (piece or row_bytes)
+        staged_bytes = slack + (rows - 1) * row_pitch + (piece or row_bytes)
         self.shared_bytes = round_up(staged_bytes, VECTOR_BYTES)
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
         self.params = params.of(  # a RowsParams

@@ -38,15 +38,15 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
     tables = TwoPassTables(length, chunk, grain if has_long_runs else 1)
     threads = chunk * max(word, 4) // THREAD_BYTES
     # Narrow words are outweighed by their tables, so two rows share a read of those.
-    is_stacked = word < 4 and 16 * row_bytes <= gpu.l2_bytes and problem.rows >= 16
-    rows = 2 if is_stacked and 2 * chunk * word + 3 * VECTOR_BYTES <= gpu.shared_bytes else 1
-    stacks = ceil_div(problem.rows, rows)
+    pairs_rows = word < 4 and 16 * row_bytes <= gpu.l2_bytes and problem.rows >= 16
+    rows = 2 if pairs_rows and 2 * chunk * word + 3 * VECTOR_BYTES <= gpu.shared_bytes else 1
+    row_groups = ceil_div(problem.rows, rows)
     # Up to a third of L2, the intermediate stays there if the tables make way. Once it leaves
     # anyway, they are better kept.
     leaves_l2 = (3 if word >= 4 else 4) * row_bytes > gpu.l2_bytes
     streams_tables = 4 * row_bytes > gpu.l2_bytes and not leaves_l2
-    band = min(stacks, 4) if leaves_l2 else 1
-    tasks = round_up(stacks, band) * tables.chunks
+    band = min(row_groups, 4) if leaves_l2 else 1
+    tasks = round_up(row_groups, band) * tables.chunks
     running = gpu.multiprocessors * RESIDENT_THREADS // threads
     # A longer lead spares the settling blocks their wait, and leaves them less of L2.
     eighths = 5 if 8 * rows * row_bytes <= gpu.l2_bytes else 2 if streams_tables else 3
@@ -70,6 +70,6 @@ def _plan_with(problem: Problem, gpu: Gpu, chunk: int) -> KernelConfig:
         block=(threads, 1),
         shared_bytes=rows * (chunk * problem.word + VECTOR_BYTES) + VECTOR_BYTES,
         tables=tables,
-        counters=1 + stacks,
+        counters=1 + row_groups,
         further_pointers=("counters",),
     )

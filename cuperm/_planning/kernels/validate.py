@@ -15,13 +15,13 @@ ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, that beats zeroing mar
 # A checking block reads so many indices a thread in each round, as in kernels/assertions.cuh. A few
 # rounds cost less than a launch, and one more is hidden by each so many bytes that the others move.
 CHECKED_ITEMS, FREE_ROUNDS, ROUND_BYTES = 8, 4, 2**22
-MOST_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
+MAX_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
 
 
 def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> KernelConfig | None:
     """For a launch that writes `nbytes` by one order. None if that block would hold it up."""
     rounds = FREE_ROUNDS + nbytes // ROUND_BYTES
-    if length > MOST_CHECKED or length > rounds * CHECKED_ITEMS * config.block[0]:
+    if length > MAX_CHECKED or length > rounds * CHECKED_ITEMS * config.block[0]:
         return None
     return replace(config, grid=(config.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
 
@@ -31,15 +31,15 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
     layout = indices.layout
     each = [Axis(n, stride, 0) for n, stride in zip(layout.shape, layout.strides, strict=True)]
     along = [each.pop(axis)] if indices.permutes else []
-    rows = merged(sorted((a for a in each if a.extent > 1 and a.x_stride), key=_nearness))
-    count, share, threads, marks = size if along else 1, ITEMS * THREADS, THREADS, "NONE"
+    rows = merged(sorted((a for a in each if a.extent > 1 and a.x_stride), key=_stride_size))
+    count, share, threads, space = size if along else 1, ITEMS * THREADS, THREADS, "NONE"
     for at, row in enumerate(rows):
         rows[at], count = replace(row, y_stride=count if along else 0), count * row.extent
-    axes = sorted([*along, *rows], key=_nearness) or [UNIT_AXIS]
+    axes = sorted([*along, *rows], key=_stride_size) or [UNIT_AXIS]
     if along:
         has_rows = 2 * count >= gpu.multiprocessors * size and size <= 4 * gpu.shared_bytes
         is_local = axes[0] is along[0] and (size <= ONE_BLOCK_LENGTH or has_rows)
-        marks = "IN_BLOCK" if is_local else "IN_MEMORY"
+        space = "SHARED" if is_local else "GLOBAL"
         if is_local:
             share, threads = max(1, share // size) * size, THREADS if size <= share else MAX_THREADS
     bits = params.integer_bits(count, layout.span)
@@ -48,20 +48,20 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
         reason="the indices are checked",
         word=4,
         template_args=dict(
-            Int=f"i{bits}", RANK=len(axes), MARKS=marks, PADS=indices.pad is not None
+            Int=f"i{bits}", RANK=len(axes), BITMAP=space, PADS=indices.pad is not None
         ),
         params=params.of(bits, count=count, share=share, axes=params.axes(axes, bits)),
         grid=(ceil_div(count, share), 1),
         block=(threads, 1),
-        shared_bytes=4 * ceil_div(share, 32) if marks == "IN_BLOCK" else 0,
+        shared_bytes=4 * ceil_div(share, 32) if space == "SHARED" else 0,
         further_pointers=("marks",),
     )
-    bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if marks == "IN_MEMORY" else None
+    bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if space == "GLOBAL" else None
     reader = IndexReader.of(indices, 0, size)._replace(asserts=indices.asserts)
     target = INDICES if indices.asserts else ERROR_FLAG
     stage.launch(reader.reading(config), INDICES, target, marks=bitmap)
     stage.launches.insert(0, stage.launches.pop())
 
 
-def _nearness(axis: Axis) -> int:
+def _stride_size(axis: Axis) -> int:
     return abs(axis.x_stride)

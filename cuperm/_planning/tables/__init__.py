@@ -12,7 +12,7 @@ from cuperm._layout import LINE
 from cuperm._planning.hardware import round_up
 
 TABLE_PADDING = 32  # as in kernels/lookups.cuh
-TAKES_PADDING = 32  # entries, since a wide load may start at the row's end
+GATHER_PADDING = 32  # entries, since a wide load may start at the row's end
 SHORT_LENGTH = 2**16  # up to here, a table is small enough to stay in the caches
 
 Int64s = NDArray[np.int64]
@@ -56,6 +56,6 @@ def joined(starts: Sequence[int], *sections: NDArray[Any]) -> Bytes:
     """A table's sections in one block of memory. Zeros fill the gaps."""
     table = np.zeros(starts[-1] + sections[-1].nbytes, np.uint8)
     for start, section in zip(starts, sections, strict=True):
-        place = table[start : start + section.nbytes]
-        place.view(section.dtype).reshape(section.shape)[...] = section
+        part = table[start : start + section.nbytes]
+        part.view(section.dtype).reshape(section.shape)[...] = section
     return table

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
-from cuperm._planning.tables import TAKES_PADDING, Bytes, Int64s, joined, sections
+from cuperm._planning.tables import GATHER_PADDING, Bytes, Int64s, joined, sections
 
-NOWHERE, RECEIVER, SEND, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
+NOT_SENT, RECEIVER, SOURCE, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class ClusterTables:
     def sections(self) -> dict[str, int]:
         vectors = self.blocks * self.pieces * self.vectors
         sends = vectors * VECTOR_BYTES // self.word if self.word < VECTOR_BYTES else 0
-        takes = self.length + TAKES_PADDING
-        return sections(sends_at=2 * takes, addresses_at=2 * sends, totals_at=4 * vectors)
+        gathers = self.length + GATHER_PADDING
+        return sections(sends_at=2 * gathers, addresses_at=2 * sends, totals_at=4 * vectors)
 
     def build(self, indices: Int64s) -> Bytes:
         blocks, vector = self.blocks, VECTOR_BYTES // self.word
@@ -65,34 +65,34 @@ class ClusterTables:
         # Every pack that is sent: its run, its place in the table, and its place in the inbox
         owner = np.repeat(runs, vectors)
         sent = owner // blocks * self.vectors + _ranks(owner // blocks)
-        landed = _ranks(receiver[owner])
-        addresses = np.full(blocks * self.pieces * self.vectors, NOWHERE, np.uint32)
-        addresses[sent] = receiver[owner] * RECEIVER + landed * VECTOR_BYTES
+        in_inbox = _ranks(receiver[owner])
+        addresses = np.full(blocks * self.pieces * self.vectors, NOT_SENT, np.uint32)
+        addresses[sent] = receiver[owner] * RECEIVER + in_inbox * VECTOR_BYTES
         totals = VECTOR_BYTES * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
 
         # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is
         # spared most bank conflicts if successive gathers get the run's words bank by bank.
         bank = in_piece * self.word // 4 % BANKS
-        by_turns = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
-        gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
-        cells = np.argsort(gathers, axis=None, kind="stable")
+        interleaved = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
+        warp_gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
+        cells = np.argsort(warp_gathers, axis=None, kind="stable")
         of_run = owner[cells // vector]
         filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], vector)
 
-        bound_for = np.full((len(addresses), vector), self.length)  # a place in y, or past its end
-        bound_for[sent[filled], k] = by_turns
+        targets = np.full((len(addresses), vector), self.length)  # a place in y, or past its end
+        targets[sent[filled], k] = interleaved
         if self.word < 4:  # wider words take fewer gathers than DRAM has time for
-            self._spread(bound_for, addresses)
+            self._spread_banks(targets, addresses)
 
-        sends = np.append(in_piece, 0).astype(np.uint16)[bound_for]
-        takes = np.empty(self.length + 1, np.uint16)
-        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(vector)
+        sends = np.append(in_piece, 0).astype(np.uint16)[targets]
+        gathers = np.empty(self.length + 1, np.uint16)
+        gathers[targets] = (addresses % SOURCE // self.word)[:, None] + np.arange(vector)
         if vector == 1:
-            addresses |= sends[:, 0].astype(np.uint32) * SEND
+            addresses |= sends[:, 0].astype(np.uint32) * SOURCE
             sends = sends[:0]
-        return joined((0, *self.sections.values()), takes[:-1], sends, addresses, totals)
+        return joined((0, *self.sections.values()), gathers[:-1], sends, addresses, totals)
 
-    def _spread(self, bound_for: Int64s, addresses: NDArray[np.uint32]) -> None:
+    def _spread_banks(self, targets: Int64s, addresses: NDArray[np.uint32]) -> None:
         """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
 
         Lanes of one gather may trade words that are bound for one block. Each round of trades
@@ -100,16 +100,18 @@ class ClusterTables:
         """
         vector = VECTOR_BYTES // self.word
         block, within = np.divmod(np.arange(self.length + 1), self.chunk)
-        taken_with = block * self.chunk + within - within % (WARP * vector) + within % vector
-        slots, receivers = (addresses // VECTOR_BYTES)[:, None], addresses // RECEIVER
-        for apart in (1, 2, 4):
-            banks = slots % apart * 4 + np.arange(vector) * self.word // 4
-            partners = np.arange(bound_for.size).reshape(-1, 2, apart * vector)[:, ::-1].ravel()
-            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, vector)
-            stays = (addresses == NOWHERE) | (receivers != receivers[np.arange(len(slots)) ^ apart])
-            stays |= stays[np.arange(len(slots)) ^ apart]
-            trades = (sides != slots // apart % 2) & ~stays[:, None]
-            bound_for[trades] = bound_for.ravel()[partners[trades.ravel()]]
+        gathered_with = block * self.chunk + within - within % (WARP * vector) + within % vector
+        in_inbox, receivers = (addresses // VECTOR_BYTES)[:, None], addresses // RECEIVER
+        for gap in (1, 2, 4):
+            banks = in_inbox % gap * 4 + np.arange(vector) * self.word // 4
+            partners = np.arange(targets.size).reshape(-1, 2, gap * vector)[:, ::-1].ravel()
+            sides = _halves(gathered_with[targets] * BANKS + banks, partners).reshape(-1, vector)
+            stays = (addresses == NOT_SENT) | (
+                receivers != receivers[np.arange(len(in_inbox)) ^ gap]
+            )
+            stays |= stays[np.arange(len(in_inbox)) ^ gap]
+            trades = (sides != in_inbox // gap % 2) & ~stays[:, None]
+            targets[trades] = targets.ravel()[partners[trades.ravel()]]
 
 
 def _halves(groups: Int64s, partners: Int64s) -> NDArray[np.bool_]:

@@ -28,30 +28,30 @@ class Runs:
         return self.vector if self.is_unaligned else 1
 
     @property
-    def slots(self) -> int:
+    def vectors(self) -> int:
         return ceil_div(self.size + self.misalignments - 1, self.vector)
 
     @property
     def others_at(self) -> int:
-        return VECTOR_BYTES * self.misalignments * self.slots
+        return VECTOR_BYTES * self.misalignments * self.vectors
 
     def build(self, indices: Int64s) -> Bytes:
-        targets, places = sorted_by_index(indices)
+        targets, positions = sorted_by_index(indices)
         is_early = np.append([True, True], targets[2:] != targets[:-2])[: len(targets)]
         # A slot takes the longest of the runs that reach it.
         runs = np.cumsum(np.diff(indices, prepend=FILL - 2) != 1)
-        lengths = np.bincount(runs)[runs[places]]
-        slots, others, made = np.zeros((self.misalignments, self.slots, 4), np.int32), [], 0
-        for misalignment, fields in enumerate(slots):
-            slot, word = np.divmod(targets + misalignment, self.vector)
-            best = np.zeros(self.slots, np.int64)
-            np.maximum.at(best, slot, lengths << 31 | places - word + self.vector)
+        lengths = np.bincount(runs)[runs[positions]]
+        records, others, done = np.zeros((self.misalignments, self.vectors, 4), np.int32), [], 0
+        for misalignment, fields in enumerate(records):
+            in_row, word = np.divmod(targets + misalignment, self.vector)
+            best = np.zeros(self.vectors, np.int64)
+            np.maximum.at(best, in_row, lengths << 31 | positions - word + self.vector)
             fields[:, 0] = starts = best % 2**31 - self.vector
-            is_in_run = is_early & (places - word == starts[slot])
-            fields[:, 1] = np.bincount(slot[is_in_run], 1 << word[is_in_run], self.slots)
-            counts = np.bincount(slot[~is_in_run], minlength=self.slots)
-            fields[:, 3] = made + np.cumsum(counts)
-            fields[:, 2], made = fields[:, 3] - counts, fields[-1, 3]
-            others.append((places * self.vector + word)[~is_in_run])
+            is_in_run = is_early & (positions - word == starts[in_row])
+            fields[:, 1] = np.bincount(in_row[is_in_run], 1 << word[is_in_run], self.vectors)
+            counts = np.bincount(in_row[~is_in_run], minlength=self.vectors)
+            fields[:, 3] = done + np.cumsum(counts)
+            fields[:, 2], done = fields[:, 3] - counts, fields[-1, 3]
+            others.append((positions * self.vector + word)[~is_in_run])
         entries = np.concatenate(others).astype(np.uint32)
-        return joined((0, self.others_at), slots, entries)
+        return joined((0, self.others_at), records, entries)

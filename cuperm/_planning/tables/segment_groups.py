@@ -9,7 +9,7 @@ from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.tables import Bytes, Int64s, index_type, joined, segments
 
-HAND, HEADER = MAX_SEGMENT, 8  # as in the kernel
+ENTRIES, HEADER = MAX_SEGMENT, 8  # as in the kernel
 
 
 @dataclass(frozen=True)
@@ -30,37 +30,40 @@ class SegmentGroups:
         (counts, entries, of_partials), *levels = segments.levels_of(indices, self.size)
         is_long = of_partials > 0
         is_partial = np.repeat(is_long, counts)
-        phases, made = [_dealt(np.arange(self.size), counts * ~is_long, entries[~is_partial])], 0
+        phases, done = [_grouped(np.arange(self.size), counts * ~is_long, entries[~is_partial])], 0
         for lengths, terms, _ in levels:
-            phases.append(_dealt(made + np.arange(len(lengths)), lengths, terms))
-            made += len(lengths)
+            phases.append(_grouped(done + np.arange(len(lengths)), lengths, terms))
+            done += len(lengths)
         if levels:
-            phases.append(_dealt(np.flatnonzero(is_long), counts[is_long], entries[is_partial]))
-        hands, marks = map(np.concatenate, zip(*phases, strict=True))
-        header = np.full(HEADER, len(hands), np.uint32)
+            phases.append(_grouped(np.flatnonzero(is_long), counts[is_long], entries[is_partial]))
+        groups, flags = map(np.concatenate, zip(*phases, strict=True))
+        header = np.full(HEADER, len(groups), np.uint32)
         header[: len(phases)] = np.cumsum([0, *(len(each) for each, _ in phases[:-1])])
-        narrow = hands.astype(index_type(self.length))
-        planes = narrow.reshape(len(hands), -1, VECTOR_BYTES // narrow.itemsize).swapaxes(0, 1)
-        return joined((0, header.nbytes, header.nbytes + planes.nbytes), header, planes, marks)
+        narrow = groups.astype(index_type(self.length))
+        planes = narrow.reshape(len(groups), -1, VECTOR_BYTES // narrow.itemsize).swapaxes(0, 1)
+        return joined((0, header.nbytes, header.nbytes + planes.nbytes), header, planes, flags)
 
 
-def _dealt(numbers: Int64s, counts: Int64s, entries: Int64s) -> tuple[Int64s, NDArray[np.uint32]]:
+def _grouped(numbers: Int64s, counts: Int64s, entries: Int64s) -> tuple[Int64s, NDArray[np.uint32]]:
     """The entries and marks of hands that each take neighbouring lists, as many as fit."""
-    costs, lists_at = np.maximum(counts, 1), np.arange(len(counts))
+    costs, order = np.maximum(counts, 1), np.arange(len(counts))
     ends = np.cumsum(costs)
-    fitting = np.searchsorted(ends, ends - costs + HAND, "right")
-    neighbours = np.searchsorted(numbers - lists_at, numbers - lists_at, "right")
-    taken = np.minimum(fitting, neighbours) - lists_at
+    fitting = np.searchsorted(ends, ends - costs + ENTRIES, "right")
+    neighbours = np.searchsorted(numbers - order, numbers - order, "right")
+    taken = np.minimum(fitting, neighbours) - order
     taken -= (taken % 4 == 0) & (taken > 4)  # or a warp's totals would crowd a few banks
     firsts, steps = [0], taken.tolist()
     while (following := firsts[-1] + steps[firsts[-1]]) < len(counts):
         firsts.append(following)
 
-    hand_of = np.searchsorted(firsts, lists_at, "right") - 1
-    starts = hand_of * HAND + (ends - costs) - (ends - costs)[firsts][hand_of]
-    slots = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(entries))
-    hands, bits = np.zeros(len(firsts) * HAND, np.int64), np.zeros((2, len(firsts) * HAND), bool)
-    hands[slots], bits[0, slots], bits[1, starts + costs - 1] = entries, True, True
-    terms, list_ends = np.packbits(bits, axis=1, bitorder="little").view("<u4")
-    marks = np.stack([terms, list_ends, numbers[firsts], np.zeros_like(terms)], axis=1)
-    return hands.reshape(-1, HAND), marks.astype(np.uint32)
+    group_of = np.searchsorted(firsts, order, "right") - 1
+    starts = group_of * ENTRIES + (ends - costs) - (ends - costs)[firsts][group_of]
+    positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(entries))
+    groups, bits = (
+        np.zeros(len(firsts) * ENTRIES, np.int64),
+        np.zeros((2, len(firsts) * ENTRIES), bool),
+    )
+    groups[positions], bits[0, positions], bits[1, starts + costs - 1] = entries, True, True
+    terms, segment_ends = np.packbits(bits, axis=1, bitorder="little").view("<u4")
+    flags = np.stack([terms, segment_ends, numbers[firsts], np.zeros_like(terms)], axis=1)
+    return groups.reshape(-1, ENTRIES), flags.astype(np.uint32)

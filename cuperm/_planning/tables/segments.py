@@ -15,19 +15,19 @@ def levels_of(indices: Int64s, size: int) -> list[tuple[Int64s, ...]]:
     targets, entries = sorted_by_index(indices)
     counts, of_partials = np.bincount(targets, minlength=size), np.zeros(size, np.int64)
     levels: list[tuple[Int64s, ...]] = []
-    made = 0
+    done = 0
     while (is_long := counts > MAX_SEGMENT).any():
         pieces = -(-counts[is_long] // MAX_SEGMENT)
         lengths = np.full(pieces.sum(), MAX_SEGMENT)
         lengths[np.cumsum(pieces) - 1] = (counts[is_long] - 1) % MAX_SEGMENT + 1
         is_cut = np.repeat(is_long, counts)
-        levels.append((lengths, entries[is_cut], np.full(len(lengths), int(made > 0))))
+        levels.append((lengths, entries[is_cut], np.full(len(lengths), int(done > 0))))
 
         counts[is_long], of_partials[is_long] = pieces, 1
         is_partial, kept = np.repeat(is_long, counts), entries[~is_cut]
-        entries = made + np.cumsum(is_partial) - 1
+        entries = done + np.cumsum(is_partial) - 1
         entries[~is_partial] = kept
-        made += len(lengths)
+        done += len(lengths)
     return [(counts, entries, of_partials), *levels]
 
 

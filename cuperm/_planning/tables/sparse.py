@@ -24,8 +24,8 @@ class Sparse:
     size: int
 
     def build(self, indices: Int64s) -> Bytes:
-        places, entries = sorted_by_index(indices)
+        targets, entries = sorted_by_index(indices)
         groups = np.zeros((ceil_div(self.size, 32), 2), np.uint32)
-        np.add.at(groups[:, 0], places // 32, (1 << places % 32).astype(np.uint32))
+        np.add.at(groups[:, 0], targets // 32, (1 << targets % 32).astype(np.uint32))
         groups[1:, 1] = np.cumsum(np.bitwise_count(groups[:-1, 0]), dtype=np.uint32)
         return joined((0, groups.nbytes), groups, entries.astype(np.uint32))

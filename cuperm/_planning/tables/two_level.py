@@ -25,5 +25,5 @@ class TwoLevel:
         sections = [plain_table(row, dtype) for row in rows]
         if self.unit:
             sections.append(np.where(picks == FILL, FILL, picks * self.unit))
-        apart = round_up((self.length + TABLE_PADDING) * dtype.itemsize, VECTOR_BYTES)
-        return joined(range(0, len(sections) * apart, apart), *sections)
+        stride = round_up((self.length + TABLE_PADDING) * dtype.itemsize, VECTOR_BYTES)
+        return joined(range(0, len(sections) * stride, stride), *sections)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuperm._planning.hardware import WARP, ceil_div
-from cuperm._planning.tables import TAKES_PADDING, Bytes, Int64s, joined, sections
+from cuperm._planning.tables import GATHER_PADDING, Bytes, Int64s, joined, sections
 
-HAND = 8  # as in the kernel
+ITEMS_PER_LOAD = 8  # as in the kernel
 
 
 @dataclass(frozen=True)
@@ -32,49 +32,49 @@ class TwoPassTables:
 
     @property
     def sections(self) -> dict[str, int]:
-        slots = self.chunks * self.chunk
-        takes, firsts = self.length + TAKES_PADDING, slots // (HAND * WARP)
+        padded = self.chunks * self.chunk
+        gathers, firsts = self.length + GATHER_PADDING, padded // (ITEMS_PER_LOAD * WARP)
         return sections(
-            sends_at=2 * takes, marks_at=2 * slots, firsts_at=slots // 8, shifts_at=4 * firsts
+            sends_at=2 * gathers, heads_at=2 * padded, bases_at=padded // 8, shifts_at=4 * firsts
         )
 
     def build(self, indices: Int64s) -> Bytes:
-        chunk, slots = self.chunk, self.chunks * self.chunk
+        chunk, padded = self.chunk, self.chunks * self.chunk
         within = np.uint32(chunk - 1)  # a mask, as a chunk is a power of two
-        places = np.arange(chunk, dtype=np.uint32)
-        takes, sends = np.empty(self.length, np.uint16), np.zeros(slots, np.uint16)
-        starts_run, shifts = np.zeros(slots, bool), np.empty(slots, np.int32)
+        positions = np.arange(chunk, dtype=np.uint32)
+        gathers, sends = np.empty(self.length, np.uint16), np.zeros(padded, np.uint16)
+        starts_run, shifts = np.zeros(padded, bool), np.empty(padded, np.int32)
         # In each sorted chunk of x, the whole grains fill slots from the front, and the rests from
         # the back.
-        fronts = np.arange(0, slots, chunk)
+        fronts = np.arange(0, padded, chunk)
         backs = np.minimum(fronts + chunk, self.length)
 
         # A chunk of y at a time, which keeps all the scattered accesses in the CPU's cache
         for start in range(0, self.length, chunk):
             sources = indices[start : start + chunk].astype(np.uint32)
-            counting = places[: len(sources)]
+            counting = positions[: len(sources)]
             arrivals = np.sort(sources & ~within | counting)
-            place, sender = (arrivals & within).astype(np.intp), arrivals // chunk
+            position, sender = (arrivals & within).astype(np.intp), arrivals // chunk
             firsts = np.flatnonzero(np.append(True, sender[1:] != sender[:-1]))
             lengths, senders = np.diff(firsts, append=len(sources)), sender[firsts]
-            rests = lengths % self.grain
-            is_rest = np.repeat(firsts + lengths - rests, lengths) <= counting
-            place = np.append(place[~is_rest], place[is_rest])
-            takes[start : start + chunk][place] = counting
+            remainders = lengths % self.grain
+            is_remainder = np.repeat(firsts + lengths - remainders, lengths) <= counting
+            position = np.append(position[~is_remainder], position[is_remainder])
+            gathers[start : start + chunk][position] = counting
 
-            backs[senders] -= rests
-            first_slots = np.append(fronts[senders], backs[senders])
-            fronts[senders] += lengths - rests
-            lengths = np.append(lengths - rests, rests)
-            first_slots, lengths = first_slots[lengths > 0], lengths[lengths > 0]
+            backs[senders] -= remainders
+            run_starts = np.append(fronts[senders], backs[senders])
+            fronts[senders] += lengths - remainders
+            lengths = np.append(lengths - remainders, remainders)
+            run_starts, lengths = run_starts[lengths > 0], lengths[lengths > 0]
             firsts = np.cumsum(lengths) - lengths
-            sends[np.repeat(first_slots - firsts, lengths) + counting] = sources[place] & within
-            starts_run[first_slots] = True
-            shifts[first_slots] = start + firsts - first_slots % chunk
+            sends[np.repeat(run_starts - firsts, lengths) + counting] = sources[position] & within
+            starts_run[run_starts] = True
+            shifts[run_starts] = start + firsts - run_starts % chunk
 
-        marks = np.packbits(starts_run, bitorder="little")
-        counts = np.bitwise_count(marks).reshape(-1, HAND * WARP // 8).sum(axis=1)
-        last_runs = (np.cumsum(counts) - counts).astype(np.int32) - 1
-        hands = sends.reshape(-1, HAND, WARP).swapaxes(1, 2)
+        heads = np.packbits(starts_run, bitorder="little")
+        counts = np.bitwise_count(heads).reshape(-1, ITEMS_PER_LOAD * WARP // 8).sum(axis=1)
+        bases = (np.cumsum(counts) - counts).astype(np.int32) - 1
+        by_thread = sends.reshape(-1, ITEMS_PER_LOAD, WARP).swapaxes(1, 2)
         starts = 0, *self.sections.values()
-        return joined(starts, takes, hands, marks, last_runs, shifts[starts_run])
+        return joined(starts, gathers, by_thread, heads, bases, shifts[starts_run])

@@ -7,13 +7,21 @@ from math import prod
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
-from cuperm._planning.kernels.boxes.box import Box, Cut, X, count, fitted, piece_offsets, pieces
+from cuperm._planning.kernels.boxes.box import (
+    X_SIDE,
+    Box,
+    Cut,
+    count,
+    fitted,
+    piece_offsets,
+    pieces,
+)
 from cuperm._planning.kernels.tiles.groups import split
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
 MAX_STAGED_BYTES = 2**16  # places have 16 bits
-FOLDS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
+SWIZZLE_SHIFTS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
 THREADS = 384
 BYTES_IN_FLIGHT = 81920  # on one SM, at most
 
@@ -25,8 +33,8 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
         box = Box(problem, box_bytes, y_run_bytes)
         if min(box.words(box.x_run), box.words(box.y_run) // 2) * problem.word < SECTOR:
             break
-        if planned := _plan_with(box, gpu):
-            return planned
+        if config := _plan_with(box, gpu):
+            return config
         box_bytes = box_bytes * 2 // 3
     return None
 
@@ -47,7 +55,7 @@ class _Staging:
         problem, self.sizes = box.problem, [*box.sizes]
         self.sizes[box.y_run[-1]] += ceil_div(halo, box.words(box.y_run[:-1]))
         self.read_bytes = box.words(box.x_run) * problem.word
-        self.slack = box.slack(VECTOR_BYTES, X, box.x_run)
+        self.slack = box.slack(VECTOR_BYTES, X_SIDE, box.x_run)
         self.run_vectors = ceil_div(self.read_bytes + self.slack, VECTOR_BYTES)
         self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
         self.reads: list[Cut] = []
@@ -63,7 +71,7 @@ class _Staging:
         last = piece_offsets(self.reads, self.count - 1)[1]
         self.nbytes = round_up(last + self.read_bytes + self.slack, LINE)
 
-    def inner(self, begin: int, end: int) -> tuple[int, int]:
+    def interior(self, begin: int, end: int) -> tuple[int, int]:
         """Within x's span, that of the starts of boxes whose slots all lie in it."""
         reaches = [(cut.extent - 1) * cut.from_stride for cut in self.reads]
         before, after = sum(min(0, n) for n in reaches), sum(max(0, n) for n in reaches)
@@ -88,7 +96,7 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     rounds = max(1, round(spaced * spacing * strip / THREADS))
     height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
     staged_runs = tuple(cut._replace(to_stride=0) for cut in writes)  # so that the cache hits
-    fold = _fold(tuple(words), staged_runs, vector, strip, spacing)
+    swizzle = _best_swizzle(tuple(words), staged_runs, vector, strip, spacing)
 
     read_words, line = box.words(box.shared), box.y_run[-1]
     line_stride = box.words(box.y_run[:-1]) // read_words if halo else 0
@@ -106,7 +114,7 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
             Int=f"i{bits}",
             **{name: max(1, len(each)) for name, each in ranks.items()},
             STRIP=strip,
-            SWIZZLES=fold > 0,
+            SWIZZLES=swizzle > 0,
         ),
         params=params.of(
             bits,
@@ -121,9 +129,9 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
             read_bytes=staging.read_bytes,
             staged_bytes=staging.nbytes,
             spaced=params.fast_divmod(spaced, bits),
-            fold=fold,
+            swizzle=swizzle,
             x_span=params.span(problem.spans[0]),
-            inner=params.span(staging.inner(*problem.spans[0])),
+            interior=params.span(staging.interior(*problem.spans[0])),
         ),
         grid=(blocks, 1),
         block=(strip, height),
@@ -145,25 +153,25 @@ def _runs_of_y(box: Box, staging: _Staging, longest: int) -> tuple[list[Cut], li
 def _order_of_boxes(box: Box) -> list[int]:
     """Neighbours in either array share lines, so they come first, and of those the fewer."""
 
-    def urgency(a: int) -> tuple[int, int]:
+    def priority(a: int) -> tuple[int, int]:
         axis = box.axes[a]
         if a in (box.x_run[-1], box.y_run[-1]):
             return 0, ceil_div(axis.extent, box.sizes[a])
         return 1, min(abs(axis.x_stride), abs(axis.y_stride))
 
-    return sorted(filter(box.is_cut, range(len(box.axes))), key=urgency)
+    return sorted(filter(box.is_cut, range(len(box.axes))), key=priority)
 
 
 @lru_cache(256)
-def _fold(
+def _best_swizzle(
     words: tuple[Cut, ...], writes: tuple[Cut, ...], vector: int, strip: int, spacing: int
 ) -> int:
     """The swizzle with the fewest bank conflicts in one warp's gather, or 0 if none is needed."""
     lanes = ((lane % strip * vector, lane // strip * spacing) for lane in range(WARP))
-    places = [piece_offsets(words, word)[0] + piece_offsets(writes, run)[0] for word, run in lanes]
+    offsets = [piece_offsets(words, word)[0] + piece_offsets(writes, run)[0] for word, run in lanes]
 
-    def conflicts(fold: int) -> int:
-        cells = {(place ^ (place >> fold & 0x70 if fold else 0)) // 4 for place in places}
+    def conflicts(swizzle: int) -> int:
+        cells = {(offset ^ (offset >> swizzle & 0x70 if swizzle else 0)) // 4 for offset in offsets}
         return max(Counter(cell % BANKS for cell in cells).values())
 
-    return 0 if conflicts(0) * spacing <= 4 else min((0, *FOLDS), key=conflicts)
+    return 0 if conflicts(0) * spacing <= 4 else min((0, *SWIZZLE_SHIFTS), key=conflicts)

@@ -9,7 +9,7 @@ from cuperm._planning import params
 from cuperm._planning.hardware import ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
 
-X, Y = 0, 1  # the arrays, as positions in `Axis.strides`
+X_SIDE, Y_SIDE = 0, 1  # the arrays, as positions in `Axis.strides`
 HALO_RUNS = range(3 * SECTOR, 1024)  # bytes: longer runs of y have few ends, and need no halo
 
 
@@ -21,7 +21,7 @@ class Box:
         slices = [Axis(problem.slice_bytes // word, word, word)] * (problem.slice_bytes > word)
         self.axes = [*slices, *problem.batch]
         self.sizes = [1] * len(self.axes)
-        in_x, in_y = self._contiguous(X), self._contiguous(Y)
+        in_x, in_y = self._contiguous(X_SIDE), self._contiguous(Y_SIDE)
         for order, run_bytes in ((in_y, y_run_bytes), (in_x, box_bytes), (in_y, box_bytes)):
             self._grow(order, run_bytes // word, box_bytes // word)
         self.x_run, self.y_run = self._run(in_x), self._run(in_y)
@@ -38,14 +38,14 @@ class Box:
     def is_cut(self, a: int) -> bool:
         return self.sizes[a] < self.axes[a].extent
 
-    def slack(self, boundary: int, array: int, run: list[int]) -> int:
+    def slack(self, boundary: int, side: int, run: list[int]) -> int:
         """How many bytes past a multiple of `boundary` such a run may start, in any box."""
-        steps = [self.problem.x_misalignment if array == X else self.problem.y_misalignment]
+        steps = [self.problem.x_misalignment if side == X_SIDE else self.problem.y_misalignment]
         for a, (axis, size) in enumerate(zip(self.axes, self.sizes, strict=True)):
             if a not in run:
-                steps.append(axis.strides[array])
+                steps.append(axis.strides[side])
             elif self.is_cut(a):
-                steps += [size * axis.strides[array], axis.extent * axis.strides[array]]
+                steps += [size * axis.strides[side], axis.extent * axis.strides[side]]
         return boundary - gcd(boundary, *steps)
 
     @property
@@ -58,12 +58,12 @@ class Box:
         ends_apart = self.is_cut(self.y_run[-1]) and shared == self.y_run[:-1][: len(shared)]
         if not (ends_apart and self.words(self.y_run) * word in HALO_RUNS):
             return 0
-        return self.slack(SECTOR, Y, self.y_run) // word
+        return self.slack(SECTOR, Y_SIDE, self.y_run) // word
 
-    def _contiguous(self, array: int) -> list[int]:
+    def _contiguous(self, side: int) -> list[int]:
         order, run_bytes = [], self.problem.word
-        for a, axis in sorted(enumerate(self.axes), key=lambda pair: abs(pair[1].strides[array])):
-            if axis.strides[array] == run_bytes:
+        for a, axis in sorted(enumerate(self.axes), key=lambda pair: abs(pair[1].strides[side])):
+            if axis.strides[side] == run_bytes:
                 order.append(a)
                 run_bytes *= axis.extent
         return order

@@ -39,9 +39,9 @@ def are_narrow(problem: Problem, gpu: Gpu) -> bool:
 def plan(problem: Problem, gpu: Gpu) -> KernelConfig:
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
-    while (planned := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
+    while (config := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
         tuned = replace(tuned, tile_bytes=tuned.tile_bytes // 2)
-    return planned
+    return config
 
 
 def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> KernelConfig:
