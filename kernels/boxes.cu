@@ -163,9 +163,8 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll 2
     for (int word = head - lead + threadIdx.x * VECTOR; word < tail; word += STRIP * VECTOR) {
       Vector<u16, VECTOR> own;
-      own.access[0] =
-          *(const typename Vector<u16, VECTOR>::Access*)(offsets + head % VECTOR * pitch +
-                                                         max(word, head));
+      const u16* aligned = offsets + head % VECTOR * pitch + max(word, head);
+      own.access[0] = *(const WordOf<2 * VECTOR>*)aligned;
       Word gathered[VECTOR];
 #pragma unroll
       for (int k = 0; k < VECTOR; k += 2) {

@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(THREADS)
     u32 count = 0;
     for (int b = 0; b < BANKS; ++b) count += runs.words[thread][b];
     u32* total = (u32*)(tables + params.totals_at) + receiver_of(thread);
-    const u32 vectors = (count + VECTOR - 1) / VECTOR,
-              in_inbox = atomicAdd(total, 16 * vectors) / 16;
+    const u32 vectors = (count + VECTOR - 1) / VECTOR;
+    const u32 in_inbox = atomicAdd(total, 16 * vectors) / 16;
     const bool fits = in_inbox + vectors <= params.inbox_vectors;
     if (!fits) atomicAdd(total, -16 * vectors);
     runs.vectors[thread] = fits ? vectors : 0;

@@ -137,8 +137,8 @@ template <class Entry_, bool FILLS_, bool SCATTERS_, bool ASSERTS_>
 struct DeviceIndices : LookupDefaults {
   using Entry = Entry_;
   using Arguments = IndexBounds;
-  static constexpr bool IS_ON_DEVICE = true, FILLS = FILLS_, SCATTERS = SCATTERS_,
-                        ASSERTS = ASSERTS_;
+  static constexpr bool IS_ON_DEVICE = true, FILLS = FILLS_;
+  static constexpr bool SCATTERS = SCATTERS_, ASSERTS = ASSERTS_;
 
   static __device__ __forceinline__ bool is_pad(Entry entry, const IndexBounds& bounds) {
     return (i64)entry == bounds.pad && (is_signed<Entry> || bounds.pad >= 0);

@@ -22,8 +22,8 @@ struct SegmentSumParams : Arguments {
   Int units_at;        // in the table, in bytes
   Axis<Int> axes[RANK];
   Spread<Int> spread;
-  Int y_step,
-      group_steps[RANK];  // for SortedSegments lists, of which each group of rows has its own
+  Int y_step;             // x
+  Int group_steps[RANK];  // y
 };
 
 // axes[AXIS] counts the lists, and axes[SPREAD] is the one that is spread.

@@ -61,9 +61,8 @@ struct SortedSegments : LookupDefaults {
   }
 
   // From a list on one level to that of its pieces' sums on the next
-  __device__ __forceinline__ Segment next_level(const Segment& terms, u32 first_item,
-                                                int level) const {
-    u32 first = first_item >> (5 * level - 1);
+  __device__ __forceinline__ Segment next_level(const Segment& terms, u32 start, int level) const {
+    u32 first = start >> (5 * level - 1);
     for (int below = 1; below < level; ++below) first += positions >> (5 * below - 1);
     return {first, first + (terms.end - terms.first + MAX_SEGMENT - 1) / MAX_SEGMENT, true};
   }

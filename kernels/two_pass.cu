@@ -84,16 +84,15 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
                    : turn < 0    ? ticket
                                  : turn / 2 + (is_local_sort ? 0 : params.lead);
   const int line = params.band.quotient(task), start = params.chunks.remainder(line) * CHUNK;
-  const i64 row_group =
-      params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
-  if (row_group * ROWS >= params.rows.count) return;
+  const i64 group = params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
+  if (group * ROWS >= params.rows.count) return;
   // A short stack repeats its last row.
   const auto location = [&](int row) {
-    return locate(min(row_group * ROWS + row, params.rows.count - 1), params.rows.axes);
+    return locate(min(group * ROWS + row, params.rows.count - 1), params.rows.axes);
   };
   const auto out = [&](int row) { return (Word*)(y + location(row).y); };
   const int words = min(CHUNK, params.length - start);
-  u32* partitioned = counters + 1 + row_group;
+  u32* partitioned = counters + 1 + group;
   const char* staged[ROWS];
 
   if (is_local_sort) {

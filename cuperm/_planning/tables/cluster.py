@@ -106,10 +106,9 @@ class ClusterTables:
             banks = in_inbox % gap * 4 + np.arange(vector) * self.word // 4
             partners = np.arange(targets.size).reshape(-1, 2, gap * vector)[:, ::-1].ravel()
             sides = _halves(gathered_with[targets] * BANKS + banks, partners).reshape(-1, vector)
-            stays = (addresses == NOT_SENT) | (
-                receivers != receivers[np.arange(len(in_inbox)) ^ gap]
-            )
-            stays |= stays[np.arange(len(in_inbox)) ^ gap]
+            other_lane = np.arange(len(addresses)) ^ gap
+            stays = (addresses == NOT_SENT) | (receivers != receivers[other_lane])
+            stays |= stays[other_lane]
             trades = (sides != in_inbox // gap % 2) & ~stays[:, None]
             targets[trades] = targets.ravel()[partners[trades.ravel()]]
 

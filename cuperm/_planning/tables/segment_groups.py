@@ -59,10 +59,8 @@ def _grouped(numbers: Int64s, counts: Int64s, entries: Int64s) -> tuple[Int64s, 
     group_of = np.searchsorted(firsts, order, "right") - 1
     starts = group_of * ENTRIES + (ends - costs) - (ends - costs)[firsts][group_of]
     positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(len(entries))
-    groups, bits = (
-        np.zeros(len(firsts) * ENTRIES, np.int64),
-        np.zeros((2, len(firsts) * ENTRIES), bool),
-    )
+    groups = np.zeros(len(firsts) * ENTRIES, np.int64)
+    bits = np.zeros((2, len(groups)), bool)
     groups[positions], bits[0, positions], bits[1, starts + costs - 1] = entries, True, True
     terms, segment_ends = np.packbits(bits, axis=1, bitorder="little").view("<u4")
     flags = np.stack([terms, segment_ends, numbers[firsts], np.zeros_like(terms)], axis=1)

@@ -7,15 +7,7 @@ from math import prod
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
-from cuperm._planning.kernels.boxes.box import (
-    X_SIDE,
-    Box,
-    Cut,
-    count,
-    fitted,
-    piece_offsets,
-    pieces,
-)
+from cuperm._planning.kernels.boxes.box import Box, Cut, count, fitted, piece_offsets, pieces
 from cuperm._planning.kernels.tiles.groups import split
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
@@ -55,7 +47,7 @@ class _Staging:
         problem, self.sizes = box.problem, [*box.sizes]
         self.sizes[box.y_run[-1]] += ceil_div(halo, box.words(box.y_run[:-1]))
         self.read_bytes = box.words(box.x_run) * problem.word
-        self.slack = box.slack(VECTOR_BYTES, X_SIDE, box.x_run)
+        self.slack = box.slack(VECTOR_BYTES, Box.X, box.x_run)
         self.run_vectors = ceil_div(self.read_bytes + self.slack, VECTOR_BYTES)
         self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
         self.reads: list[Cut] = []

@@ -9,19 +9,20 @@ from cuperm._planning import params
 from cuperm._planning.hardware import ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
 
-X_SIDE, Y_SIDE = 0, 1  # the arrays, as positions in `Axis.strides`
 HALO_RUNS = range(3 * SECTOR, 1024)  # bytes: longer runs of y have few ends, and need no halo
 
 
 class Box:
     """It grows along y until that has the wanted run, then along x, and then along y again."""
 
+    X, Y = 0, 1  # the two sides, as positions in `Axis.strides`
+
     def __init__(self, problem: Problem, box_bytes: int, y_run_bytes: int) -> None:
         self.problem, word = problem, problem.word
         slices = [Axis(problem.slice_bytes // word, word, word)] * (problem.slice_bytes > word)
         self.axes = [*slices, *problem.batch]
         self.sizes = [1] * len(self.axes)
-        in_x, in_y = self._contiguous(X_SIDE), self._contiguous(Y_SIDE)
+        in_x, in_y = self._contiguous(Box.X), self._contiguous(Box.Y)
         for order, run_bytes in ((in_y, y_run_bytes), (in_x, box_bytes), (in_y, box_bytes)):
             self._grow(order, run_bytes // word, box_bytes // word)
         self.x_run, self.y_run = self._run(in_x), self._run(in_y)
@@ -40,7 +41,7 @@ class Box:
 
     def slack(self, boundary: int, side: int, run: list[int]) -> int:
         """How many bytes past a multiple of `boundary` such a run may start, in any box."""
-        steps = [self.problem.x_misalignment if side == X_SIDE else self.problem.y_misalignment]
+        steps = [self.problem.x_misalignment if side == Box.X else self.problem.y_misalignment]
         for a, (axis, size) in enumerate(zip(self.axes, self.sizes, strict=True)):
             if a not in run:
                 steps.append(axis.strides[side])
@@ -58,7 +59,7 @@ class Box:
         ends_apart = self.is_cut(self.y_run[-1]) and shared == self.y_run[:-1][: len(shared)]
         if not (ends_apart and self.words(self.y_run) * word in HALO_RUNS):
             return 0
-        return self.slack(SECTOR, Y_SIDE, self.y_run) // word
+        return self.slack(SECTOR, Box.Y, self.y_run) // word
 
     def _contiguous(self, side: int) -> list[int]:
         order, run_bytes = [], self.problem.word
