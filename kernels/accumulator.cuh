@@ -1,19 +1,21 @@
-// What the kernels for sums with repeats share. Both turn the sum into a gather: each place of the
-// result has a list of the places that it adds.
+// What the segment_sum kernels share. The adjoint of a gather with repeated indices is a
+// scatter-add, which they compute as a segmented sum in CSR form: each output position has a
+// segment, whose entries are the input positions that it adds.
 //
-// One thread adds a list from its first entry to its last, so there are no atomics, and the bits
-// depend on neither the kernel nor the launch. No list is long: a longer one is cut into pieces,
-// whose partial sums are the entries of a list on the next level.
+// One thread adds a segment from its first entry to its last, so there are no atomics, and the
+// result is bitwise the same for every kernel and launch. No segment is long: a longer one is split
+// into pieces, whose partial sums are the entries of a segment on the next level.
 #pragma once
 #include "epilogues.cuh"
 
-// Its entries, or units of them
+// A range of units. A unit is one load of the table: a wide entry, or four 16-bit entries. If
+// `of_partials` is set, the entries refer to partial sums rather than to the input.
 struct Segment {
   u32 first, end;
   bool of_partials;
 };
 
-// Running sums of the numbers in one word.
+// The running sums of the numbers in one word. Number is a type from epilogues.cuh.
 template <class Number, class Word>
 struct Accumulator {
   using Bits = typename Number::Bits;
@@ -35,7 +37,7 @@ struct Accumulator {
     for (int k = 0; k < COUNT; ++k) total[k] = Number::sum(total[k], other.total[k]);
   }
 
-  // As a partial sum
+  // Stores a partial sum, which is not rounded.
   __device__ __forceinline__ void store(Accumulator* to) const { *to = *this; }
 
   __device__ __forceinline__ void store(Word* to) const { *to = rounded(); }
@@ -48,14 +50,15 @@ struct Accumulator {
   }
 };
 
-constexpr u32 NO_ENTRY = 0xffff;  // in a unit of 16-bit entries
+constexpr u32 NO_ENTRY = 0xffff;  // pads a unit of 16-bit entries
 
-// Adds a list for several rows, with the loads of BATCH entries in flight at once.
-// `read` takes an entry and a row. If COUNTS, there is no table: each entry is its own number.
+// Adds one segment for each of ROWS rows, with the loads of BATCH entries in flight at once.
+// `read(entry, row)` loads a term. If IMPLICIT, there is no table, and the entries are the integers
+// from `unit` to `end`.
 template <class Index, int BATCH, bool IMPLICIT, class Sums, int ROWS, class Read>
 __device__ __forceinline__ void accumulate(Sums (&totals)[ROWS], const char* units, u32 unit,
                                            u32 end, Read read) {
-  constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries in one load
+  constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries per load
   using Unit = Vector<Index, UNIT>;
   using Term = decltype(read(0, 0));
 #pragma unroll 1
@@ -71,7 +74,7 @@ __device__ __forceinline__ void accumulate(Sums (&totals)[ROWS], const char* uni
       for (int k = 0; k < UNIT; ++k) {
         const u32 entry = UNIT == 1 ? entries.reg[0] : entries.reg[k / 2] >> k % 2 * 16 & 0xffff;
         const bool is_term = exists && (k == 0 || entry != NO_ENTRY);
-        // A total starts at +0, so it is never -0, and adding a zero leaves its bits alone.
+        // A total starts at +0, so it is never -0, and adding a zero does not change its bits.
 #pragma unroll
         for (int row = 0; row < ROWS; ++row)
           terms[u * UNIT + k][row] = is_term ? read(entry, row) : Term{};

@@ -1,12 +1,13 @@
-// check="assert": the kernel that reads the indices also checks them, and a bad one fails a
-// device-side assertion. Kernels bring every index into bounds first, so nothing waits for a check.
+// Device-side assertions for check="assert". The kernel that reads the indices also checks them.
+// Kernels clamp every index into bounds first, so no access has to wait for a check.
 //
-// A take's index is checked by the thread that uses it. The assertion comes after that thread's
-// stores, since a branch any earlier would keep its loads from being in flight together.
+// An index of a take is checked by the thread that uses it. The assertion comes after that thread's
+// stores, since an earlier branch would keep its loads from being in flight together.
 //
-// A permutation must also have no repeats, which takes a bitmap of the positions seen. A block that
-// reads whole orders keeps that itself. Otherwise one more block of the launch does nothing else.
-// An order too long for that has its bitmap in global memory, in build_plain.cu or validate.cu.
+// A permutation must also have no repeats, and finding those takes a bitmap of the positions seen.
+// A block that reads whole permutations keeps the bitmap itself. Otherwise the launch has one extra
+// block that only checks. If a permutation is too long for that block, build_plain.cu or
+// validate.cu keeps its bitmap in global memory.
 #pragma once
 #include "lookups.cuh"
 #include "ptx.cuh"
@@ -23,19 +24,20 @@ __device__ __forceinline__ void assert_indices(bool is_valid) {
   }
 }
 
-// The positions that one or more orders have named, in shared or in global memory
+// One bit for each position of one or more permutations, in shared or global memory.
 struct Bitmap {
   u32* words;
 
-  // By the whole block. A barrier must follow.
+  // The whole block must call this, and a barrier must follow.
   __device__ __forceinline__ void clear(int bits) const {
     for (int word = threadIdx.x; 32 * word < bits; word += blockDim.x) words[word] = 0;
   }
 
-  // Unlike `add`, this does not wait for the answer.
+  // Unlike `add`, this does not wait for the result of the atomic.
   __device__ __forceinline__ void set(u32 bit) const { atomicOr(words + bit / 32, 1u << bit % 32); }
 
-  // By the whole block, after a barrier. Says whether this thread's share of the bits is set.
+  // Returns whether this thread's share of the bits is all set. The whole block must call this,
+  // after a barrier.
   __device__ __forceinline__ bool is_full(int bits) const {
     bool is_full = true;
     for (int word = threadIdx.x; 32 * word < bits; word += blockDim.x)
@@ -43,7 +45,8 @@ struct Bitmap {
     return is_full;
   }
 
-  // Says whether the entry is in range and new to the order whose bits start at `first`.
+  // Sets the entry's bit in the permutation whose bits start at `first`. Returns whether the entry
+  // is in range and had not been seen.
   template <class Lookup, class Int>
   __device__ __forceinline__ bool add(typename Lookup::Entry entry, Int first,
                                       const IndexBounds& bounds) const {
@@ -54,14 +57,14 @@ struct Bitmap {
   }
 };
 
-// The blocks at the start of the grid that only check. The first to start ends soonest.
+// The number of blocks that only check. They are first in the grid, so that they finish early.
 template <class Lookup>
 constexpr int CHECKING_BLOCKS = Lookup::ASSERTS && !Lookup::FILLS;
 
-// The work of that block, on the one order that all rows share
+// The work of the checking block: it asserts the one permutation that all rows share.
 template <class Lookup>
 __device__ __forceinline__ void assert_permutation(const void* indices, const IndexBounds& bounds) {
-  // with more loads in flight, fewer of the other blocks would be resident
+  // More loads in flight would take registers, and so lower the occupancy of the other blocks.
   constexpr int ITEMS = 8;
   const int threads = blockDim.x, length = bounds.size;
   const Bitmap seen{(u32*)shared_memory()};

@@ -1,11 +1,15 @@
-// From a flat index to a place in strided arrays. Extents and strides are run-time values, so
-// a new batch size compiles nothing. cuperm/_planning/params.py fills these structs.
+// Converts a flat index to byte offsets in strided arrays. Extents and strides are run-time values,
+// so a new batch size needs no compilation. cuperm/_planning/params.py fills these structs.
 //
-// Int is i32 where every count and offset fits, which halves a thread's instructions, else i64.
+// In every kernel, x is the input and y the output. z is an optional third array, such as an addend
+// or per-row indices. Two template parameters recur:
+// Int:  i32 if every count and offset fits in it, which halves a thread's instructions; otherwise
+//       i64.
+// RANK: The number of axes, after the planner has merged those that it can.
 #pragma once
 #include "vectors.cuh"
 
-// Division of non-negative numbers by a multiplication and a shift.
+// Divides non-negative integers by `value`, with a multiplication and a shift.
 template <class Int>
 struct FastDivmod {
   Int value, magic, shift;
@@ -23,7 +27,7 @@ struct FastDivmod {
 template <class Int>
 struct Axis {
   FastDivmod<Int> extent;
-  Int x_stride, y_stride, z_stride;  // in bytes, in the input, the output and an addend
+  Int x_stride, y_stride, z_stride;  // in bytes
 };
 
 template <class Int>
@@ -36,7 +40,7 @@ struct Location : Offsets<Int> {
   Int coordinate[RANK];
 };
 
-// axes[0] varies fastest.
+// Returns the coordinates and byte offsets of a flat index. axes[0] varies fastest.
 template <class Int, int RANK>
 __device__ __forceinline__ Location<Int, RANK> locate(Int index, const Axis<Int> (&axes)[RANK]) {
   Location<Int, RANK> location{};
@@ -52,8 +56,9 @@ __device__ __forceinline__ Location<Int, RANK> locate(Int index, const Axis<Int>
   return location;
 }
 
-// Gives a thread several rows along one axis, `apart` from each other, so that they share its
-// look-ups. In `axes`, that axis has only the first row of each thread.
+// Gives each thread several rows along one axis, so that they share its index lookups. The rows are
+// `apart` coordinates and `step` bytes from each other, and `extent` is the axis's full extent. In
+// the kernel's `axes`, that axis counts only the first row of each thread.
 template <class Int>
 struct Spread {
   Int apart, extent;
@@ -63,15 +68,16 @@ struct Spread {
     return row == 0 || row * apart < extent - first;
   }
 
-  // Past the axis's end it repeats the first row: with no branch, all loads are in flight at once.
+  // Returns the offsets of a row from the thread's first. A row past the end repeats the first row,
+  // so that there is no branch and all loads are in flight at once.
   __device__ __forceinline__ Offsets<Int> at(Int first, int row) const {
     const Int steps = has(first, row) ? row : 0;
     return {steps * step.x, steps * step.y, steps * step.z};
   }
 };
 
-// The bytes from an array's lowest to its highest, as offsets from its first element. A wide load
-// may cover bytes that it does not need, but none outside these.
+// An array's lowest byte and the end of its highest, as offsets from its first element. A wide load
+// may cover bytes that it does not need, but never bytes outside this span.
 template <class Int>
 struct Span {
   Int begin, end;
@@ -80,7 +86,7 @@ struct Span {
     return offset >= begin && offset + bytes <= end;
   }
 
-  // Copies the words that it holds of a 16-byte slot at one of its ends.
+  // For a 16-byte vector that straddles an end of the span, copies the words that are inside.
   template <class Word>
   __device__ __forceinline__ void copy_part(char* to, const char* array, Int offset) const {
 #pragma unroll 1
@@ -90,7 +96,7 @@ struct Span {
   }
 };
 
-// The 16 bytes at any offset, as far as they lie within the span.
+// Loads 16 bytes from any word-aligned offset. Words outside the span become zero, unread.
 template <class Word, class Int>
 __device__ __forceinline__ auto load_16_bytes(const char* x, Int offset, Span<Int> span) {
   constexpr int WORD = sizeof(Word);

@@ -1,29 +1,34 @@
-// Transposition of any extents and alignments, in which every wide access is aligned.
+// A transposing copy for any extents and alignments, in which every wide access is aligned.
 //
-// Chosen when rows that are odd or short would leave tiles.cu with narrow accesses. A block takes a
-// box over as many axes as make long runs in both arrays, even if both need the same axis. It
-// stages each run of x as the aligned 16-byte slots that cover it. Strides in shared memory equal
-// x's modulo 16, so a word's place there is a sum: of a term for its run of y, and of one for its
-// position in that run. The block tabulates both while its loads are in flight. It then gathers the
-// aligned packs of each run of y, and stores the few words at its ends singly.
+// It is chosen when odd or short rows would leave tiles.cu with narrow accesses. Each block moves a
+// box: a tile over as many axes as it takes to get long contiguous runs in both arrays, even if
+// both need the same axis. The block stages each run of x in shared memory as the aligned 16-byte
+// vectors that cover it. Strides in shared memory equal those of x modulo 16, so a word's offset
+// there is the sum of an offset for its run of y and an offset for its position in that run. The
+// block tabulates both while its loads are in flight. It then gathers and stores the aligned
+// vectors of each run of y, and stores the few words at the run's ends one by one.
 //
-// A sector that two blocks write in halves costs as much as some hundred bytes. So where boxes
-// follow each other along a line of y, each also stages the first words of the next, its halo, and
-// they meet where a sector ends.
+// A sector that two blocks each write half of costs as much as some hundred bytes. Where boxes
+// follow each other along a contiguous line of y, each therefore also stages a halo, the first
+// words of the next box, so that the two can meet at a sector boundary.
 //
-// All extents are run-time values, and every box is whole: the last along an axis overlaps the one
-// before, and both write the same values there.
+// All extents are run-time values, and every box is full-sized: the last box along an axis overlaps
+// the one before it, and both write the same values to the overlap.
+//
+// BOXES, READS, WRITES, WORDS: The ranks of the four `Pieces` in BoxesParams.
+// STRIP:                       The number of threads that write one run of y.
+// SWIZZLES:                    Whether offsets in shared memory are swizzled.
 #include "axes.cuh"
 #include "lookups.cuh"
 #include "ptx.cuh"
 
 template <class Int>
 struct PieceOffset {
-  Int from, to;  // in bytes
-  Int in_line;   // of a box: the runs of x that lie before it on its lines of y
+  Int from, to;  // byte offsets in the source and in the destination
+  Int in_line;   // for a box, how many runs of x precede it on its lines of y
 };
 
-// An axis in pieces of one size, the last of which starts at `last`.
+// An axis that is cut into `pieces` pieces of `size` steps each. The last starts at step `last`.
 template <class Int>
 struct Cut {
   FastDivmod<Int> pieces;
@@ -31,7 +36,8 @@ struct Cut {
   PieceOffset<Int> stride;
 };
 
-// Pieces of several axes, the first of which varies fastest.
+// The first `count` pieces of several cut axes, of which the first varies fastest. If OVERLAP, the
+// last piece of each axis is moved back so that it is full-sized.
 template <class Int, int RANK, bool OVERLAP>
 struct Pieces {
   Int count;
@@ -55,28 +61,29 @@ struct Pieces {
 
 template <class Int, int BOXES, int READS, int WRITES, int WORDS>
 struct BoxesParams {
-  Pieces<Int, BOXES, true> boxes;    // from x to y
-  Pieces<Int, READS, false> reads;   // a box's runs of x, to shared memory
-  Pieces<Int, WRITES, true> writes;  // its runs of y, from there
-  Pieces<Int, WORDS, false> words;   // of a run of y
-  Int own_words;                     // of those, the ones before the halo
-  Int line_reads, read_words;        // a line ends after so many reads, which each give it so many
-  FastDivmod<Int> vectors;           // that may cover a run of x
-  Int read_bytes, staged_bytes;
-  FastDivmod<Int> spaced;  // runs of y, over SPACING
-  Int swizzle;             // see `swizzled`
+  Pieces<Int, BOXES, true> boxes;    // all boxes, from x to y
+  Pieces<Int, READS, false> reads;   // a box's runs of x, from x to shared memory
+  Pieces<Int, WRITES, true> writes;  // a box's runs of y, from shared memory to y
+  Pieces<Int, WORDS, false> words;   // the words of one run of y
+  Int own_words;                     // how many of those words precede the halo
+  // A line of y ends after `line_reads` runs of x, each of which gives it `read_words` words.
+  Int line_reads, read_words;
+  FastDivmod<Int> vectors;       // the most 16-byte vectors that it takes to cover a run of x
+  Int read_bytes, staged_bytes;  // the size of a run of x, and of the staged box
+  FastDivmod<Int> spaced;        // the number of runs of y, divided by SPACING
+  Int swizzle;                   // the shift that `swizzled` uses
   Span<Int> x_span;
-  Span<Int> interior;  // of the starts of boxes whose slots all lie in x
+  Span<Int> interior;  // the offsets in x of boxes whose vectors all lie within x_span
 };
 
-// Where a warp's words would crowd a few banks, higher bits of a place move its slot within its
-// line. This does two 16-bit places at once.
+// An XOR swizzle against bank conflicts: higher bits of an offset move its 16-byte vector within
+// its 128-byte line. It handles two 16-bit offsets at once.
 template <bool SWIZZLES>
 __device__ __forceinline__ u32 swizzled(u32 pair, u32 swizzle) {
   return SWIZZLES ? pair ^ (pair >> swizzle & 0x00700070) : pair;
 }
 
-// Left to itself, the compiler joins eight bytes by 64-bit shifts.
+// Packs words into a vector. Without __byte_perm, the compiler joins eight bytes by 64-bit shifts.
 template <class Word, int COUNT>
 __device__ __forceinline__ auto packed(const Word (&words)[COUNT]) {
   Vector<Word, COUNT> vector;
@@ -91,7 +98,6 @@ __device__ __forceinline__ auto packed(const Word (&words)[COUNT]) {
   return vector;
 }
 
-// STRIP: threads that write one run of y.
 template <class Word, class Lookup, class Int, int BOXES, int READS, int WRITES, int WORDS,
           int STRIP, bool SWIZZLES>
 __global__ void __launch_bounds__(1024)
@@ -131,7 +137,8 @@ __global__ void __launch_bounds__(1024)
     });
   }
 
-  // The terms of a run's words are there VECTOR times, so that any pack's are aligned in one copy.
+  // The table of offsets within a run is stored VECTOR times, at different alignments, so that the
+  // offsets of any vector are aligned in one of the copies.
   u16* offsets = (u16*)(staged + params.staged_bytes);
   const int pitch = ((int)params.words.count + 15 & -8) - 1;
 #pragma unroll 1
@@ -145,7 +152,7 @@ __global__ void __launch_bounds__(1024)
 
 #pragma unroll 1
   for (int strip = threadIdx.y; strip < SPACING * params.spaced.value; strip += blockDim.y) {
-    // A warp's runs are a bank apart, where x has them side by side.
+    // Where x has a warp's runs side by side, this order puts them one bank apart.
     const int run = SPACING == 1
                         ? strip
                         : params.spaced.remainder(strip) * SPACING + params.spaced.quotient(strip);
@@ -156,10 +163,10 @@ __global__ void __launch_bounds__(1024)
     const auto next = [&](int word, u32 every) -> int { return word + -(first + word) % every; };
     const auto staged_word = [&](u32 byte) { return *(const Word*)(staged + byte); };
 
-    // The block writes the words from `begin` to `end`. Those from `head` to `tail` are packs.
+    // The block writes the words from `begin` to `end`, and those from `head` to `tail` as vectors.
     const int begin = box.in_line > 0 ? next(0, SECTOR) : 0, head = next(begin, VECTOR);
     const int end = min(next(params.own_words, SECTOR), words), tail = end - (first + end) % VECTOR;
-    const int lead = (first + head) % SECTOR;  // so that each round of stores starts on a sector
+    const int lead = (first + head) % SECTOR;  // starts each round of stores on a sector
 #pragma unroll 2
     for (int word = head - lead + threadIdx.x * VECTOR; word < tail; word += STRIP * VECTOR) {
       Vector<u16, VECTOR> own;

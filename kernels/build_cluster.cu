@@ -1,26 +1,29 @@
-// Builds the tables of cluster.cu from given indices, which say where each word of x is bound.
+// Builds the tables of cluster.cu from device indices, which give each word of x its position in y.
 //
-// A block takes one piece. It counts the piece's words by receiver and bank, reserves room in each
-// inbox, and then has a formula for every word's place. The order in which atomics arrive changes
-// the tables, but not the permutation that they stand for.
+// Each block handles one piece of a chunk, by a counting sort. It counts the piece's words by
+// receiving block and by bank, and reserves room in each receiver's inbox. Every word's position
+// then follows from those counts. The order in which the atomics arrive changes the tables, but not
+// the permutation that they represent.
 //
-// Indices that repeat may overfill an inbox. A run that finds no room is not sent.
+// Repeated indices could overfill an inbox, so a run that finds no room is not sent.
+//
+// Word is the word that cluster.cu will move.
 #include "long_rows.cuh"
 #include "lookups.cuh"
 
 constexpr int THREADS = 1024, BANKS = 32, MAX_BLOCKS = 16;
 
-// cuperm/_planning/kernels/cluster.py describes the tables, which are zero at the launch.
+// cuperm/_planning/tables/cluster.py describes the tables. They must be zero at the launch.
 struct BuildClusterParams : IndexBounds {
-  FastDivmod<i32> chunk;
-  i32 blocks, pieces, piece, vectors, inbox_vectors;
-  i32 sends_at, addresses_at, totals_at;
+  FastDivmod<i32> chunk;                              // words per block of the cluster
+  i32 blocks, pieces, piece, vectors, inbox_vectors;  // see ClusterTables in that file
+  i32 sends_at, addresses_at, totals_at;              // byte offsets in the tables
 };
 
-// Each array has an entry for each receiver, in the order of the sender's turns.
+// Each array has an entry for each receiver, in the order in which this block sends to them.
 struct Runs {
-  u32 words[MAX_BLOCKS][BANKS + 1];  // the spare one keeps the receivers in different banks
-  u32 vectors[MAX_BLOCKS], in_inbox[MAX_BLOCKS];
+  u32 words[MAX_BLOCKS][BANKS + 1];  // the padding keeps the receivers in different banks
+  u32 vectors[MAX_BLOCKS], in_inbox[MAX_BLOCKS];  // a run's length, and its start in the inbox
 };
 
 template <class Word, class Lookup>
@@ -32,14 +35,14 @@ __global__ void __launch_bounds__(THREADS)
   const int skipped = blockIdx.x % params.pieces * params.piece;
   const int start = sender * params.chunk.value + skipped;
   const int words = min(params.piece, min(params.chunk.value - skipped, (int)params.size - start));
-  const int bank = thread * sizeof(Word) / 4 % BANKS;  // of all this thread's words
+  const int bank = thread * sizeof(Word) / 4 % BANKS;  // the same for all of this thread's words
   const auto turn_of = [&](int target) {
     return (params.chunk.quotient(target) - sender - 1) & (params.blocks - 1);
   };
   const auto receiver_of = [&](int turn) { return (sender + 1 + turn) & (params.blocks - 1); };
 
   int target[VECTOR];
-  u32 rank[VECTOR];  // among the words of its run and bank
+  u32 rank[VECTOR];  // the word's rank among those of its run and bank
 #pragma unroll
   for (int k = 0; k < VECTOR; ++k) {
     if (k * THREADS + thread < words)
@@ -82,10 +85,10 @@ __global__ void __launch_bounds__(THREADS)
     const int turn = turn_of(target[k]);
     const u32 vectors = runs.vectors[turn], first = vectors_before(turn);
     if (vectors == 0) continue;
-    // The run takes a word from each bank in turn.
+    // A run takes one word from each bank in turn.
     u32 in_run = 0;
     for (int b = 0; b < BANKS; ++b) in_run += min(runs.words[turn][b], rank[k] + (b < bank));
-    // The packs that one warp sends get their first words, then their second, and so on.
+    // The vectors that one warp sends get all their first words, then their second, and so on.
     const u32 warp = (first + in_run / VECTOR) / WARP * WARP;
     const u32 begin = max(warp, first) - first, width = min(warp + WARP - first, vectors) - begin;
     const u32 in_warp = in_run - begin * VECTOR, vector = begin + in_warp % width;

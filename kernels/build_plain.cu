@@ -1,17 +1,20 @@
-// Makes a table for the other kernels out of given indices, which may hold anything.
+// Converts device indices, which may hold any values, into a plain table (see lookups.cuh).
 //
-// Every entry written is in bounds, or a fill. The inverse scatters, and so leaves entries as they
-// were if an index repeats.
+// Each thread writes one entry, which is either in bounds or -1 for a fill.
+//
+// Word:       The type of the table's entries.
+// INVERSE:    Builds the inverse permutation. That is a scatter, so if an index repeats, some
+//             entries keep the values that they had.
+// HAS_BITMAP: All threads assert the permutation together, with a bitmap in memory that a later
+//             launch needs zeroed anyway.
 #include "assertions.cuh"
 #include "lookups.cuh"
 
 struct BuildPlainParams : IndexBounds {
-  i64 length;
-  i64 bitmap_at;  // in `zeroed`
+  i64 length;     // the number of indices
+  i64 bitmap_at;  // the bitmap's byte offset in `zeroed`
 };
 
-// With HAS_BITMAP, a permutation is asserted by all threads, in memory that a later launch needs
-// zeroed anyway.
 template <class Word, class Lookup, bool INVERSE, bool HAS_BITMAP>
 __global__ void __launch_bounds__(1024) build_plain(const char* indices, char* table, const void*,
                                                     const BuildPlainParams params, char* zeroed) {

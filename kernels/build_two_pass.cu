@@ -1,22 +1,22 @@
-// Builds the tables of two_pass.cu from given indices, which say where each word of x is bound.
+// Builds the tables of two_pass.cu from device indices that give each word's position in y.
 //
-// A block takes one chunk of x, and sorts it by counting. Each run reserves its room in the
-// intermediate with one atomic, whose order changes the tables but not the permutation that they
-// stand for.
+// Each block does a counting sort of one chunk of x, which has CHUNK words. Each run reserves its
+// room in the intermediate array with one atomic. The order of those atomics changes the tables,
+// but not the permutation that they represent.
 //
-// Indices that repeat may overfill a chunk of y. Every run still lies within the row.
+// Repeated indices may overfill a chunk of y, but every run still lies within the row.
 #include "long_rows.cuh"
 #include "lookups.cuh"
 #include "scan.cuh"
 
 constexpr int THREADS = 1024;
 
-// cuperm/_planning/kernels/two_pass.py describes the tables, which are zero at the launch. Here
-// each chunk of x numbers its runs from `chunks` times its own number.
+// cuperm/_planning/tables/two_pass.py describes the tables. They must be zero at the launch. Here,
+// chunk c of x numbers its runs from c * chunks.
 struct BuildTwoPassParams : IndexBounds {
-  i64 sends_at, heads_at, bases_at, shifts_at;
-  i64 filled_at;  // u32 for each chunk of y, the words that it has been promised
-  i32 chunks;
+  i64 sends_at, heads_at, bases_at, shifts_at;  // byte offsets in the tables
+  i64 filled_at;  // the offset of one u32 for each chunk of y, which counts its reserved words
+  i32 chunks;     // chunks per row
 };
 
 template <class Word, class Lookup, int CHUNK>
@@ -25,8 +25,10 @@ __global__ void __launch_bounds__(THREADS, 1)
                    const BuildTwoPassParams params) {
   u32* totals = (u32*)shared_memory();
   u32* heads = totals + WARP;
-  u32* cursors = heads + CHUNK / 32;      // for each run: its length, and then its next slot
-  u32* deltas = cursors + params.chunks;  // and from a slot to the place in its chunk of y
+  // For each run, this holds its length at first, and then its next position in the sorted chunk.
+  u32* cursors = heads + CHUNK / 32;
+  // Adding this to a position in the sorted chunk gives the position in the run's chunk of y.
+  u32* deltas = cursors + params.chunks;
   const int thread = threadIdx.x, length = params.size, start = blockIdx.x * CHUNK;
   const int words = min(CHUNK, length - start), first_run = blockIdx.x * params.chunks;
 
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     atomicAdd(cursors + (u32)Lookup::at(targets, start + word, params) / CHUNK, 1);
   __syncthreads();
 
-  // One sum counts the words in its lower half and the runs in its upper.
+  // One scan counts the words in its low 16 bits and the runs in its high 16 bits.
   const int each = (params.chunks + THREADS - 1) / THREADS;
   const int begin = thread * each, end = min(begin + each, params.chunks);
   u32 own = 0;

@@ -1,29 +1,39 @@
-// A row spread over a thread-block cluster, whose blocks exchange runs through shared memory.
+// Permutes long rows with a thread-block cluster, through distributed shared memory.
 //
-// Chosen when a contiguous row is too long for one block. Each block owns one chunk of the row, in
-// x and in y. It loads its chunk of x piece by piece, gathers each piece into packs whose words are
-// all bound for one block, and sends those to that block's inbox. When its own inbox is full, it
-// gathers its chunk of y from there. Global memory sees one coalesced read and one coalesced write,
-// and a block has read its chunk before it writes it, so x and y may be the same array.
+// It is chosen when a contiguous row is too long for one block's shared memory. Each block owns one
+// chunk of the row, in both x and y. It loads its chunk of x piece by piece, gathers each piece
+// into 16-byte vectors whose words all go to the same block, and sends those to that block's inbox,
+// a buffer in its shared memory. When its own inbox is full, it gathers its chunk of y from there.
+// Global memory sees one coalesced read and one coalesced write. A block has read its chunk before
+// it writes it, so x and y may be the same array.
 //
-// The tables are as large as the row, so a cluster loads them into registers once and then takes
-// row after row, while the copy engine keeps a ring of STAGES pieces ahead of it.
+// The tables are as large as a row, so the kernel is persistent: a cluster loads them into
+// registers once and then handles row after row, while TMA loads the next pieces into a ring
+// buffer.
+//
+// BLOCKS:    Blocks per cluster.
+// THREADS:   Threads per block.
+// PIECES:    Pieces per chunk.
+// ITEMS:     Vectors that a thread sends for each piece.
+// STEPS:     Vectors that a thread stores for each chunk.
+// STAGES:    Pieces in the ring buffer.
+// UNALIGNED: Some row of x or y does not start or end on a multiple of 16 bytes.
 #include "long_rows.cuh"
 #include "lookups.cuh"
 
-// cuperm/_planning/kernels/cluster.py describes the tables.
+// cuperm/_planning/tables/cluster.py describes the tables.
 template <int RANK>
 struct ClusterParams {
   LongRows<RANK> rows;
-  i32 length, chunk, piece;  // in words
-  i32 vectors;               // that a piece sends, at most
-  i32 stage_bytes;
-  i32 sends_at, addresses_at, totals_at;  // bytes into the tables, which start with the takes
+  i32 length, chunk, piece;               // the words in a row, a chunk and a piece
+  i32 vectors;                            // the most vectors that one piece sends
+  i32 stage_bytes;                        // the size of one stage of the ring buffer
+  i32 sends_at, addresses_at, totals_at;  // byte offsets in the tables, which start with `gathers`
 };
 
 constexpr int MBARRIERS_BYTES = 128;
 
-// Starts loading bytes of x so that each keeps its address modulo 16.
+// Starts a TMA load of bytes of x. Each byte keeps its address modulo 16.
 template <class Word, bool UNALIGNED>
 __device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes, Span<i64> span,
                                            char* stage, Mbarrier& mbarrier) {
@@ -56,9 +66,6 @@ __device__ __forceinline__ void keep_packed(Vector<u16, COUNT> (&vectors)[SIZE])
   }
 }
 
-// ITEMS:  packs of a piece that a thread sends.
-// STEPS:  packs of a chunk that a thread stores.
-// UNALIGNED: rows of x or y do not all start and end on a multiple of 16 bytes.
 template <class Word, class Lookup, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
           int STEPS, int STAGES, bool UNALIGNED>
 __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
@@ -73,7 +80,8 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       UNALIGNED ? (own + 1) * rows / clusters - first : (rows - own - 1) / clusters + 1;
   const auto location_in = [&](u32 round) {
     if (!UNALIGNED) return locate<i64>(own + round * clusters, params.rows.axes);
-    // Rows that are VECTOR apart have one alignment, so in this order the takes seldom change.
+    // Rows that are VECTOR apart have the same alignment, so in this order the indices of the
+    // output gather seldom have to be reloaded.
     const u32 at = first + round, odd = rows - 1 | 1;
     return locate<i64>(at < odd ? at * VECTOR % odd : at, params.rows.axes);
   };
@@ -84,7 +92,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   char* stages = shared_memory() + MBARRIERS_BYTES;
   char* inbox = stages + STAGES * params.stage_bytes;
 
-  // Turns count this block's pieces through all its rows.
+  // `turn` counts this block's pieces across all of its rows.
   const auto load = [&](u32 turn) {
     if (turn / PIECES >= rounds) return;
     const int skipped = turn % PIECES * params.piece;
@@ -104,7 +112,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   u32 addresses[PIECES * ITEMS];
 #pragma unroll
   for (int i = 0; i < PIECES * ITEMS; ++i) {
-    // A piece's last pack goes nowhere.
+    // A piece's last vector is never sent, so spare threads use that one.
     const int vector = (block * PIECES + i / ITEMS) * params.vectors +
                        min(i % ITEMS * THREADS + thread, params.vectors - 1);
     if constexpr (VECTOR > 1) {
@@ -128,7 +136,8 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     }
     keep_packed(sends);
     keep_packed(gather.vectors);
-    // A phase with no bytes would end at once, while other threads still wait for the last one.
+    // An mbarrier phase that expects no bytes would complete at once, while other threads are still
+    // waiting for the previous phase.
     if (thread == 0 && inbox_bytes) received.expect(inbox_bytes);
     cluster_wait();  // until every inbox is free
 

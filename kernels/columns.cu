@@ -1,25 +1,29 @@
-// The direct gather for several rows at once: a thread finds the sources of one aligned pack of the
-// result, and applies them to ROWS rows.
+// A direct gather for several rows at once. Each thread looks up the sources of one aligned vector
+// of a row of y, and loads those from several rows of x.
 //
-// Chosen for a map whose rows are not staged, because they are too long or it reads little of them.
-// Only the sectors that are needed leave DRAM. If the indices rise or come in runs, a warp's loads
-// share their lines, and L1 does what shared memory would. Looking up once for all rows keeps the
-// table, which may be larger than a row, from taking up the bandwidth of L2.
+// It is chosen for an index map whose rows are not staged in shared memory, because they are too
+// long or little of them is read. Only the sectors that are needed leave DRAM. If the indices
+// ascend or come in runs, a warp's loads share cache lines, and L1 does the job of shared memory.
+// One lookup serves all of a thread's rows, which keeps the table from using up the bandwidth of
+// L2; it may be larger than a row.
+//
+// VECTOR:    Words per store.
+// ROWS:      Rows per thread.
+// UNALIGNED: Some row of y does not start or end on a vector. The ends are stored word by word.
+// SLICES:    An index selects more than one word.
 #include "axes.cuh"
 #include "lookups.cuh"
 
 template <class Int, int RANK>
 struct ColumnsParams {
-  Int vectors;
-  Int x_step;            // from one index to the next
-  Axis<Int> axes[RANK];  // axes[0] counts the packs of a row, and axes[1] is the one that is spread
-  Spread<Int> spread;    // over rows that start at the same place within a pack
-  FastDivmod<Int> slice_words;
-  Int length, row_words;  // of the result
+  Int vectors;           // the number of threads that have work
+  Int x_step;            // x's stride along the indexed axis, in bytes
+  Axis<Int> axes[RANK];  // axes[0] counts the vectors of a row, and `spread` applies to axes[1]
+  Spread<Int> spread;    // a thread's rows all have the same misalignment
+  FastDivmod<Int> slice_words;  // words that one index selects
+  Int length, row_words;        // the indices, and the words, in a row of y
 };
 
-// UNALIGNED: rows of y do not all start and end on a pack. Their ends are stored word by word.
-// SLICES: an index selects more than one word.
 template <class Word, class Lookup, class Int, int RANK, int VECTOR, int ROWS, bool UNALIGNED,
           bool SLICES>
 __global__ void columns(const char* x, char* y, const void* indices,

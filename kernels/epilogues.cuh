@@ -1,11 +1,13 @@
-// What happens to the words between their load and their store. This is the one place where a
-// kernel knows a dtype. Addition rounds to nearest and keeps denormals.
+// Epilogues, which transform words between their load and their store, and the number types that
+// they and the segmented sums use. This is the only file in which a kernel knows a dtype. Addition
+// rounds to nearest and preserves denormals.
 #pragma once
 #include "ptx.cuh"
 #include "vectors.cuh"
 
-// Each has the Bits that hold one value, and adds two. A longer sum is kept in a Total: `widen`
-// makes one, `sum` adds two, and `round` gives the Bits again.
+// A number type has `Bits`, which hold one value, and `add`, which adds two values. Longer sums
+// accumulate in a `Total`: `widen` converts a value to one, `sum` adds two, and `round` converts
+// back. This one accumulates in the precision of its values.
 template <class Bits_, Bits_ (*ADD)(Bits_, Bits_)>
 struct SamePrecision {
   using Bits = Bits_;
@@ -33,7 +35,7 @@ struct Float16 : Float32 {
   static __device__ __forceinline__ Bits round(Total total) { return round_to_float16(total); }
 };
 
-// The top half of a float32.
+// A bfloat16 is the top half of a float32.
 struct BFloat16 : Float32 {
   using Bits = u16;
   static __device__ __forceinline__ Total widen(Bits value) { return (u32)value << 16; }
@@ -51,17 +53,18 @@ struct BFloat16 : Float32 {
 #if __CUDA_ARCH__ >= 800
     return add_bfloat16(a, b);
 #else
-    return round(sum(widen(a), widen(b)));  // twice is harmless, at over twice the precision
+    // Double rounding is harmless here, since float32 has over twice the precision.
+    return round(sum(widen(a), widen(b)));
 #endif
   }
 };
 
-// Nothing.
+// The epilogue that leaves the words as they are.
 struct Identity {
   static constexpr bool ADDS = false;
 };
 
-// A second array, the kernel's last argument, is added to them.
+// The epilogue that adds a second array, which is the kernel's last argument.
 template <class Number>
 struct Add {
   static constexpr bool ADDS = true;

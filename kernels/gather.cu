@@ -1,24 +1,29 @@
-// The direct gather: each thread reads VECTOR words from wherever they are and stores them
-// together.
+// The direct gather: each thread loads words straight from their positions in x, and stores them
+// together as a vector.
 //
-// It is right for every layout, and is chosen when no other kernel applies or when there are too
-// few rows to fill the GPU with one block a row. Threads follow the output, so stores coalesce;
-// loads are scattered and rely on the caches. A lookup that scatters has it the other way round.
+// It handles every layout, and is chosen when no other kernel applies, or when there are too few
+// rows to fill the GPU with one block per row. Threads are assigned in the order of the output, so
+// stores coalesce, while loads are scattered and rely on the caches. With a lookup that scatters,
+// it is the other way round.
+//
+// Epilogue: A type from epilogues.cuh.
+// AXIS:     The position of the permuted axis in `axes`, or -1 for a copy or an addition.
+// VECTOR:   Words per store. It exceeds 1 only if the permuted axis is contiguous in y.
+// ITEMS:    Vectors per thread.
+// KEEPS:    Also copies the device indices to `kept_indices`, for a backward pass.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "epilogues.cuh"
 #include "lookups.cuh"
 
-// The axes' third array is the addend, or the indices if each row has its own.
+// In `axes`, z is the addend, or the indices if each row has its own.
 template <class Arguments, class Int, int RANK>
 struct GatherParams : Arguments {
-  Int vectors;
-  Int stride;  // the permuted axis's stride in the array that is looked up; `axes` lacks it
+  Int vectors;  // the number of vectors in y
+  Int stride;   // the permuted axis's byte stride in the indexed array, which `axes` omits
   Axis<Int> axes[RANK];
 };
 
-// axes[AXIS] is the permuted one; a copy or a sum has -1. VECTOR > 1 only if it is contiguous in y.
-// KEEPS: `kept_indices` gets a copy of the given indices, for a backward pass.
 template <class Word, class Lookup, class Epilogue, class Int, int RANK, int AXIS, int VECTOR,
           int ITEMS, bool KEEPS>
 __global__ void gather(const char* x, char* y, const void* indices,
@@ -34,7 +39,7 @@ __global__ void gather(const char* x, char* y, const void* indices,
   Int to[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    // Spare threads repeat the last pack: with no branch, all loads are in flight at once.
+    // Spare threads repeat the last vector. Without a branch, all loads are in flight at once.
     const auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
     Int sources[VECTOR] = {};
     if constexpr (AXIS >= 0) {

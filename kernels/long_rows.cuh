@@ -1,22 +1,24 @@
-// What the kernels for long rows share. Both cut a row into chunks that fit in shared memory, bring
-// each chunk's words together in runs, and then put them in order by one more gather on the chip.
+// What cluster.cu and two_pass.cu share. Both cut a row into chunks that fit in shared memory. They
+// first partition the words by their destination chunk, moving them in contiguous runs, and then
+// put each chunk in order with one more gather from shared memory.
 #pragma once
 #include "axes.cuh"
 #include "ptx.cuh"
 
-// Of cluster.cu's tables: the address of a pack that is not sent, and the units of its fields
+// For the `addresses` table of cluster.cu: the address of a vector that is not sent, and the
+// multipliers of the bit fields that hold the receiving block and the source position.
 constexpr u32 NOT_SENT = ~0u, RECEIVER = 1 << 28, SOURCE = 1 << 18;
-// words that a thread of two_pass.cu deals with one load of indices
+// The words that a thread of two_pass.cu partitions for each load of indices.
 constexpr int ITEMS_PER_LOAD = 8;
 
 template <int RANK>
 struct LongRows {
-  i64 count;
-  Axis<i64> axes[RANK];
+  i64 count;             // the number of rows
+  Axis<i64> axes[RANK];  // from a row's number to its offsets
   Span<i64> x_span, y_span;
 };
 
-// 16-bit indices, two to a register.
+// Unpacks index k from 16-bit indices that are stored two to a register.
 template <int COUNT>
 __device__ __forceinline__ u32 index_at(const Vector<u16, COUNT>& indices, int k) {
   if constexpr (COUNT == 1) return indices.word[0];
@@ -32,16 +34,16 @@ __device__ __forceinline__ auto gather_vector(const char* staged,
   return vector;
 }
 
-// Copies a few words, for where a wide load would leave the array.
+// Copies a few bytes word by word, where a wide load would reach outside the array.
 template <class Word>
 __device__ __forceinline__ void copy_words(char* to, const char* from, int begin, int end) {
 #pragma unroll 1
   for (int k = begin; k < end; k += sizeof(Word)) *(Word*)(to + k) = *(const Word*)(from + k);
 }
 
-// A thread's part in the last gather: where in shared memory its words of a chunk of y lie.
-// If UNALIGNED, the words before the chunk's first aligned pack and after its last are stored
-// singly.
+// One thread's part of the final gather: the positions in shared memory of its STEPS vectors of a
+// chunk of y. If UNALIGNED, the words before the chunk's first aligned vector (its head) and after
+// its last are stored one by one. STREAMS_TABLE marks the table evict-first.
 template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS_TABLE = false>
 struct OutputGather {
   static constexpr int VECTOR = 16 / sizeof(Word);
@@ -54,12 +56,12 @@ struct OutputGather {
     return UNALIGNED ? min((int)(-(u64)out / sizeof(Word) % VECTOR), words) : 0;
   }
 
-  // The word that this thread stores singly, if it is below `words`.
+  // The word that this thread stores on its own. There is none if the result is not below `words`.
   static __device__ __forceinline__ int single_word(int head, int words) {
     return (int)threadIdx.x < head ? threadIdx.x : threadIdx.x + (words - head) / VECTOR * VECTOR;
   }
 
-  // They serve every chunk of y that has this `head`.
+  // Loads the positions. They are valid for this chunk in every row of y that has this `head`.
   __device__ __forceinline__ void fetch(const u16* table, int head, int words) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
@@ -71,7 +73,7 @@ struct OutputGather {
     if constexpr (UNALIGNED) single = __ldg(table + min(single_word(head, words), words));
   }
 
-  // STREAMS tells L2 to evict them first.
+  // Gathers and stores the chunk. STREAMS marks the stores evict-first in L2.
   template <bool STREAMS>
   __device__ __forceinline__ void write(const char* staged, Word* out, int words) const {
     const int first = head(out, words) + threadIdx.x * VECTOR;

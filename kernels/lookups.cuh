@@ -1,10 +1,14 @@
-// Where a kernel finds its indices. Each kernel takes one of these types as a template argument,
-// which is how a permutation becomes a constant of the name expression.
+// Lookups, which tell a kernel where its indices are. Every kernel takes one of these types as its
+// second template parameter, Lookup. That is how a permutation becomes a compile-time constant of
+// the NVRTC name expression.
 //
-// A table is 16-byte aligned, and after its last index it starts over for TABLE_PADDING entries,
-// or for all of them if there are fewer. One wide load can so run from one row into the next.
-// A table of signed entries has -1 wherever the result is filled with zeros. The kernels for long
-// rows and for sums take a Named or RunTime table too, but in a format of their own.
+// Indices apply along one axis. A row is all of that axis at one coordinate of the others, and a
+// slice is the contiguous bytes that one index selects.
+//
+// A plain table is 16-byte aligned. After its last index it starts over for TABLE_PADDING entries,
+// or for all of them if there are fewer, so that one wide load can run from one row into the next.
+// A table of signed entries has -1 for a fill, where the output is zero. The kernels for long rows
+// and for segmented sums also take a Named or RunTime table, but in formats of their own.
 #pragma once
 #include "vectors.cuh"
 
@@ -14,14 +18,15 @@ template <int... INDICES>
 alignas(16) __device__ const u16 literal_table[2 * sizeof...(INDICES) + TABLE_PADDING] = {
     (u16)INDICES..., (u16)INDICES...};
 
-// A kernel's shape starts with its lookup's Arguments, of which most have none.
+// A kernel's parameter struct derives from its lookup's Arguments, which are empty for most.
 struct LookupDefaults {
   struct Arguments {};
   static constexpr bool IS_TABLE = false, IS_ON_DEVICE = false, FILLS = false, SCATTERS = false;
   static constexpr bool HAS_SECTIONS = false, PICKS = false, STACKS = false, ASSERTS = false;
 };
 
-// What most lookups share: a table whose entries are all in bounds. Self says where it is.
+// The base of the lookups whose table was validated, so that all its entries are in bounds.
+// `Self::table` returns the table's address.
 template <class Self, class Entry>
 struct TableLookup : LookupDefaults {
   using Index = Entry;
@@ -33,7 +38,7 @@ struct TableLookup : LookupDefaults {
   }
 };
 
-// The indices stand in the name expression.
+// The indices are template arguments, and so appear in the name expression.
 template <int... INDICES>
 struct Literal : TableLookup<Literal<INDICES...>, u16> {
   static __device__ __forceinline__ const u16* table(const void*) {
@@ -42,13 +47,14 @@ struct Literal : TableLookup<Literal<INDICES...>, u16> {
 };
 
 // The name expression names an array that is appended to the source, since a long list of template
-// arguments compiles in quadratic time. It is a string, which parses twice as fast as a list.
+// arguments takes quadratic time to compile. The array is a string literal, which parses twice as
+// fast as an initializer list.
 template <const char16_t* TABLE>
 struct Named : TableLookup<Named<TABLE>, u16> {
   static __device__ __forceinline__ const u16* table(const void*) { return (const u16*)TABLE; }
 };
 
-// A compiled-in table whose entries are signed, or wider than 16 bits.
+// Reinterprets a compiled-in table whose entries are signed, or wider than 16 bits.
 template <class Entry, class Table>
 struct As : TableLookup<As<Entry, Table>, Entry> {
   static __device__ __forceinline__ const Entry* table(const void* pointer) {
@@ -56,7 +62,7 @@ struct As : TableLookup<As<Entry, Table>, Entry> {
   }
 };
 
-// The table is an argument of the launch.
+// The table is passed as the kernel's `indices` pointer.
 template <class Entry>
 struct RunTime : TableLookup<RunTime<Entry>, Entry> {
   static __device__ __forceinline__ const Entry* table(const void* pointer) {
@@ -64,21 +70,21 @@ struct RunTime : TableLookup<RunTime<Entry>, Entry> {
   }
 };
 
-// The two that follow also depend on a row's number. cuperm/_planning/tables/two_level.py builds
-// them.
+// The next two lookups also depend on the row's number. cuperm/_planning/tables/two_level.py builds
+// their tables out of sections, each a padded plain table of this many bytes.
 template <class Entry>
 __device__ __forceinline__ i64 section_bytes(i64 length) {
   return ((length + TABLE_PADDING) * sizeof(Entry) + 15) / 16 * 16;
 }
 
-// A table for each row.
+// Each row uses its own section.
 template <class Entry>
 struct Sectioned : RunTime<Entry> {
   static constexpr bool HAS_SECTIONS = true;
 };
 
-// One table within the rows, and after it one that picks the row of x, or has -1. STACKS tells
-// rows.cu that a tile may have several rows.
+// One section applies within every row. A second table follows it, which picks the row of x to
+// read, or has -1 for a fill. STACKS tells rows.cu that a tile may hold several rows.
 template <class Entry, bool STACKS_>
 struct Picked : RunTime<Entry> {
   static constexpr bool PICKS = true, STACKS = STACKS_;
@@ -95,12 +101,12 @@ __device__ __forceinline__ auto table_for(const void* pointer, i64 row, i64 leng
   return Lookup::table((const char*)pointer + skipped);
 }
 
-// A long table that is mostly -1, as a bit for each place and the other entries alone.
+// A long table that is mostly -1, stored as a bitmap of the other entries plus those entries alone.
 // cuperm/_planning/tables/sparse.py describes it.
 struct Sparse : LookupDefaults {
   static constexpr bool FILLS = true;
 
-  // COUNT places of one group, from `first` on
+  // Looks up COUNT positions from `first` on, which must lie in one group of 32.
   template <class Int, int COUNT>
   static __device__ __forceinline__ void consecutive(const void* pointer, Int first, Int length,
                                                      Int (&indices)[COUNT]) {
@@ -122,17 +128,17 @@ struct Sparse : LookupDefaults {
 };
 
 struct IndexBounds {
-  i64 step;  // in bytes, from one index to the next
-  i64 size;  // of the axis that they name places of
-  i64 pad;   // the index that stands for zero
+  i64 step;  // the stride of the indices, in bytes
+  i64 size;  // the extent of the axis that they index
+  i64 pad;   // the padding index, which selects zero
 };
 
-// What a take's index gives in place of a position, if it is the pad and if it is out of range
+// What a take's lookup returns instead of a position, for the padding index and for an invalid one.
 constexpr int PADDED = -1, OUT_OF_RANGE = -2;
 
-// The caller's own indices, which may hold anything. They are neither aligned nor padded as a table
-// is. One that is out of range gives -1 where that fills, and otherwise some position. ASSERTS
-// tells the kernel to check them, as assertions.cuh describes.
+// The caller's own index array, which may hold any values, and is neither aligned nor padded as a
+// table is. An index that is out of range gives -1 if FILLS, and otherwise some valid position.
+// SCATTERS applies the indices to y. ASSERTS tells the kernel to check them; see assertions.cuh.
 template <class Entry_, bool FILLS_, bool SCATTERS_, bool ASSERTS_>
 struct DeviceIndices : LookupDefaults {
   using Entry = Entry_;
@@ -144,12 +150,12 @@ struct DeviceIndices : LookupDefaults {
     return (i64)entry == bounds.pad && (is_signed<Entry> || bounds.pad >= 0);
   }
 
-  // Counted from the front. It is below the size only if the entry is in range.
+  // Wraps a negative index. The result is below the size only if the entry is in range.
   static __device__ __forceinline__ u64 unchecked(Entry entry, const IndexBounds& bounds) {
     return is_signed<Entry> && (i64)entry < 0 ? entry + bounds.size : entry;
   }
 
-  // The size fits in an Int.
+  // Returns the position that an entry selects. The size must fit in an Int.
   template <class Int>
   static __device__ __forceinline__ Int position_of(Entry entry, const IndexBounds& bounds) {
     constexpr int INVALID = ASSERTS ? OUT_OF_RANGE : PADDED;
@@ -158,7 +164,8 @@ struct DeviceIndices : LookupDefaults {
       if (FILLS && is_pad(entry, bounds)) return PADDED;
       return location < (u64)bounds.size ? location : FILLS ? INVALID : 0;
     } else {
-      // A third of the instructions: of the low half and its sum with the size, one is in range.
+      // This takes a third of the instructions. For a valid entry, either its low 32 bits or their
+      // sum with the size is in range.
       const u32 low = entry, size = bounds.size;
       const u32 location = is_signed<Entry> ? min(low, low + size) : low;
       if constexpr (!FILLS) return min(location, size - 1);
@@ -185,15 +192,15 @@ template <class Entry, bool ASSERTS = false>
 using TakeIndices = DeviceIndices<Entry, true, false, ASSERTS>;
 template <class Entry, bool ASSERTS = false>
 using PermuteIndices = DeviceIndices<Entry, false, false, ASSERTS>;
-// The indices name places of y rather than of x.
+// The indices are positions in y rather than in x.
 template <class Entry, bool ASSERTS = false>
 using InverseIndices = DeviceIndices<Entry, false, true, ASSERTS>;
 
-// No axis is looked up.
+// There are no indices, as in a copy.
 struct NoLookup : LookupDefaults {};
 
-// The indices of one pack, out of `vectors` along their axis. `row` is where given ones start, in
-// bytes, or else the row's number.
+// Looks up the indices of vector number `vector`, out of `vectors` along the indexed axis. `row` is
+// the byte offset of the row's device indices, or for a table the row's number.
 template <class Lookup, class Int, int VECTOR>
 __device__ __forceinline__ void look_up(const void* indices, Int vector, Int vectors,
                                         Int (&sources)[VECTOR], Int row = 0,

@@ -1,32 +1,34 @@
-// Rows that each have indices of their own, with the scattered accesses in shared memory.
+// A gather or scatter in which each row has its own device indices. The scattered accesses go to
+// shared memory.
 //
-// Chosen when the rows and their indices are contiguous. Every index is used once, so nothing is
-// gained by a table, and the indices are most of the traffic. A thread therefore moves single
-// words, which coalesce at any alignment, and keeps ITEMS loads of indices in flight. Those
-// of a warp are neighbours.
+// It is chosen when the rows and their indices are contiguous. Every index is used once, so a table
+// would gain nothing, and the indices are most of the traffic. Each thread therefore moves single
+// words, which coalesce at any alignment, in a warp-striped arrangement.
 //
-// A block has a tile of whole rows of y, or a part of one row. To gather, it stages the tile of x.
-// To scatter, it reads x in order and stages its own part of y. Either way it has read before it
+// A block handles a tile of whole rows of y, or a part of one row. To gather, it stages the tile of
+// x. To scatter, it reads x in order and stages its own part of y. Either way it reads before it
 // writes, so if it has whole rows, x and y may be the same array.
 //
-// A row of x that exceeds shared memory passes through it in pieces, while the block's part of y
-// waits in registers. That takes less from L2 than a sector for each word would.
+// ITEMS:     Loads of indices that each thread keeps in flight.
+// STACKED:   A tile may hold several rows.
+// SLICES:    An index selects more than one word.
+// IN_PIECES: A row of x exceeds shared memory and passes through it in pieces, while the block's
+//            part of y waits in registers. That reads less from L2 than one sector per word would.
 #include "assertions.cuh"
 #include "lookups.cuh"
 #include "staging.cuh"
 
-// The tiles' third array is the indices.
+// In `rows.tiles`, z is the indices.
 template <int RANK>
 struct PerRowParams : IndexBounds {
   RowsParams<RANK> rows;
-  i64 z_row_stride;
-  FastDivmod<i32> row_words, parts;
-  i32 part_words, piece_words;
-  i64 bitmap_at;  // in shared memory, if permutations are asserted
+  i64 z_row_stride;                  // bytes from one row's indices to the next's
+  FastDivmod<i32> row_words, parts;  // words per row of y, and blocks per tile
+  i32 part_words, piece_words;       // words of y per block, and words of x per piece
+  i64 bitmap_at;  // the bitmap's byte offset in shared memory, if permutations are asserted
 };
 
-// What a block knows of its work. STACKED: a tile may have several rows. SLICES: an index selects
-// more than one word.
+// The part of the output that one block writes.
 template <class Word, class Lookup, int RANK, bool STACKED, bool SLICES>
 struct Part {
   using Entry = typename Lookup::Entry;
@@ -44,7 +46,7 @@ struct Part {
   const int words = rows * tile.row_words;
   const int begin = params.parts.remainder(blockIdx.x) * params.part_words;
   const int end = min(begin + params.part_words, words);
-  // To find repeats, the block must see every index that names one of its positions.
+  // To find repeats, the block must see every index that refers to one of its positions.
   static constexpr bool CHECKS_REPEATS = Lookup::ASSERTS && !Lookup::FILLS;
   static_assert(!(CHECKS_REPEATS && SLICES));
   const Bitmap seen{(u32*)(shared_memory() + params.bitmap_at)};
@@ -56,7 +58,7 @@ struct Part {
     return {row, column, position, SLICES ? column - position * tile.slice_words.value : 0};
   }
 
-  // Within a tile, offsets fit in 32 bits.
+  // Returns the address of an item. Offsets within a tile fit in 32 bits.
   template <class Item>
   static __device__ __forceinline__ Item* in(const void* array, i64 origin, int stride, int row,
                                              int column) {
@@ -70,13 +72,13 @@ struct Part {
                    in<const Entry>(indices, location.z, params.z_row_stride, at.row, at.position));
   }
 
-  // The word of its row that an entry names, or a negative number for a fill
+  // Returns the word that an entry selects within its row, or a negative number for a fill.
   __device__ __forceinline__ int column_of(Entry entry, int word) const {
     const int index = Lookup::template position_of<int>(entry, params);
     return SLICES ? index * tile.slice_words.value + split(word).within : index;
   }
 
-  // Without an assertion, nothing uses the answer.
+  // The result is unused unless the lookup asserts.
   __device__ __forceinline__ bool is_entry_valid(Entry entry, int word) const {
     if constexpr (!CHECKS_REPEATS)
       return Lookup::template position_of<int>(entry, params) != OUT_OF_RANGE;
@@ -91,7 +93,7 @@ struct Part {
     return shared_memory() + (tile.x_is_unaligned ? ((u64)x + location.x) % 16 : 0);
   }
 
-  // Each of these three says whether the thread's indices were right.
+  // Each of the next three functions returns whether this thread's indices were valid.
   template <int ITEMS>
   __device__ __forceinline__ bool gather(const char* x, char* y, const void* indices) const {
     const int round = ITEMS * blockDim.x;
@@ -115,7 +117,7 @@ struct Part {
         const int source = column_of(entries[k], word);
         const Word* row = (const Word*)(staged + split(word).row * tile.pitch);
         values[k] = word >= end || (Lookup::FILLS && source < 0) ? Word{} : row[source];
-        // Past the end an entry is 0, which is in range.
+        // Entries past the end are 0, which is in range.
         if (!CHECKS_REPEATS || word < end) is_valid &= is_entry_valid(entries[k], word);
       }
       if (first + round < end) fetch(first + round);
@@ -126,7 +128,7 @@ struct Part {
     return is_valid;
   }
 
-  // A register holds a source until its piece has come, and then the word.
+  // Each register holds a source position until its piece has arrived, and then the word itself.
   template <int ITEMS>
   __device__ __forceinline__ bool gather_in_pieces(const char* x, char* y,
                                                    const void* indices) const {
@@ -206,7 +208,7 @@ struct Part {
       for (int k = 0, word = first; k < ITEMS; ++k, word += WARP)
         store_if(word < end, (char*)in_y(y, word), word < end ? staged[word - begin] : Word{});
     }
-    // Only a permutation names every position.
+    // Only a permutation covers every position.
     return !CHECKS_REPEATS || seen.is_full(end - begin);
   }
 };

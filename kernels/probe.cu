@@ -1,2 +1,3 @@
-// Never launched. The driver says how many clusters fit on a GPU only when asked about a kernel.
+// This kernel is never launched. The driver reports how many clusters fit on a GPU only when it is
+// asked about some kernel.
 __global__ void probe() {}

@@ -1,4 +1,5 @@
-// What only a GPU can do. The CPU tests replace this file, so all inline PTX belongs here.
+// Wrappers for GPU-only instructions. The CPU tests replace this file with tests/cpu_cuda/ptx.h, so
+// all inline PTX belongs here.
 #ifndef CUPERM_PTX
 #define CUPERM_PTX
 
@@ -7,7 +8,7 @@ __device__ __forceinline__ char* shared_memory() {
   return (char*)dynamic_shared;
 }
 
-// A device-side assertion: prints the cause and stops the launch, whose context is then lost.
+// A device-side assertion. It prints the cause and stops the launch, and the context is then lost.
 __device__ __forceinline__ void assert_that(bool condition, const char* cause) {
   if (!condition) __assertfail(cause, "cuperm", 0, "check of indices", sizeof(char));
 }
@@ -16,8 +17,9 @@ __device__ __forceinline__ void assert_that(bool condition, const char* cause) {
 // moves the address arithmetic, where neighbouring accesses can no longer share it.
 #define IF_WANTED "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted "
 
-// Starts a copy of 4, 8 or 16 bytes from global to shared memory. The widest bypasses L1, which so
-// keeps the indices, and with PREFETCH it brings the whole aligned 256 bytes around it into L2.
+// Starts a cp.async of 4, 8 or 16 bytes from global to shared memory. The 16-byte form bypasses L1,
+// which leaves L1 to the indices. With PREFETCH, that form also brings the aligned 256 bytes around
+// the source into L2.
 template <int BYTES, bool PREFETCH = false>
 __device__ __forceinline__ void copy_async(char* to, const char* from, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
@@ -38,7 +40,7 @@ __device__ __forceinline__ void copy_async(char* to, const char* from, bool want
 #endif
 }
 
-// Starts bringing a line into L2.
+// Prefetches a cache line into L2.
 __device__ __forceinline__ void prefetch(const char* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
@@ -56,20 +58,20 @@ __device__ __forceinline__ void store_if(bool wanted, char* to, Access value) {
 #undef STORE
 }
 
-// Keeps the compiler from moving the work behind an address into the branch that uses it.
+// Keeps the compiler from sinking an address computation into the branch that uses the address.
 __device__ __forceinline__ void compute_now(const char*& address) {
   asm volatile("" : "+l"(address));
 }
 
-// Waits for this thread's copies. Other threads see them after the next barrier.
+// Waits for this thread's asynchronous copies. Other threads see them after the next barrier.
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
-// The lanes of this warp whose digit equals this one's. A vote for each bit beats match.any, which
-// takes a turn for each different value.
+// Returns the mask of this warp's lanes that have the same digit. One ballot per bit is faster than
+// match.any, which takes an iteration for each distinct value.
 template <int BITS>
 __device__ __forceinline__ unsigned match_any(unsigned digit) {
   unsigned peers = ~0u;
@@ -82,11 +84,11 @@ __device__ __forceinline__ unsigned match_any(unsigned digit) {
   return peers;
 }
 
-// Counters in global memory, by which one block waits for others.
+// Counters in global memory, with which one block waits for others.
 
 __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
 
-// After a barrier, this publishes what the whole block has written.
+// A release. After a barrier, it publishes what the whole block has written.
 __device__ __forceinline__ void increment_count(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -98,7 +100,7 @@ __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned
   } while (count < wanted);
 }
 
-// Clusters, from sm_90 on.
+// Thread-block clusters, which need sm_90 or later.
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -106,8 +108,8 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
 
 #define HAS_PTX_8_6 (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
 
-// A barrier across the cluster, in two halves. It releases the accesses to this block's shared
-// memory, so that others may write there. A full release also waits for every store to y.
+// The first half of a cluster barrier. It releases only the accesses to this block's shared memory,
+// so that other blocks may write there. A full release would also wait for every store to y.
 __device__ __forceinline__ void cluster_arrive() {
 #if HAS_PTX_8_6
   asm volatile(
@@ -122,11 +124,12 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// Counts the bytes that asynchronous writes bring into this block's shared memory, round by round.
+// An mbarrier, which counts the bytes that asynchronous writes bring into this block's shared
+// memory in each phase.
 struct Mbarrier {
   unsigned long long state;
 
-  // Other threads may use it after the next cluster barrier.
+  // Other threads may use the mbarrier after the next cluster barrier.
   __device__ __forceinline__ void init() {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
@@ -134,7 +137,7 @@ struct Mbarrier {
         : "memory");
   }
 
-  // One thread calls this once a round. Its own earlier writes count as delivered too.
+  // One thread calls this once per phase. The phase also publishes that thread's earlier writes.
   __device__ __forceinline__ void expect(unsigned bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -142,7 +145,7 @@ struct Mbarrier {
         : "memory");
   }
 
-  // Other blocks' writes complete with a release at the cluster's scope, so this acquires at that.
+  // Other blocks' writes complete with a release at cluster scope, so this acquires there too.
   __device__ __forceinline__ void wait(unsigned phase) {
     asm volatile(
         "{ .reg .pred done; again:"
@@ -152,12 +155,12 @@ struct Mbarrier {
         : "memory");
   }
 
-  // From global memory, through the copy engine. Both addresses and `bytes` are multiples of 16.
+  // A TMA load from global memory. Both addresses and `bytes` must be multiples of 16.
   __device__ __forceinline__ void load(char* to, const char* from, unsigned bytes) {
 #if HAS_PTX_8_6
 #define OWN_SPACE "shared::cta"
 #else
-#define OWN_SPACE "shared::cluster"  // which on sm_120 is a call into the driver
+#define OWN_SPACE "shared::cluster"  // on sm_120, this form is a call into the driver
 #endif
     asm volatile(
         "cp.async.bulk." OWN_SPACE
@@ -166,7 +169,8 @@ struct Mbarrier {
         : "memory");
   }
 
-  // To another block of the cluster, where `to` and this Mbarrier are at the same offsets as here.
+  // Stores to another block of the cluster, through distributed shared memory. `to` and this
+  // mbarrier must have the same offsets there as here.
   __device__ __forceinline__ void send(unsigned block, char* to, uint4 value) {
     asm volatile(
         "{ .reg .b32 to, counter;"
@@ -179,14 +183,14 @@ struct Mbarrier {
   }
 };
 
-// Orders earlier reads and writes of shared memory before the copy engine's next writes. After a
-// barrier, that covers the whole block's.
+// Orders earlier reads and writes of shared memory before the next TMA writes. After a barrier,
+// that covers the accesses of the whole block.
 __device__ __forceinline__ void fence_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Hides that a value is the same in every round of a loop. The compiler would otherwise unpack it
-// ahead of the loop, into more registers than there are.
+// Hides from the compiler that a value is loop-invariant. It would otherwise unpack the value ahead
+// of the loop, into more registers than there are.
 __device__ __forceinline__ void keep_packed(unsigned& value) { asm volatile("" : "+r"(value)); }
 
 // CuPy compiles with -ftz=true, under which a plain `+` flushes float32 denormals to zero.
@@ -212,14 +216,14 @@ __device__ __forceinline__ unsigned short round_to_float16(unsigned wide) {
   return value;
 }
 
-// From sm_80 on.
+// This needs sm_80 or later.
 __device__ __forceinline__ unsigned short round_to_bfloat16(unsigned wide) {
   unsigned short value;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(value) : "r"(wide));
   return value;
 }
 
-// From sm_80 on. Before sm_90 there is no add, so this is a * 1 + b.
+// This needs sm_80 or later. There is no bfloat16 add before sm_90, so it computes a * 1 + b.
 __device__ __forceinline__ unsigned short add_bfloat16(unsigned short a, unsigned short b) {
   asm("fma.rn.bf16 %0, %0, %1, %2;" : "+h"(a) : "h"((unsigned short)0x3f80), "h"(b));
   return a;

@@ -1,25 +1,36 @@
-// Rows staged in shared memory: a block loads a tile of whole rows, then gathers from it.
+// Permutes rows that fit in shared memory: a block loads a tile of whole rows, and gathers from it.
 //
-// Chosen when a row is contiguous in both arrays and fits in shared memory. Global memory sees
-// only coalesced 16-byte loads and wide stores; the scattered accesses stay on the chip. A block
-// reads its rows before it writes them, so x and y may be the same array.
+// It is chosen when a row is contiguous in both arrays and fits in shared memory. Global memory
+// sees only coalesced 16-byte loads and wide stores, and the scattered accesses stay on the chip. A
+// block reads its rows before it writes them, so x and y may be the same array.
 //
-// A tile is a stack of bands. A band is the fewest rows that fill a whole number of packs, so all
-// bands share one pattern: threadIdx.x picks a pack of the band and works out its sources once,
-// while the tile is still in flight, and then applies them to every band that threadIdx.y picks.
+// A tile is a stack of bands. A band is the fewest rows that make a whole number of vectors, so all
+// bands have the same access pattern. threadIdx.x selects a vector of the band, and computes its
+// sources once, while the tile is still loading. It then applies them to every band that
+// threadIdx.y selects.
 //
-// With too few tiles to fill the GPU, gridDim.y blocks load the same tile and each writes a part.
+// If there are too few tiles to fill the GPU, gridDim.y blocks load the same tile, and each writes
+// a part of it. staging.cuh describes the parameters.
+//
+// VECTOR:    Words per store.
+// COLUMNS:   Vectors of a band whose sources a thread holds at once.
+// SLICE:     Words that an index selects, capped at VECTOR. It is 0 instead if an index selects one
+//            word and a row has at least a vector; one wide load then fetches a vector's indices.
+// UNALIGNED: Some row of y does not start on a vector. A tile is then contiguous in y, and the
+//            words before its first aligned vector and after its last are stored one by one.
+// TILE:      The members of `Tile`, if the indices are compiled in. Most arithmetic then folds
+//            away.
 #include "lookups.cuh"
 #include "staging.cuh"
 
-// The source of a word that is filled: behind the tile, where there are zeros for every band.
+// The offset that a fill reads from. It lies past the tile, where there are zeros for every band.
 __device__ __forceinline__ int zeros(const Tile& tile) { return tile.rows * tile.pitch + 16; }
 
-// Each of these finds the bytes in the tile that VECTOR words of the output, from `word` on, come
-// from. `fetch` only starts loading indices and `resolve` uses them, so that the wait can be
-// hidden.
+// Each of the next three structs finds the byte offsets in the tile of the sources of VECTOR output
+// words, from `word` on. `fetch` only starts loading the indices and `resolve` uses them, so that
+// the latency can be hidden.
 
-// For rows that are whole packs: one wide load has a pack's indices.
+// For rows that are a whole number of vectors. One wide load fetches a vector's indices.
 template <class Word, class Index, int VECTOR>
 struct AlignedSources {
   Vector<Index, VECTOR> indices;
@@ -37,7 +48,7 @@ struct AlignedSources {
   }
 };
 
-// For other rows of at least a pack, where a pack starts anywhere and may end in the next row.
+// For other rows of at least one vector. A vector may start anywhere, and may end in the next row.
 template <class Word, class Index, int VECTOR>
 struct UnalignedSources {
   UnalignedVector<Index, VECTOR> covering;
@@ -60,11 +71,11 @@ struct UnalignedSources {
   }
 };
 
-// For indices that each select SLICE words (or more, if SLICE is VECTOR), and for the shortest
-// rows.
+// For indices that each select SLICE words (or more, if that is VECTOR), and for very short rows.
 template <class Word, class Index, int VECTOR, int SLICE>
 struct SliceSources {
-  static constexpr int SLICES = (VECTOR + 2 * SLICE - 2) / SLICE;  // that a pack may touch
+  // The most that one vector may touch.
+  static constexpr int SLICES = (VECTOR + 2 * SLICE - 2) / SLICE;
   int indices[SLICES];
 
   __device__ __forceinline__ void fetch(int word, const Index* table, const Tile& tile) {
@@ -83,7 +94,7 @@ struct SliceSources {
       starts[s] = tile.length.quotient(slice + s) * tile.pitch + column * (int)sizeof(Word);
       if (is_signed<Index> && indices[s] < 0) starts[s] = zeros(tile);
     }
-    // Word k lies in slice k / SLICE or the one after it, counted from the pack's first.
+    // Word k lies in slice k / SLICE or in the next one, counting from the vector's first slice.
 #pragma unroll
     for (int k = 0; k < VECTOR; ++k) {
       const bool in_next = SLICE > 1 && skipped + k % SLICE >= tile.slice_words.value;
@@ -99,15 +110,6 @@ __device__ __forceinline__ auto make_sources() {
   else return AlignedSources<Word, Index, VECTOR>{};
 }
 
-// VECTOR:    words in a store.
-// COLUMNS: packs of a band whose sources a thread holds at once.
-// SLICE:   words that an index selects, capped at VECTOR; or 0 if that is one and a row fills a
-// pack,
-//          when one wide load fetches all of a pack's indices.
-// UNALIGNED:  rows of y do not all start on a pack. A tile is then one run of y, and the words
-// before
-//          its first aligned pack and after its last are stored singly.
-// TILE:    the Tile's fields, when the indices are compiled in. Most arithmetic then folds away.
 template <class Word, class Lookup, int RANK, int VECTOR, int COLUMNS, int SLICE, bool UNALIGNED,
           i32... TILE>
 __global__ void __launch_bounds__(1024)
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(1024)
   const int words = rows * tile.row_words, band_words = tile.band_rows * tile.row_words;
   const int head = UNALIGNED ? min((int)(-(u64)out / sizeof(Word) % VECTOR), words) : 0;
 
-  // In one pass, the block writes COLUMNS steps of each band.
+  // In one pass of the loop below, the block writes COLUMNS steps of each band.
   const int step = tile.width * VECTOR, pass = COLUMNS * step;
   int first = (band_words > pass ? blockIdx.y * pass : 0) + threadIdx.x * VECTOR;
   decltype(make_sources<Word, Index, VECTOR, SLICE, UNALIGNED>()) columns[COLUMNS];
@@ -142,7 +144,8 @@ __global__ void __launch_bounds__(1024)
   };
 
   if constexpr (Lookup::FILLS) {
-    constexpr int ZEROS = SLICE > 0 ? VECTOR : 1;  // a slice's words are counted on from its first
+    // A slice's words are addressed from its first, so a filled slice needs a vector of zeros.
+    constexpr int ZEROS = SLICE > 0 ? VECTOR : 1;
 #pragma unroll 1
     for (int i = thread; i / ZEROS * tile.band_rows < rows; i += tile.width * tile.height)
       ((Word*)(staged + zeros(tile) + i / ZEROS * tile.band_rows * tile.pitch))[i % ZEROS] = Word{};
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(1024)
   if constexpr (Lookup::STACKS) {
     load_picked<Word>(x, location.x, rows, Lookup::picks(indices, tile.length.value) + location.z,
                       params.tiles[0].z_stride != 0, staged, thread, tile, params);
-    fetch(first);  // only now are there registers to spare
+    fetch(first);  // there are no registers to spare any earlier
   } else if (Lookup::FILLS && picked < 0) {
     for (int word = thread; word < tile.x_row_words; word += tile.width * tile.height)
       ((Word*)staged)[word] = Word{};

@@ -1,9 +1,9 @@
-// A prefix sum over the threads of a block, which is whole warps.
+// A block-wide prefix sum. The block must consist of whole warps.
 #pragma once
 #include "vectors.cuh"
 
-// The sum of the values of the threads before this one. `totals` has a word of shared memory for
-// each warp, and must not be written again before another barrier.
+// Returns the sum of the values of the threads before this one. `totals` is one u32 of shared
+// memory per warp, and must not be written again before another barrier.
 __device__ __forceinline__ u32 exclusive_scan(u32 value, u32* totals) {
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   u32 sum = value;

@@ -1,10 +1,11 @@
-// Finds where each list starts among the items of sort.cu. A thread searches for one.
+// Computes the CSR offsets of the segments in the output of sort.cu. Each thread finds the start of
+// one segment by binary search. Lookup is a SortedSegments.
 #include "axes.cuh"
 #include "sorted_segments.cuh"
 
 struct SegmentStartsParams : SortedParams {
-  i64 count;
-  FastDivmod<i64> in_group;  // one more than its lists
+  i64 count;                 // offsets in all groups together
+  FastDivmod<i64> in_group;  // offsets per group, which is one more than its segments
 };
 
 template <class Word, class Lookup>

@@ -1,35 +1,42 @@
-// Sums with repeats, straight from global memory: a thread adds up one list, for ROWS words.
+// A segmented sum (see accumulator.cuh) from global memory: each thread adds up one segment.
 //
-// It is right for every layout, and at its best where an index selects a long run of bytes, since
-// neighbouring threads then share a list and their loads coalesce. Each level of partial sums is a
-// launch of its own, which writes to scratch memory.
+// It handles every layout. It is fastest where an index selects a long contiguous slice, since
+// neighbouring threads then share a segment and their loads coalesce. Each level of partial sums is
+// a separate launch, which writes to scratch memory.
 //
-// A map's lists are a table from the host. Those of given indices are SortedSegments on the device.
+// For static indices, the segments are a table that the host built. For device indices, Lookup is a
+// SortedSegments.
+//
+// Number:          A number type from epilogues.cuh.
+// Index:           The type of the segments' entries.
+// HAS_PARTIALS:    Some segments are long enough to have partial sums.
+// AXIS:            The position in `axes` of the axis that counts the segments.
+// SPREAD:          The position in `axes` of the axis that `spread` applies to.
+// ROWS:            Words that each thread sums, all with the same segment.
+// WRITES_PARTIALS: y is the scratch memory, which takes the accumulators without rounding.
+// BATCH:           Entries whose loads are in flight at once.
 #include "accumulator.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 #include "sorted_segments.cuh"
 
-// cuperm/_planning/kernels/segment_sum.py describes the table.
+// This bit of a segment's start says that it adds partial sums. cuperm/_planning/tables/segments.py
+// describes the table.
 constexpr u32 OF_PARTIALS = 1u << 31;
 
-// The partial sums are the axes' third array.
+// In `axes`, z is the partial sums.
 template <class Arguments, class Int, int RANK>
 struct SegmentSumParams : Arguments {
-  Int threads;
-  Int x_step, z_step;  // from one entry to the next; the lists' axis has no such strides
-  Int first_segment;   // of this launch, in the table; or for SortedSegments lists, its level
-  Int units_at;        // in the table, in bytes
+  Int threads;         // the number of threads that have work
+  Int x_step, z_step;  // the byte strides that entries are multiplied by, which axes[AXIS] omits
+  Int first_segment;   // this launch's first segment in the table; for SortedSegments, its level
+  Int units_at;        // the byte offset of the entries in the table
   Axis<Int> axes[RANK];
   Spread<Int> spread;
-  Int y_step;             // x
-  Int group_steps[RANK];  // y
+  Int y_step;             // for SortedSegments without starts, the byte stride of a key in y
+  Int group_steps[RANK];  // for SortedSegments, each axis's stride in groups of rows
 };
 
-// axes[AXIS] counts the lists, and axes[SPREAD] is the one that is spread.
-// BATCH:   entries whose loads are in flight at once.
-// DEEP:    there are partial sums.
-// PARTIAL: y is the scratch memory, and takes the totals as they are.
 template <class Word, class Lookup, class Number, class Index, bool HAS_PARTIALS, class Int,
           int RANK, int AXIS, int SPREAD, int ROWS, bool WRITES_PARTIALS, int BATCH>
 __global__ void segment_sum(const char* x, char* y, const void* indices,
@@ -81,7 +88,8 @@ __global__ void segment_sum(const char* x, char* y, const void* indices,
   for (int row = 0; row < ROWS; ++row) {
     if (!params.spread.has(location.coordinate[SPREAD], row)) return;
     char* to = y + (location.y + spread(row).y);
-    // the result is most of the traffic, and would flush the lists
+    // Where BATCH is 1, the output is most of the traffic, and a normal store would evict the
+    // segments from the cache.
     if constexpr (WRITES_PARTIALS) totals[row].store((Sums*)to);
     else if constexpr (BATCH == 1) __stcs((Word*)to, totals[row].rounded());
     else totals[row].store((Word*)to);

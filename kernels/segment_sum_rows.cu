@@ -1,13 +1,20 @@
-// Sums with repeats over rows in shared memory: a block loads a tile of whole rows, as rows.cu
-// does, adds it up into a tile of the result, and writes that out.
+// A segmented sum over rows in shared memory (see accumulator.cuh). A block loads a tile of whole
+// rows as rows.cu does, sums it into an output tile, and stores that.
 //
-// Chosen when a row of the input is contiguous and fits, and its lists are scattered. Global memory
-// sees one coalesced read and one coalesced write.
+// It is chosen when an input row is contiguous and fits in shared memory, and the entries of its
+// segments are scattered. Global memory sees one coalesced read and one coalesced write.
 //
-// Lists differ in length, so a thread for each would leave most of a warp idle. The host instead
-// deals neighbouring lists into hands of 32 entries. A thread fetches one hand while the tile is
-// still in flight, and walks it with no branch, writing a total wherever a list ends. Partial sums
-// stay in shared memory, and each level of them is a phase of its own.
+// Segments differ in length, so one thread per segment would leave most of a warp idle. The host
+// instead packs consecutive segments into groups of 32 entries. A thread fetches one group while
+// the tile is still loading, and goes through it without branching, storing a total wherever a
+// segment ends. Partial sums stay in shared memory, and each level of them is a separate phase.
+//
+// Number:    A number type from epilogues.cuh.
+// Index:     The type of the segments' entries.
+// LEVELS:    Levels of partial sums.
+// VECTOR:    Words per store.
+// SLICES:    An index selects more than one word.
+// FRAGMENTS: A row of x is not contiguous, but consists of several aligned fragments.
 #include "accumulator.cuh"
 #include "lookups.cuh"
 #include "staging.cuh"
@@ -15,19 +22,19 @@
 template <int RANK>
 struct SegmentSumRowsParams {
   RowsParams<RANK> rows;
-  i64 fragment_stride;
-  FastDivmod<i32> row_words;
-  i32 result_at, partials_at;  // in shared memory, in bytes
-  i32 partial_words;           // for each row
-  i32 lookahead;               // blocks that run at once, if a tile is one row; otherwise 0
-  FastDivmod<i32> fragment_vectors;
+  i64 fragment_stride;         // bytes from one fragment of a row of x to the next
+  FastDivmod<i32> row_words;   // words per row of y
+  i32 result_at, partials_at;  // byte offsets in shared memory
+  i32 partial_words;           // partial sums per row, in words
+  i32 lookahead;               // the number of resident blocks if a tile is one row, or else 0
+  FastDivmod<i32> fragment_vectors;  // 16-byte vectors per fragment
 };
 
-// cuperm/_planning/kernels/segment_sum_rows.py describes the table.
+// One group of segments. cuperm/_planning/tables/segment_groups.py describes the table.
 template <class Index>
 struct SegmentGroup {
   static constexpr int ENTRIES = 32, IN_PLANE = 16 / sizeof(Index), PLANES = ENTRIES / IN_PLANE;
-  static constexpr int HEADER = 8;  // u32
+  static constexpr int HEADER = 8;  // the length of the table's header, in u32
 
   Vector<u32, 4> planes[PLANES];
   u32 terms, ends, first_segment;
@@ -46,10 +53,10 @@ struct SegmentGroup {
     return sizeof(Index) == 4 ? pair : k % 2 ? pair >> 16 : pair & 0xffff;
   }
 
-  // An entry's term and a list's total each lie `step` after the one before.
+  // Sums the group's segments. `step` is the stride of both the terms and the totals.
   template <class Sums, class Term, class Result>
   __device__ __forceinline__ void accumulate(const Term* from, Result* to, int step) {
-    // Loads go ahead in batches, since the compiler cannot move them past the stores.
+    // The loads are issued ahead in batches, since the compiler cannot move them past the stores.
     constexpr int BATCH = sizeof(Term) <= 4 ? 8 : 32 / sizeof(Term);
 #pragma unroll
     for (int k = 0; k < 4 * PLANES; ++k) keep_packed(planes[k / 4].word[k % 4]);
@@ -75,10 +82,6 @@ struct SegmentGroup {
   }
 };
 
-// LEVELS: of partial sums.
-// VECTOR:   words in a store.
-// SLICES: an index selects more than one word.
-// FRAGMENTS: a row of x lies in several aligned runs.
 template <class Word, class Lookup, class Number, class Index, int LEVELS, int RANK, int VECTOR,
           bool SLICES, bool FRAGMENTS>
 __global__ void __launch_bounds__(1024)
@@ -94,11 +97,11 @@ __global__ void __launch_bounds__(1024)
   Word* result = (Word*)(shared_memory() + params.result_at);
   Sums* partials = (Sums*)(shared_memory() + params.partials_at);
 
-  // Each array comes with its distance from one row to the next.
+  // Runs one phase. Each array comes with its pitch from one row to the next.
   const auto run = [&](int phase, auto* from, int from_pitch, auto* to, int to_pitch) {
     const u32 begin = __ldg(table + phase), columns = (__ldg(table + phase + 1) - begin) * step;
     const u32 row_step = max(1, min(rows, (int)(tile.width / columns))), tasks = row_step * columns;
-    // Phase 1 follows with no barrier, so it starts with the threads that phase 0 left idle.
+    // No barrier precedes phase 1, so it starts with the threads that phase 0 left idle.
     u32 task = phase == 1 ? tile.width - 1 - thread : thread;
     const auto group_of = [&](u32 column) {
       return SLICES ? tile.slice_words.quotient(column) : column;
@@ -130,7 +133,7 @@ __global__ void __launch_bounds__(1024)
   } else {
     load_tile<Word>(x, location.x, rows, staged, thread, tile, params.rows);
   }
-  // Few such blocks fit on an SM, so while they add, DRAM gets on with their successors' rows.
+  // Few such blocks fit on an SM, so each keeps DRAM busy by prefetching its successor's row.
   if (params.lookahead && params.lookahead < gridDim.x - blockIdx.x) {
     const char* next = x + locate<i64>(blockIdx.x + params.lookahead, params.rows.tiles).x;
     for (int byte = 128 * thread; byte < tile.x_row_words * (int)sizeof(Word);
@@ -148,7 +151,7 @@ __global__ void __launch_bounds__(1024)
   }
   __syncthreads();
 
-  // A pack spans two rows only where they follow each other in y.
+  // A vector spans two rows only if they are contiguous in y.
   const int words = rows * tile.row_words;
   const auto out = [&](int word) {
     const int row = params.row_words.quotient(word);

@@ -1,26 +1,30 @@
-// Sums in which few places repeat, as in the backward pass of a padding: a thread writes one
-// aligned 16-byte slot, in ROWS rows. It loads most of the slot's terms as one run of x, and then
-// the rest.
+// A segmented sum in which few indices repeat, as in the backward pass of a padding. Each thread
+// writes one aligned 16-byte vector in each of its rows. It loads most of the vector's terms as one
+// contiguous run of x, and then the other terms one by one.
 //
-// Chosen when the indices mostly rise one by one. A place's term from the run is its first or its
-// second, which add to the same in either order, so the bits are those of the other sums.
+// It is chosen when most indices are consecutive. The term that an output takes from the run is the
+// first or second of its segment. Those two give the same sum in either order, so the result is
+// bitwise equal to that of the other segment_sum kernels.
+//
+// Number:    A number type from epilogues.cuh.
+// ROWS:      Rows per thread.
+// UNALIGNED: Some row of y does not start or end on a vector. The ends are stored word by word.
 #include "accumulator.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 
-constexpr int BATCH = 4;  // of the other terms, whose loads are in flight at once
+constexpr int BATCH = 4;  // loads of the other terms that are in flight at once
 
-// cuperm/_planning/kernels/segment_sum_runs.py describes the table.
+// cuperm/_planning/tables/runs.py describes the table.
 template <class Int, int RANK>
 struct SegmentSumRunsParams {
-  Int threads;
-  Axis<Int> axes[RANK];  // axes[0] counts the slots of a row, and axes[1] is the one that is spread
-  Spread<Int> spread;    // over rows that start at the same place within a slot
-  Int size, others_at;
+  Int threads;           // the number of threads that have work
+  Axis<Int> axes[RANK];  // axes[0] counts the vectors of a row, and `spread` applies to axes[1]
+  Spread<Int> spread;    // a thread's rows all have the same misalignment
+  Int size, others_at;   // words per row of y, and the byte offset of the table's `others`
   Span<Int> x_span;
 };
 
-// UNALIGNED: rows of y do not all start and end on a slot. Their ends are stored word by word.
 template <class Word, class Lookup, class Number, class Int, int RANK, int ROWS, bool UNALIGNED>
 __global__ void segment_sum_runs(const char* x, char* y, const void* indices,
                                  const SegmentSumRunsParams<Int, RANK> params) {
@@ -55,7 +59,7 @@ __global__ void segment_sum_runs(const char* x, char* y, const void* indices,
   };
   fetch(record.z);
 
-  // A total is never -0, so adding a zero leaves its bits alone.
+  // A total is never -0, so adding a zero does not change its bits.
   Accumulator<Number, Word> totals[ROWS][VECTOR] = {};
 #pragma unroll
   for (int i = 0; i < ROWS * VECTOR; ++i) {

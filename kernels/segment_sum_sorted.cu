@@ -1,16 +1,21 @@
-// A take's sums over rows in shared memory: a block loads a tile of whole rows, as rows.cu does,
-// and a thread adds up one list for ROWS of them.
+// A segmented sum over rows in shared memory, for the backward pass of a take. A block loads a tile
+// of whole rows as rows.cu does, and each thread adds up one segment in several of those rows.
 //
-// Chosen when all rows share their indices, and one selects too few bytes for segment_sum.cu's
-// loads to coalesce. That kernel still makes the partial sums of long lists beforehand.
+// It is chosen when all rows share their device indices, and an index selects too few bytes for the
+// loads of segment_sum.cu to coalesce. That kernel still computes the partial sums of long segments
+// beforehand. Lookup is a SortedSegments that has starts.
+//
+// Number: A number type from epilogues.cuh.
+// Item:   The type of the items of sort.cu.
+// ROWS:   Rows per thread.
 #include "sorted_segments.cuh"
 #include "staging.cuh"
 
-// The partial sums are the tiles' third array.
+// In `rows.tiles`, z is the partial sums.
 template <int RANK>
 struct SegmentSumSortedParams : SortedParams {
   RowsParams<RANK> rows;
-  i64 z_row_stride;
+  i64 z_row_stride;  // bytes from one row's partial sums to the next's
 };
 
 template <class Word, class Lookup, class Number, class Item, int RANK, int ROWS>
@@ -24,7 +29,7 @@ __global__ void __launch_bounds__(1024)
   char* staged = shared_memory() + (tile.x_is_unaligned ? ((u64)x + location.x) % 16 : 0);
   load_tile<Word>(x, location.x, rows, staged, threadIdx.y * tile.width + threadIdx.x, tile,
                   params.rows);
-  // Past the tile's end, a thread repeats the last row.
+  // Past the end of the tile, a thread repeats the last row.
   const auto own = [&](int row) { return min(row * tile.height + (int)threadIdx.y, rows - 1); };
   const Lookup sorted(indices, 0, params);
   const u32 position_mask = (1u << params.position_bits) - 1, step = tile.slice_words.value;

@@ -1,29 +1,34 @@
-// Whole slices move: each thread writes aligned 16-byte slots of the output, with no staging.
+// Moves whole slices, without shared memory: each thread writes aligned 16-byte vectors of y.
 //
-// Chosen when what an index selects is a long run of bytes in both arrays, as in x[perm] on a
-// matrix. Neighbouring threads take neighbouring slots, so loads and stores both coalesce.
+// It is chosen when an index selects a long contiguous slice in both arrays, as in x[perm] on a
+// matrix. Consecutive threads take consecutive vectors, so both loads and stores coalesce.
 //
-// Word is the widest that divides every address. Below 16 bytes, a slice's source and destination
-// are out of step: a thread loads the two aligned slots that cover its bytes and shifts them
-// together, and the slots at a slice's two ends are stored word by word.
+// Word is the widest type that divides every address. If it is under 16 bytes, a slice's source and
+// destination are misaligned relative to each other. A thread then loads the two aligned vectors
+// that cover its bytes and funnel-shifts them, and the two ends of a slice are stored word by word.
 //
-// Where indices repeat and x exceeds L2, the slices are cut into slabs, and all indices take one
-// slab before any takes the next. Each byte of x then leaves DRAM once.
+// If indices repeat and x exceeds L2, the slices are cut into slabs, and every index is applied to
+// one slab before any is applied to the next. Each byte of x then leaves DRAM only once.
+//
+// AXIS:     The position of the permuted axis in `axes`, or -1 for a copy.
+// ITEMS:    Vectors per thread.
+// MIRRORED: If it is not 0, a slice runs backwards through x, in elements of that many bytes.
+// SLABS:    axes[0] counts the vectors of a slab, and axes[AXIS + 1] counts the slabs.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 
-// The axes' third array is the indices, if each row has its own.
+// In `axes`, z is the indices, if each row has its own.
 template <class Arguments, class Int, int RANK>
 struct SlicesParams : Arguments {
-  Int vectors;
-  Int stride;            // the permuted axis's, in the array that is looked up; `axes` lacks it
-  Axis<Int> axes[RANK];  // axes[0] counts the slots of a slice
-  Int slice_bytes;
+  Int vectors;           // the number of 16-byte vectors that `axes` counts
+  Int stride;            // the permuted axis's byte stride in the indexed array; not in `axes`
+  Axis<Int> axes[RANK];  // axes[0] counts the vectors of a slice
+  Int slice_bytes;       // bytes that one index selects
   Span<Int> x_span;
 };
 
-// With its elements of ELEMENT bytes in the other order.
+// Reverses the order of a vector's elements, which have ELEMENT bytes each.
 template <int ELEMENT, class Words>
 __device__ __forceinline__ Words mirrored(Words vector) {
   constexpr int COUNT = 16 / ELEMENT;
@@ -35,9 +40,6 @@ __device__ __forceinline__ Words mirrored(Words vector) {
   return vector;
 }
 
-// axes[AXIS] is the permuted one; a copy has -1.
-// If MIRRORED is not 0, a slice runs backwards through x, in elements of that many bytes.
-// If SLABS, axes[0] counts the slots of a slab, and the axis after the permuted one the slabs.
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
           bool SLABS>
 __global__ void slices(const char* x, char* y, const void* indices,
@@ -53,7 +55,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
   bool is_filled[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
+    // Spare threads repeat the last vector. Without a branch, all loads are in flight at once.
     auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
     Int index[1] = {}, vector = location.coordinate[0];
     if constexpr (AXIS >= 0) {

@@ -1,12 +1,18 @@
-// Sorts given indices for the sums of a backward pass, which then read them as sorted_segments.cuh
-// says.
+// A stable radix sort of device indices, for the segmented sum of a backward pass.
+// sorted_segments.cuh reads the result.
 //
-// An item is an index, its key, above the number of its place. A group's items start in the order
-// of their places, and a stable radix sort of the keys keeps that order among equal ones, which is
-// what makes the sums the same on every run. An index that gives zero has the size as its key.
+// Each group of rows that shares its indices is sorted separately. An item has an index, its key,
+// in the high bits, and that index's position in the low bits. The items start in order of
+// position, and the sort keeps that order among equal keys, which makes the sums deterministic. An
+// index that selects zero gets the axis's size as its key.
 //
-// A block sorts whole groups on the chip if they fit in its tile. Longer ones take two launches for
-// each digit: blocks count the digits in their shares, and then each deals its share out.
+// A block sorts whole groups in shared memory if they fit in its tile. Longer groups take two
+// launches per digit: each block first builds a histogram of its share, and then scatters that
+// share.
+//
+// Word:  The type of an item.
+// STEP:  Which of those three jobs this launch does.
+// ITEMS: Items per thread.
 #include "axes.cuh"
 #include "lookups.cuh"
 #include "ptx.cuh"
@@ -16,31 +22,32 @@ constexpr int BITS = 8, DIGITS = 1 << BITS;
 
 enum Step { WHOLE, HISTOGRAM, SCATTER };
 
-// The axes are those of the places and then of the groups, and their x is the indices.
+// `axes` has the axes of the positions and then those of the groups. Their x is the indices.
 template <class Arguments, class Int, int RANK>
 struct SortParams : Arguments {
-  Int items;
-  FastDivmod<Int> positions;  // in a group
-  FastDivmod<Int> blocks;     // for a group, unless it is sorted whole
-  Int share;                  // of the items, for a block
-  Int position_bits, key_bits;
-  Int first_bit, end_bit;  // of what this launch sorts by
+  Int items;                    // items in all groups together
+  FastDivmod<Int> positions;    // items per group
+  FastDivmod<Int> blocks;       // blocks per group, unless groups are sorted whole
+  Int share;                    // items per block
+  Int position_bits, key_bits;  // the widths of an item's two fields
+  Int first_bit, end_bit;       // the range of bits that this launch sorts by
   Axis<Int> axes[RANK];
 };
 
 template <class Item, int ITEMS>
 struct Sorter {
   u32* totals = (u32*)shared_memory();
-  u32* starts = totals + WARP;    // of each digit's run in the tile
-  u32* shifts = starts + DIGITS;  // from there to its place in the group
-  u32* counts = shifts + DIGITS;  // for each warp and digit
+  u32* starts = totals + WARP;    // where each digit's run starts in the tile
+  u32* shifts = starts + DIGITS;  // from a position in the tile to one in the group, per digit
+  u32* counts = shifts + DIGITS;  // one count for each warp and digit
   Item* tile = (Item*)(counts + blockDim.x / WARP * DIGITS);
 
   struct Run {
     u32 start, length;
   };
 
-  // Writes the items to the tile in the order of a digit. Gives the run of this thread's number.
+  // Writes the items to the tile, sorted by the digit at `bit`. Returns the run of the digit that
+  // equals this thread's number.
   __device__ __forceinline__ Run sort(const Item (&items)[ITEMS], int bit) const {
     const int lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
     u32* own = counts + threadIdx.x / WARP * DIGITS;
@@ -56,7 +63,7 @@ struct Sorter {
     }
     __syncthreads();
 
-    // Each warp's count becomes the number of items before its own.
+    // An exclusive scan turns each warp's count into the number of items in earlier warps.
     Run run = {};
     if (threadIdx.x < DIGITS) {
 #pragma unroll 8
@@ -78,8 +85,8 @@ struct Sorter {
   }
 };
 
-// x holds the indices for the first digit, and items for the others. A block has at least DIGITS
-// threads, and `counts` has DIGITS words for each block.
+// x holds the indices for the first digit, and items for the later ones. A block must have at least
+// DIGITS threads, and `counts` has DIGITS entries per block.
 template <class Word, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
 __global__ void __launch_bounds__(1024, 1)
     sort(const char* x, char* y, const void*,
@@ -92,7 +99,7 @@ __global__ void __launch_bounds__(1024, 1)
   const int count =
       min(params.share, (STEP == WHOLE ? params.items : params.positions.value) - begin);
 
-  // Spare items have every bit set, and so stay last.
+  // Spare items have every bit set, so they stay last.
   Word items[ITEMS];
   const auto load = [&](int done) {
 #pragma unroll
@@ -102,7 +109,7 @@ __global__ void __launch_bounds__(1024, 1)
       if constexpr (Lookup::IS_ON_DEVICE) {
         const i64 index =
             Lookup::template at<Int>(x + locate(origin + number, params.axes).x, 0, params);
-        // Above the key stands the group's number in the tile.
+        // The group's number within the tile goes above the key.
         const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
         const Word key = (Word)in_tile << params.key_bits | (index < 0 ? params.size : index);
         items[k] =
@@ -144,7 +151,7 @@ __global__ void __launch_bounds__(1024, 1)
     if (thread < DIGITS) counts[(i64)blockIdx.x * DIGITS + thread] = sorter.counts[thread];
   } else {
     load(0);
-    // Where this block's next item goes whose digit is this thread's number
+    // Each thread tracks one digit. `next` is where this block's next item with that digit goes.
     u32 next = 0, in_group = 0;
     if (thread < DIGITS) {
 #pragma unroll 16

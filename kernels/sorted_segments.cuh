@@ -1,8 +1,9 @@
-// The lists of a sum, read from the items of sort.cu: a list is the items that have one key.
+// Reads the segments of a sum from the output of sort.cu. A segment is the items that have one key.
 //
-// The host does not know how long the lists are, so a long one's partial sums have places that
-// follow from where it starts. On level l there is one for every 32^l / 2 items. A list that needs
-// that level is longer than 32^l, so it covers enough of them for its pieces.
+// The host does not know the lengths of the segments, so the positions of a long segment's partial
+// sums are derived from its start. Level l has room for one partial sum per 32^l / 2 items. A
+// segment that needs level l is longer than 32^l items, so it covers enough of that room for its
+// pieces.
 #pragma once
 #include "accumulator.cuh"
 #include "lookups.cuh"
@@ -10,12 +11,12 @@
 constexpr u32 MAX_SEGMENT = 32;
 
 struct SortedParams {
-  i64 positions, size, position_bits;  // a group's items, its lists, and the bits below a key
-  i64 starts_at;  // in bytes: where each list of each group starts, and one more
+  i64 positions, size, position_bits;  // a group's items and segments, and the bits below a key
+  i64 starts_at;  // the byte offset of the CSR offsets, of which each group has size + 1
 };
 
-// Without HAS_STARTS a thread has an item rather than a list, and takes the list that starts
-// there. The lists that are empty then have no thread.
+// If HAS_STARTS, each thread is given a segment. Otherwise it is given an item, and takes the
+// segment that starts there, if any. Empty segments then have no thread.
 template <class Item, bool HAS_STARTS>
 struct SortedSegments : LookupDefaults {
   using Arguments = SortedParams;
@@ -42,7 +43,7 @@ struct SortedSegments : LookupDefaults {
     return at < positions && key_at(at) == key;
   }
 
-  // The first item from `low` on whose key is at least this one, or else `high`
+  // Returns the first item from `low` on whose key is at least `key`, or else `high`.
   __device__ __forceinline__ u32 search(Item key, u32 low, u32 high) const {
     while (low < high) {
       const u32 middle = low + (high - low) / 2;
@@ -52,7 +53,7 @@ struct SortedSegments : LookupDefaults {
     return low;
   }
 
-  // Past the list of the item at `at`. Most are short, so the steps start small.
+  // Returns the end of the segment that contains item `at`. Most are short, so the search gallops.
   __device__ __forceinline__ u32 end_of(Item key, u32 at) const {
     if constexpr (HAS_STARTS) return __ldg(starts + key + 1);
     u32 step = 1;
@@ -60,14 +61,15 @@ struct SortedSegments : LookupDefaults {
     return search(key + 1, at + 1, min(at + step, positions));
   }
 
-  // From a list on one level to that of its pieces' sums on the next
+  // Given a segment on one level, returns the segment of its pieces' sums on the next. `start` is
+  // the first item of the original segment.
   __device__ __forceinline__ Segment next_level(const Segment& terms, u32 start, int level) const {
     u32 first = start >> (5 * level - 1);
     for (int below = 1; below < level; ++below) first += positions >> (5 * below - 1);
     return {first, first + (terms.end - terms.first + MAX_SEGMENT - 1) / MAX_SEGMENT, true};
   }
 
-  // The list that gives a place of the result, if this thread has one.
+  // Finds the segment whose sum is a position of the output. Returns false if this thread has none.
   template <class Int>
   __device__ __forceinline__ bool of_result(Int number, Segment& segment, i64& key) const {
     if constexpr (HAS_STARTS) {
@@ -83,7 +85,7 @@ struct SortedSegments : LookupDefaults {
     return true;
   }
 
-  // The list that gives a partial sum of a level, if any list needs that one.
+  // Finds the segment for partial sum `number` of a level. Returns false if that sum is not needed.
   __device__ __forceinline__ bool of_partial_sum(int level, u32 number, Segment& segment) const {
     const u32 covered = 1u << (5 * level - 1), last = number * covered + covered - 1;
     const Item key = key_at(last);

@@ -1,32 +1,33 @@
-// Brings a tile of whole rows of x into shared memory, in coalesced 16-byte copies.
+// Stages a tile of whole rows of x in shared memory, with coalesced 16-byte asynchronous copies. A
+// run is a part of the tile that is contiguous in x.
 #pragma once
 #include "axes.cuh"
 #include "ptx.cuh"
 
-// What does not depend on the batch size.
+// The parameters that do not depend on the batch size.
 struct Tile {
-  i32 width, height;    // of the block
-  i32 rows, row_words;  // a row of y
-  i32 pitch;            // of a row in shared memory; equal to its stride in x modulo 16
-  i32 band_rows;
-  i32 x_is_dense;               // a tile is one run of x; otherwise each row is one
-  i32 x_is_unaligned;           // runs do not all start and end on a multiple of 16 bytes
-  FastDivmod<i32> run_vectors;  // aligned 16-byte slots that may cover a run
-  FastDivmod<i32> length;       // of the indices
-  FastDivmod<i32> slice_words;  // that one index selects
-  i32 x_row_words;
+  i32 width, height;            // the block's dimensions
+  i32 rows, row_words;          // rows per tile, and words per row of y
+  i32 pitch;                    // bytes per row in shared memory, equal to x's row stride modulo 16
+  i32 band_rows;                // rows per band; see rows.cu
+  i32 x_is_dense;               // the whole tile is one run; otherwise each row is a run
+  i32 x_is_unaligned;           // some run does not start or end on a multiple of 16 bytes
+  FastDivmod<i32> run_vectors;  // the most aligned 16-byte vectors that it takes to cover a run
+  FastDivmod<i32> length;       // indices per row
+  FastDivmod<i32> slice_words;  // words that one index selects
+  i32 x_row_words;              // words per row of x
 };
 
 template <int RANK>
 struct RowsParams {
-  Axis<i64> tiles[RANK];  // a tile's rows are neighbours along tiles[0]
-  i64 rows;               // along tiles[0]; the last tile may be short
-  i64 x_row_stride, y_row_stride;
+  Axis<i64> tiles[RANK];           // counts the tiles; a tile's rows are consecutive along tiles[0]
+  i64 rows;                        // rows along that axis, whose last tile may be short
+  i64 x_row_stride, y_row_stride;  // in bytes
   Span<i64> x_span;
   Tile tile;
 };
 
-// Starts loading the aligned slots that cover a tile. Every byte keeps its address modulo 16.
+// Starts loading the aligned vectors that cover a tile. Every byte keeps its address modulo 16.
 template <class Word, int RANK>
 __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, char* staged,
                                           int thread, const Tile& tile,
@@ -54,13 +55,14 @@ __device__ __forceinline__ void load_tile(const char* x, i64 origin, int rows, c
   }
 }
 
-// The same for rows that a table picks, each of which lands at the start of a slot. `picks` has the
-// first row's, in steps of a slice; `apart` is 0 if all have that one.
+// Loads a tile whose rows a table picks. Each row is shifted to start on a 16-byte boundary.
+// `picks` points to the first row's offset in x, in slices. `pick_step` is 0 if all rows share that
+// offset.
 template <class Word, int RANK>
 __device__ __forceinline__ void load_picked(const char* x, i64 origin, int rows, const i64* picks,
                                             int pick_step, char* staged, int thread,
                                             const Tile& tile, const RowsParams<RANK>& params) {
-  constexpr int ITEMS = 4;  // whose loads are in flight at once
+  constexpr int ITEMS = 4;  // loads in flight per thread
   const int threads = tile.width * tile.height, vectors = rows * tile.run_vectors.value;
 #pragma unroll 1
   for (int first = thread; first < vectors; first += ITEMS * threads) {

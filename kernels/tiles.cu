@@ -1,28 +1,46 @@
-// Transposition through shared memory: a block reads a tile in x's order and writes it in y's.
+// A transposition through shared memory: a block reads a tile in the order of x, and writes it in
+// the order of y.
 //
-// Chosen when x and y are contiguous along different axes. The axes form three groups, each
-// indexed as if it were one axis: A is contiguous in x, B is contiguous in y, and M is the rest.
-// A tile is a box over the three, so it spans as many small axes as it takes to make long runs on
-// both sides. Its elements are RUN words each, when both arrays share their innermost axis.
+// It is chosen when x and y are contiguous along different axes. The axes form three groups, each
+// indexed as if it were one axis: A is contiguous in x, B is contiguous in y, and M is the rest. A
+// tile extends over all three, so it spans as many small axes as it takes to get long contiguous
+// runs on both sides.
 //
-// A permuted axis changes only where a run lies: in B or M the index applies to x, and in A, which
-// is read in order, the table must be the inverse and applies to y.
+// A permuted axis only changes where a run lies. In B or M, the index applies to x. A is read in
+// order, so there the table must hold the inverse permutation, and it applies to y.
+//
+// Epilogue:  A type from epilogues.cuh.
+// A, B, M:   A `Group` for each group of axes.
+// RUN:       Words per element of the tile. It exceeds 1 if both arrays share their innermost axis.
+// In, Out:   A `Walk` for the loads and one for the stores.
+// PAD:       Bytes of padding after each set of staged rows that one vector of y reads across. It
+//            puts the sets an odd number of accesses apart, so that neighbouring threads use
+//            different banks.
+// UNALIGNED: Rows of x may start anywhere. Each is staged as the aligned 16-byte vectors that cover
+//            it, and has the same misalignment there as in x.
+// IN_STRIPS: A warp writes 128 bytes in each of several rows of y, whose words lie side by side in
+//            the tile. This must not split sectors, whose halves would be written far apart in
+//            time.
+// PREFETCH:  Loads also prefetch into L2; see copy_async.
+// Z_STAGED:  The addend is laid out like x and staged beside it. Otherwise it is read in y's order.
+// THREADS:   Threads per block.
 #include "axes.cuh"
 #include "epilogues.cuh"
 #include "lookups.cuh"
 #include "ptx.cuh"
 
-// One of the three groups. PERMUTED is the position of the permuted axis in it, or -1.
+// A group of RANK axes. PERMUTED is the position of the permuted axis among them, or -1, and TILE
+// is the tile's extent along the group.
 template <int RANK_, int PERMUTED_, int TILE_>
 struct Group {
   static constexpr int RANK = RANK_, PERMUTED = PERMUTED_, TILE = TILE_;
-  // Offsets that take divisions or look-ups are worked out once a block, not once an access.
+  // Offsets that need divisions or lookups are tabulated once per block, not computed per access.
   static constexpr int ENTRIES = (RANK > 1 || PERMUTED >= 0) && TILE <= 256 ? TILE : 0;
 };
 
-// How threads walk a tile on one side: along its own group in packs, then along the other group,
-// then along M; or along M before the other, if that is the nearer in memory. A pack may span rows
-// if they follow each other in memory.
+// How threads traverse a tile on one side: along that side's contiguous group in vectors of VECTOR
+// words, then along the other group, and then along M. M_FIRST swaps the last two, for when M has
+// the smaller stride. A vector may span rows that are contiguous in memory.
 template <int VECTOR_, bool M_FIRST_>
 struct Walk {
   static constexpr int VECTOR = VECTOR_;
@@ -31,16 +49,17 @@ struct Walk {
 
 template <class Int, int RANK>
 struct GroupParams {
-  Int extent;
+  Int extent;  // the product of the axes' extents
   Axis<Int> axes[RANK];
 };
 
 template <class Int, class A, class B, class M>
 struct TilesParams {
-  // Blocks go along A for a few tiles, then along B, then on along A, then along M. Those in flight
-  // so cover a patch that has long runs in both arrays.
+  // Blocks go along A for `patch_tiles` tiles, then along B for `b_tiles`, then on along A for
+  // `a_patches`, and then along M. The resident blocks thus cover a patch that has long runs in
+  // both arrays.
   FastDivmod<Int> patch_tiles, b_tiles, a_patches;
-  Int step;  // the permuted axis's stride on the side that the table applies to
+  Int step;  // the permuted axis's byte stride in the array that the table applies to
   GroupParams<Int, A::RANK> a;
   GroupParams<Int, B::RANK> b;
   GroupParams<Int, M::RANK> m;
@@ -60,7 +79,7 @@ struct Edge {
   }
 
   __device__ __forceinline__ Offsets<Int> locate_at(u32 i) const {
-    // Past the group's end, the result only has to be harmless.
+    // Past the end of the group, the result only has to be harmless.
     const bool is_linear = G::RANK == 1 && G::PERMUTED < 0;
     auto location =
         locate(is_linear ? first + (Int)i : min(first + (Int)i, group.extent - 1), group.axes);
@@ -81,7 +100,7 @@ struct Edge {
     else return locate_at(i);
   }
 
-  // On the side where the group is contiguous, for a word of a row of the tile.
+  // Returns the byte offset of a word of a tile's row, in the array where this group is contiguous.
   template <int RUN, int WORD>
   __device__ __forceinline__ Int along(u32 word, Int stride) const {
     return (first + (Int)(word / RUN)) * stride + (Int)(word % RUN * WORD);
@@ -89,7 +108,7 @@ struct Edge {
 };
 
 struct Cell {
-  u32 word, other, m;  // the word within its row, and the row
+  u32 word, other, m;  // the word within its row, and the row's two coordinates
 };
 
 template <class W, u32 ROW, u32 OTHERS, u32 MS>
@@ -105,15 +124,6 @@ __device__ __forceinline__ void load_if(bool exists, Access& value, const char* 
   if (exists) value = __ldg((const Access*)from);
 }
 
-// PAD:       bytes after each set of staged rows that one pack of y reads across. It makes the sets
-//            an odd number of accesses apart, so that neighbouring threads use different banks.
-// UNALIGNED:    rows of x start anywhere, so a row is staged as the aligned 16-byte slots that
-// cover
-//            it, and lies in them at the same skew as in x.
-// IN_STRIPS: a warp writes 128 bytes of each of several rows of y, whose words lie side by side in
-//            the tile. This must not split sectors, whose halves would then be written far apart.
-// PREFETCH:  see copy_async.
-// Z_STAGED:  an addend is laid out like x and staged beside it; otherwise it is read in y's order.
 template <class Word, class Lookup, class Epilogue, class Int, class A, class B, class M, int RUN,
           class In, class Out, int PAD, bool UNALIGNED, bool IN_STRIPS, bool PREFETCH,
           bool Z_STAGED, int THREADS>
@@ -123,8 +133,9 @@ __global__ void __launch_bounds__(THREADS)
   constexpr int WORD = sizeof(Word);
   constexpr u32 X_ROW = A::TILE * RUN, Y_ROW = B::TILE * RUN, X_ROWS = B::TILE * M::TILE;
   constexpr u32 PITCH =
-      UNALIGNED ? (X_ROW + 2 * In::VECTOR - 2) / In::VECTOR * In::VECTOR : X_ROW;  // words
-  constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::VECTOR == 0;  // a pack of y, in the tile
+      UNALIGNED ? (X_ROW + 2 * In::VECTOR - 2) / In::VECTOR * In::VECTOR : X_ROW;  // in words
+  // Whether a vector of y is a column of the staged tile.
+  constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::VECTOR == 0;
   constexpr u32 SET = IS_COLUMN ? Out::VECTOR : 1;
   constexpr u32 TILE_BYTES = (X_ROWS * PITCH * WORD + X_ROWS / SET * PAD + 15) / 16 * 16;
   constexpr u32 LOADS = X_ROWS * PITCH / In::VECTOR, STORES = X_ROWS * X_ROW / Out::VECTOR;
@@ -192,7 +203,7 @@ __global__ void __launch_bounds__(THREADS)
     }
   };
   const auto stage = [&](const char* array, Int Offsets<Int>::* offset, Int stride, char* tile) {
-    InVector loaded[LOAD_ITEMS] = {};  // if too narrow for an asynchronous copy
+    InVector loaded[LOAD_ITEMS] = {};  // for vectors that are too narrow for cp.async
     each_load([&](int item, Cell cell, bool exists) {
       const Int row = b[cell.other].*offset + m[cell.m].*offset;
       const char* from = array + (row + a.template along<RUN, WORD>(cell.word, stride));

@@ -1,41 +1,48 @@
-// A row of any length in two passes, with the intermediate in the row's own place in y.
+// Permutes rows of any length in two passes. The row's own memory in y holds the intermediate.
 //
-// Chosen when a contiguous row is too long for a cluster, or the GPU has none. The first pass
-// deals: a block loads a chunk of x and writes it out sorted by the chunk of y that each word is
-// bound for, as one run into each. The second settles: a block loads a chunk of y, and writes it
-// back in order. All loads are whole chunks and all stores are runs.
+// It is chosen when a contiguous row is too long for a cluster, or the GPU has no clusters. The
+// first pass is a partition: a block loads a chunk of x, groups its words by their destination
+// chunk of y, and writes one contiguous run into each of those. The second pass is a local sort: a
+// block loads a chunk of y, and writes it back in order. All loads are whole chunks, and all stores
+// are runs.
 //
-// One launch does both, and settles a row as soon after dealing it as it can without waiting, so
-// the intermediate of a row of a few MB is still in L2; x and the finished y stream past it. A
-// block gets its task from a ticket, and waits only for lower tickets, which running blocks hold:
-// no schedule can deadlock.
+// One launch does both passes. It sorts a row as soon after partitioning it as it can without
+// waiting, so that the intermediate of a row of a few MB is still in L2, while x and the finished y
+// stream past it. A block gets its task from an atomic ticket, and waits only for lower tickets.
+// Running blocks hold those, so no schedule can deadlock.
+//
+// CHUNK:          Words per chunk.
+// THREADS:        Threads per block.
+// ROWS:           Rows in a group, which a block handles together with one read of the tables.
+// UNALIGNED:      Some row of x or y does not start or end on a multiple of 16 bytes.
+// STREAMS_TABLES: The tables are marked evict-first, so that L2 keeps the intermediate.
 #include "long_rows.cuh"
 #include "lookups.cuh"
 
-// cuperm/_planning/kernels/two_pass.py describes the tables.
+// cuperm/_planning/tables/two_pass.py describes the tables.
 template <int RANK>
 struct TwoPassParams {
   LongRows<RANK> rows;
-  i64 sends_at, heads_at, bases_at, shifts_at;  // bytes into the tables, which start with takes
-  i32 length;
-  i32 tasks;  // of each pass
-  i32 lead;   // deals before the first settle
-  // Tasks go through a band of rows, then along the row, then on to the next band. A band's rows
-  // so share one read of the tables from DRAM.
+  i64 sends_at, heads_at, bases_at, shifts_at;  // byte offsets in the tables, after `gathers`
+  i32 length;                                   // words per row
+  i32 tasks;                                    // tasks in each pass
+  i32 lead;  // partition tasks that come before the first local sort
+  // Tasks go through the `band` groups of rows in a band, then along the row's `chunks`, and then
+  // on to the next band. The rows of a band thus share one read of the tables from DRAM.
   FastDivmod<i32> band, chunks;
 };
 
-constexpr int RESIDENT_THREADS = 1024;  // on an SM, which leaves each 64 registers
+constexpr int RESIDENT_THREADS = 1024;  // per SM, which leaves 64 registers for each
 
-// Loads of indices that a thread has in flight while it deals. From sm_100 on, more would spill.
+// Loads of indices in flight per thread in the partition. From sm_100 on, more would spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 1000
 constexpr int MAX_IN_FLIGHT = 4;
 #else
 constexpr int MAX_IN_FLIGHT = 2;
 #endif
 
-// Starts loading the aligned slots that cover a chunk. Every byte keeps its address modulo 16.
-// STREAMS tells L2 to evict them first. That takes a way through registers.
+// Starts loading the aligned vectors that cover a chunk. Every byte keeps its address modulo 16.
+// STREAMS marks the loads evict-first in L2, which requires them to go through registers.
 template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS>
 __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset, int bytes,
                                                   Span<i64> span, char* stage) {
@@ -58,11 +65,8 @@ __device__ __forceinline__ const char* load_chunk(const char* array, i64 offset,
   return staged;
 }
 
-// CHUNK:  in words.
-// ROWS:   that a block takes together, for one read of the tables. They are a stack.
-// UNALIGNED: rows of x or y do not all start and end on a multiple of 16 bytes.
-// STREAMS_TABLES: L2 evicts them first, to keep the intermediate.
-// `counters` are zero at the launch: the tickets, then the chunks dealt in each stack.
+// `counters` must be zero at the launch. The first hands out the tickets, and the others count the
+// partitioned chunks of each group of rows.
 template <class Word, class Lookup, int RANK, int CHUNK, int THREADS, int ROWS, bool UNALIGNED,
           bool STREAMS_TABLES>
 __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
@@ -77,7 +81,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
   if (thread == 0) *shared_ticket = take_ticket(counters);
   __syncthreads();
   const int ticket = *shared_ticket;
-  // After the lead, the passes take turns until every chunk is dealt.
+  // After the lead, the two passes alternate until every chunk is partitioned.
   const int turn = ticket - params.lead, turns = 2 * (params.tasks - params.lead);
   const bool is_local_sort = turn >= turns || (turn >= 0 && turn % 2 == 0);
   const int task = turn >= turns ? ticket - params.tasks
@@ -86,7 +90,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
   const int line = params.band.quotient(task), start = params.chunks.remainder(line) * CHUNK;
   const i64 group = params.chunks.quotient(line) * params.band.value + params.band.remainder(task);
   if (group * ROWS >= params.rows.count) return;
-  // A short stack repeats its last row.
+  // A short group repeats its last row.
   const auto location = [&](int row) {
     return locate(min(group * ROWS + row, params.rows.count - 1), params.rows.axes);
   };
@@ -118,9 +122,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     return;
   }
 
-  // A warp deals ITEMS_PER_LOAD rounds of 32 neighbouring words of the sorted chunk at a time. A
-  // thread finds its word's run by counting the marks before it, and the run says how far its words
-  // move.
+  // The partition. A warp writes ITEMS_PER_LOAD rounds of 32 consecutive words of the partitioned
+  // chunk at a time. A thread finds its word's run by counting the head flags before it, and the
+  // run's shift says how far the word moves.
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
     staged[row] = load_chunk<Word, THREADS, STEPS, UNALIGNED, true>(

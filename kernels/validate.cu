@@ -1,7 +1,11 @@
-// Checks given indices: each must be in range, and in a permutation none may come twice.
+// Checks device indices: each must be in range, and a permutation must have no repeats.
 //
-// It only says whether they are right, and the host then finds the words for what is wrong. If the
-// lookup asserts, nothing goes to the host.
+// It only sets an error flag, and the host then works out the message. If the lookup asserts, a bad
+// index fails a device-side assertion instead, and nothing goes to the host.
+//
+// Word:   The type of the error flag.
+// BITMAP: The memory that holds the bitmap with which repeats are found, or NONE for a take.
+// PADS:   There is a padding index, which is valid even if it is out of range.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
@@ -9,19 +13,19 @@
 
 constexpr int ITEMS = 4;
 
-// Where a permutation has a bit for each place of each row
+// The bitmap has one bit for each position of each row.
 enum BitmapSpace { NONE, SHARED, GLOBAL };
 
-// In the axes, x is the indices, and y the first mark of their row.
+// In `axes`, x is the indices, and y is the first bit of their row in the bitmap.
 template <class Int, int RANK>
 struct ValidateParams : IndexBounds {
-  Int count;
-  Int share;  // of a block; whole rows if it keeps their marks
+  Int count;  // the number of indices
+  Int share;  // indices per block; whole rows if the bitmap is in shared memory
   Axis<Int> axes[RANK];
 };
 
-// `error_flag` is in the host's memory. It and `marks` are zero at the launch.
-// PADS: there is an index that stands for zero.
+// `error_flag` is in host memory, and `marks` is the bitmap in global memory. Both must be zero at
+// the launch.
 template <class Word, class Lookup, class Int, int RANK, BitmapSpace BITMAP, bool PADS>
 __global__ void __launch_bounds__(1024)
     validate(const char* indices, char* error_flag, const void*,

@@ -1,4 +1,8 @@
-// Raw words, and loads and stores of several at once.
+// Integer types, and vectorized loads and stores.
+//
+// Kernels move raw bits and are not specialized by dtype. Every kernel's first template parameter,
+// Word, is the unsigned type of 1 to 16 bytes in which it moves data. A word may hold several of
+// the array's elements. A vector is a group of words that one access loads or stores.
 #pragma once
 
 using u8 = unsigned char;
@@ -25,17 +29,19 @@ __device__ auto zero_word() {
   else return u128{};
 }
 
-// The widest word of at most BYTES bytes, which is a power of two.
+// The widest word that fits in BYTES bytes, which is a power of two.
 template <int BYTES>
 using WordOf = decltype(zero_word<BYTES>());
 
-// The first of a thread's ITEMS items in a warp-striped arrangement. The others follow WARP apart.
+// The index of a thread's first item in a warp-striped arrangement with ITEMS items per thread. Its
+// other items follow at a stride of WARP.
 template <int ITEMS>
 __device__ __forceinline__ int first_item() {
   return threadIdx.x / WARP * WARP * ITEMS + threadIdx.x % WARP;
 }
 
-// `?:` on two elements of an array may select an address, which moves the array out of registers.
+// Selects by value. `?:` on two elements of an array may select an address instead, which moves the
+// array from registers to local memory.
 __device__ __forceinline__ u32 pick(bool first, u32 a, u32 b) { return first ? a : b; }
 
 template <class Word>
@@ -43,7 +49,7 @@ __device__ __forceinline__ Word load_if(bool wanted, const Word* from) {
   return wanted ? __ldg(from) : Word{};
 }
 
-// COUNT words that move to and from memory in the widest accesses their size allows.
+// COUNT words that are loaded and stored with the widest accesses that their size allows.
 template <class Word, int COUNT>
 struct Vector {
   static constexpr int BYTES = COUNT * sizeof(Word);
@@ -53,12 +59,13 @@ struct Vector {
   union {
     Word word[COUNT];
     Access access[ACCESSES];
-    // Bytes that are never set would move the whole pack from registers to local memory.
+    // This is no wider than the vector, since bytes that are never written would move the whole
+    // union from registers to local memory.
     WordOf<(BYTES < 4 ? BYTES : 4)> reg[(BYTES + 3) / 4];
   };
 
-  // For bytes that no thread of this launch writes before this one has read them. STREAMS tells
-  // the caches to evict them first.
+  // A read-only load: no thread of this launch may write the bytes before this one has read them.
+  // STREAMS marks them evict-first in the caches.
   template <bool STREAMS = false>
   static __device__ __forceinline__ Vector load(const void* from) {
     Vector vector;
@@ -76,8 +83,8 @@ struct Vector {
   }
 };
 
-// A pack at any address, as the aligned accesses that cover it and the one after them. Shifting it
-// into place is a step of its own, so that other work can fill the wait for the loads.
+// A vector at any address, loaded as the aligned accesses that cover it plus one more. Shifting the
+// bytes into position is a separate step, so that other work can hide the latency of the loads.
 template <class Word, int COUNT>
 struct UnalignedVector {
   using Aligned = Vector<Word, COUNT>;
@@ -103,7 +110,7 @@ struct UnalignedVector {
     u32 r[REGISTERS];
 #pragma unroll
     for (int i = 0; i < REGISTERS; ++i) r[i] = parts[i / PART_REGS].word[i % PART_REGS];
-    // A barrel shifter: registers cannot be indexed at run time.
+    // This is a barrel shifter, because registers cannot be indexed at run time.
 #pragma unroll
     for (int step = PART_REGS / 2; step > 0; --step) {
 #pragma unroll

@@ -1,5 +1,5 @@
-// Stands in for kernels/ptx.cuh. An asynchronous write poisons its destination at once, and lands
-// only when a thread waits for it.
+// Stands in for kernels/ptx.cuh. An asynchronous write poisons its destination at once, and its
+// data arrives only when a thread waits for it.
 #define CUPERM_PTX
 
 char* shared_memory();
@@ -38,7 +38,7 @@ void cluster_wait();
 
 struct Mbarrier {
   struct State;
-  State* state;  // poison until it is opened
+  State* state;  // poisoned until `init` is called
 
   void init();
   void expect(unsigned bytes);

@@ -1,7 +1,7 @@
-// Runs one launch on a CPU: one fiber for each thread, switching where it waits.
+// Runs one launch on a CPU. Each CUDA thread is a fiber, which yields whenever it waits.
 //
-// It is harsher than a GPU. Shared memory starts as poison; a launch runs blocks and threads in
-// either order; and of the blocks that run together, each gets as far ahead as its waits let it.
+// It is stricter than a GPU. Shared memory starts out poisoned, and a launch runs its blocks and
+// threads in either order. Each resident block gets as far ahead as its waits allow.
 #include "shim.h"
 
 #include <sanitizer/asan_interface.h>
@@ -30,7 +30,7 @@ struct Fiber {
   ucontext_t context;
   std::function<bool()> is_ready;
   std::vector<Copy> copies;
-  size_t barriers, cluster_barriers, exchanges;  // that it has arrived at
+  size_t barriers, cluster_barriers, exchanges;  // how many of each it has arrived at
   bool done;
 };
 
@@ -54,8 +54,8 @@ static std::vector<Block> resident;
 static Block* block;
 static Fiber* running;
 static size_t cluster_arrivals, copies_in_flight;
-static bool has_swept;  // once through the blocks that run together
-static bool yields;     // the sweep starts again
+static bool has_swept;  // every resident block has had a turn
+static bool yields;     // the sweep over the blocks starts again
 
 void require(bool condition, const char* message) {
   if (condition) return;
@@ -92,7 +92,7 @@ inline void start(Block& each, unsigned at, size_t shared_bytes) {
   }
 }
 
-// Runs a block until all its threads wait, and says whether any ran.
+// Runs a block until all its threads wait, and returns whether any ran.
 inline bool advance(Block& each, bool backwards) {
   block = &each;
   blockIdx = each.index;
@@ -188,7 +188,7 @@ unsigned take_ticket(unsigned* counter) {
   return ticket;
 }
 
-// The waiting blocks go on at once, before this block's other threads.
+// The waiting blocks resume at once, before this block's other threads.
 void increment_count(unsigned* counter) {
   ++*counter;
   shim::yields = true;
@@ -209,8 +209,8 @@ void cluster_wait() {
   shim::wait_until([=] { return shim::cluster_arrivals >= everyone; });
 }
 
-// A round ends as early as it can, as soon as its last write has started. The writes still land as
-// late as they can.
+// A phase completes as early as it can, which is when its last write has started. The data still
+// arrives as late as it can.
 struct Mbarrier::State {
   std::vector<shim::Copy> copies, due;
   long long expected = -1;
@@ -233,7 +233,7 @@ void Mbarrier::expect(unsigned bytes) {
   state->end_phase_if_complete();
 }
 
-// As on the GPU, only the round's parity is compared.
+// As on the GPU, only the phase's parity is compared.
 void Mbarrier::wait(unsigned phase) {
   shim::wait_until([=] { return (state->phase ^ phase) % 2; });
   land(state->due);
@@ -254,11 +254,11 @@ void Mbarrier::send(unsigned block, char* to, uint4 value) {
   theirs->end_phase_if_complete();
 }
 
-// Standard input: a Request, the spans of the arena that may be touched, the arena, and the
-// kernel's parameter struct. Standard output: the arena afterwards.
+// Standard input holds a Request, the spans of the arena that may be accessed, the arena, and the
+// kernel's parameter struct. The arena is written to standard output after the launch.
 struct Request {
   long long kernel, across, down, width, height, shared_bytes, cluster, waits, backwards;
-  long long pointers[shim::MAX_POINTERS];  // offsets in the arena; an absent one is in a guard
+  long long pointers[shim::MAX_POINTERS];  // offsets in the arena; null ones point into a guard
   long long arena_bytes, params_bytes, spans;
 };
 
@@ -272,7 +272,7 @@ static char* read_bytes(size_t size) {
   return bytes;
 }
 
-constexpr int WAITING_BLOCKS = 8;  // that run together, in a kernel whose blocks wait for others
+constexpr int WAITING_BLOCKS = 8;  // resident blocks, in a kernel whose blocks wait for others
 
 int main() {
   const Request r = *(Request*)read_bytes(sizeof(Request));

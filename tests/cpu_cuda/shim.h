@@ -1,5 +1,5 @@
-// Enough of CUDA to compile the kernels for a CPU. shim.cpp runs them. Each program includes this,
-// so it includes nothing that is slow to compile.
+// Enough of CUDA to compile the kernels for a CPU, where shim.cpp runs them. Every test program
+// includes this file, so it includes nothing that is slow to compile.
 #include <stddef.h>
 
 #define __global__
@@ -53,7 +53,7 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }
 
-// A fiber runs alone until it waits.
+// Plain operations are atomic here, since a fiber runs alone until it waits.
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline unsigned atomicOr(unsigned* to, unsigned bits) {
   const unsigned before = *to;
@@ -63,7 +63,7 @@ inline unsigned atomicOr(unsigned* to, unsigned bits) {
 
 void __syncthreads();
 
-// Waits for the whole warp, and gives each lane's value.
+// Waits for the whole warp, and returns every lane's value.
 const unsigned* exchange_in_warp(unsigned value);
 
 inline void __syncwarp() { exchange_in_warp(0); }
@@ -83,7 +83,7 @@ struct Arguments {
 };
 
 using Launcher = void (*)(const Arguments&);
-extern const Launcher launchers[];  // the generated program defines them
+extern const Launcher launchers[];  // defined by the generated program
 
 void require(bool condition, const char* message);
 

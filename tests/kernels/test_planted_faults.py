@@ -1,4 +1,4 @@
-"""The CPU tests bite: on an off-by-one or a missing barrier in each family, and on the executor."""
+"""The CPU tests catch an off-by-one or a missing barrier in each family, and executor faults."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ GATHER = Case((3, 255), 4, x="stepped"), TINY
 TABULATE = Case((100, 256), 2, module="inverse"), TINY
 CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
 LONG_CHUNKS = Case((3, 100_000), 4), TINY
-TWO_PASS = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a row is settled early
+TWO_PASS = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a local sort starts early
 COLUMNS = Case((3, 70_001), 4, take="sorted 60001", out="offset"), TINY
 SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
 SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
@@ -128,7 +128,7 @@ OFF_BY_ONE = [
     ),
 ]
 
-# The barrier is the last line of each text.
+# The last line of each text is the barrier that is removed.
 BARRIERS = [
     ("segment_sum_rows", STAGED_SUMS, "if (phase != 1) __syncthreads();"),
     ("segment_sum_rows", STAGED_SUMS, "if (phase == 0) wait_for_copies();"),

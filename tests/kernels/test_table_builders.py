@@ -1,7 +1,7 @@
-"""Tables for long rows that are built on the device, against NumPy's.
+"""Compares the tables for long rows that are built on the device with those that NumPy builds.
 
-Atomics choose the order of the runs and of the words in them, so the bytes may differ. What a table
-stands for may not, nor what its speed depends on.
+Atomics decide the order of the runs and of the words in them, so the bytes may differ. The
+permutation that a table represents must not differ, nor the properties that its speed depends on.
 """
 
 import numpy as np
@@ -50,7 +50,7 @@ def sections(table, tables, *dtypes):
 
 
 def decode_cluster(tables, table):
-    """The source of each word of y; the banks that each gather sends from; the receivers' bytes."""
+    """Each word's source, the banks that each warp gathers from, and the bytes per receiver."""
     gathers, sends, addresses, totals = sections(table, tables, "u2", "u2", "u4", "u4")
     vector, addresses = (
         16 // tables.word,
@@ -69,7 +69,7 @@ def decode_cluster(tables, table):
 
 
 def decode_two_pass(tables, table):
-    """The source of each word of y, and the marks."""
+    """The source of each word of y, and the head flags of the runs."""
     gathers, sends, heads, bases, shifts = sections(table, tables, "u2", "u2", "u1", "i4", "i4")
     at, span = np.arange(tables.length), ITEMS_PER_LOAD * 32
     starts_run = np.unpackbits(heads, bitorder="little")[: tables.chunks * tables.chunk]

@@ -1,1 +1,1 @@
-"""One module for each file of kernels/: what it takes, its plans, and its tables."""
+"""One module for each file in kernels/, which computes that kernel's launch configurations."""

@@ -1,4 +1,4 @@
-"""Plans for kernels/build_*.cu, which make tables from device indices."""
+"""Configures kernels/build_*.cu, which build tables from device indices."""
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
@@ -9,11 +9,11 @@ from cuperm._planning.tables.cluster import ClusterTables
 from cuperm._planning.tables.two_pass import TwoPassTables
 
 PLAIN_THREADS = 256
-RUNS_BYTES = 16 * (BANKS + 3) * 4  # as in the first kernel
+RUNS_BYTES = 16 * (BANKS + 3) * 4  # sizeof(Runs) in kernels/build_cluster.cu
 
 
 def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
-    """The launch, and the bytes of zeroed memory in which it builds."""
+    """The launch that builds these tables, and the bytes of zeroed memory that it needs."""
     assert isinstance(tables, ClusterTables | TwoPassTables)
     return _for_cluster(tables) if isinstance(tables, ClusterTables) else _for_two_pass(tables)
 
@@ -21,7 +21,7 @@ def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
 def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
     config = KernelConfig(
         family="build_cluster",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=tables.word,
         template_args={},
         params=params.of(
@@ -45,7 +45,7 @@ def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
     filled_at = tables.sections["shifts_at"] + 4 * tables.chunks * tables.chunks
     config = KernelConfig(
         family="build_two_pass",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=2,
         template_args=dict(CHUNK=tables.chunk),
         params=params.of(64, **tables.sections, filled_at=filled_at)
@@ -60,10 +60,10 @@ def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
 def plain(
     length: int, index_bytes: int, inverse: bool, threads: int = PLAIN_THREADS, bitmap_at: int = 0
 ) -> tuple[KernelConfig, int]:
-    """The launch, and the table's bytes."""
+    """The launch that builds a plain table, and the size of that table in bytes."""
     config = KernelConfig(
         family="build_plain",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=index_bytes,
         template_args=dict(INVERSE=inverse, HAS_BITMAP=bitmap_at > 0),
         params=params.of(64, length=length, bitmap_at=bitmap_at),

@@ -1,4 +1,4 @@
-"""Plans and tables for kernels/cluster.cu. The constants were measured on an H100."""
+"""Configures kernels/cluster.cu. The constants were measured on an H100."""
 
 from cuperm._layout import LINE, VECTOR_BYTES
 from cuperm._planning import params
@@ -9,17 +9,19 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables.cluster import MBARRIERS_BYTES, ClusterTables
 
 PIECE_VECTORS = 1024
-STAGES = 4  # which keeps up to 64 KB in flight on an SM
-SIZES = (2, 4, 8, 16)  # other sizes leave more SMs idle
+STAGES = 4  # this keeps up to 64 KB in flight per SM
+SIZES = (2, 4, 8, 16)  # blocks per cluster; other sizes leave more SMs idle
 
-# A chunk's tables stay in registers. Past the first of these lengths that takes fewer, fatter
-# threads, and past the second it spills so much that two passes are faster.
+# A chunk's tables stay in registers. Above the first of these chunk lengths, that takes fewer
+# threads with more registers each. Above the second, it spills so much that two_pass is faster.
 MANY_WORDS, MAX_WORDS = 38_000, 50_000
 
 
 def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
-    """On the smallest cluster that holds a row with ease. The batch has no say, so that one set of
-    tables serves every batch size."""
+    """Uses the smallest cluster that holds a row comfortably, or returns None if none does.
+
+    The choice ignores the batch size, so that one set of tables serves every batch size.
+    """
     for blocks in SIZES:
         words = ceil_div(problem.permuted.extent, blocks)
         is_wanted = words <= _max_words(blocks, problem.word, gpu) and gpu.clusters(blocks)
@@ -29,7 +31,7 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
 
 
 def pays(problem: Problem, config: KernelConfig, gpu: Gpu) -> bool:
-    """Whether there are enough rows to beat the direct gather, which suits wide words best."""
+    """Whether there are enough rows to beat the direct gather, which does best with wide words."""
     busy_share = {8: 0.48, 16: 3.8}.get(problem.word, 0.24)
     return problem.rows * min(config.cluster, 8) >= busy_share * gpu.multiprocessors
 
@@ -37,7 +39,7 @@ def pays(problem: Problem, config: KernelConfig, gpu: Gpu) -> bool:
 def _max_words(blocks: int, word: int, gpu: Gpu) -> int:
     if blocks == SIZES[-1]:
         return MAX_WORDS
-    # A row that is bound by its gathers, not by DRAM, loses by every further partial pack.
+    # If the gathers are the bottleneck rather than DRAM, every further partial vector costs time.
     is_bound = word == 1 or (word == 2 and gpu.has_fast_memory)
     return min(32_768 if blocks == 8 or is_bound else 32_000, 2**17 // word)
 
@@ -74,7 +76,7 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
         + params.of(32, stage_bytes=stage_bytes, **tables.sections),
         grid=(min(problem.rows, gpu.clusters(blocks)) * blocks, 1),
         block=(threads, 1),
-        shared_bytes=gpu.shared_bytes,  # so that no two blocks share an SM while others idle
+        shared_bytes=gpu.shared_bytes,  # so that no two blocks share an SM while other SMs idle
         tables=tables,
         cluster=blocks,
     )

@@ -1,4 +1,4 @@
-"""Plans for kernels/columns.cu. The constants were measured on an H100."""
+"""Configures kernels/columns.cu. The constants were measured on an H100."""
 
 from math import prod
 
@@ -17,13 +17,15 @@ def suits(problem: Problem) -> bool:
 
 
 def _tuning(problem: Problem) -> tuple[int, int]:
-    """Words in a pack, and the rows that share its look-ups.
+    """The words per vector, and the number of rows that share a vector's lookups.
 
-    Wider packs put a warp's loads in more lines, and more rows open more pages of DRAM. They pay
-    only where instructions are the limit: for narrow words, an inverse's fills, and ragged rows.
+    Wider vectors spread a warp's loads over more cache lines, and more rows open more DRAM pages.
+    Both pay off only where instructions are the bottleneck: for narrow words, for the fills of an
+    inverse, and for unaligned rows.
     """
     word, is_inverse = problem.word, problem.stats and not problem.stats.read
-    # Where few words share a sector, they must meet in one request, and so in neighbouring threads.
+    # If few of the words that are read share a sector, those must be loaded by one request, and so
+    # by neighbouring threads.
     in_sector = SECTOR * (problem.row_bytes // word) // max(1, problem.read_bytes(SECTOR))
     if in_sector < 4 and not is_inverse:
         return min(VECTOR_BYTES // word, 2 if in_sector >= 2 else 1), 1
@@ -38,7 +40,7 @@ def plan(problem: Problem, gpu: Gpu, reason: str) -> KernelConfig:
     stacked, *outer = problem.batch or [UNIT_AXIS]
     alignment = problem.y_alignment(vector * word)
     vectors = ceil_div(row_words + vector - alignment // word, vector)
-    # Rows that are read all over must stay in L2 until the last of their reads has come.
+    # Rows that are read at scattered positions must stay in L2 until their last read.
     is_local = problem.stats and problem.stats.is_local
     stay_in_l2 = is_local or 4 * rows * problem.x_row_bytes <= gpu.l2_bytes
     rows = rows if stay_in_l2 and gpu.has_spare(vectors * problem.rows, rows) else 1

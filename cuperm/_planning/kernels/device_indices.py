@@ -1,4 +1,4 @@
-"""How a kernel reads given indices; see `DeviceIndices` in kernels/lookups.cuh."""
+"""Describes how a kernel reads device indices; see `DeviceIndices` in kernels/lookups.cuh."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from cuperm._planning import params
 from cuperm._planning.program import KernelConfig
 from cuperm._task import DeviceIndices
 
-NO_PAD = -(2**63)  # which is out of range anyway
+NO_PAD = -(2**63)  # this index is out of range anyway
 
 
 class IndexReader(NamedTuple):
@@ -15,7 +15,7 @@ class IndexReader(NamedTuple):
     step: int
     size: int
     pad: int = NO_PAD
-    asserts: bool = False  # this launch also checks the indices
+    asserts: bool = False  # whether this launch also checks the indices
 
     @classmethod
     def of(cls, indices: DeviceIndices, step: int, size: int) -> "IndexReader":

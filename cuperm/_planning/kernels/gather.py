@@ -1,4 +1,4 @@
-"""Plans for kernels/gather.cu. The constants were measured on an H100."""
+"""Configures kernels/gather.cu. The constants were measured on an H100."""
 
 from math import prod
 
@@ -14,11 +14,11 @@ THREADS = 256
 def plan(
     problem: Problem, gpu: Gpu, reason: str, *, may_vectorize: bool = True, may_keep: bool = False
 ) -> KernelConfig:
-    """With `may_keep`, it also copies given indices if there is a thread for each."""
+    """With `may_keep`, the launch also copies the device indices, if it has a thread for each."""
     word = problem.word
     axes, position = problem.walk()
     vector = 1
-    # While a word a thread does not fill the GPU, that has the shortest latency.
+    # One word per thread has the lowest latency, as long as that does not fill the GPU.
     is_tiny = problem.rows * problem.row_bytes // word <= gpu.multiprocessors * THREADS
     if problem.slice_bytes > word:
         inner = Axis(problem.slice_bytes // word, word, word, word * problem.adds)
@@ -27,7 +27,7 @@ def plan(
         vector = problem.y_alignment(problem.row_bytes) // word
         axes = (Axis(axes[0].extent // vector, 0, vector * word), *axes[1:])
     vectors = prod(axis.extent for axis in axes)
-    # On a full GPU, narrow words need several loads in flight in each thread.
+    # On a full GPU, narrow words need several loads in flight per thread.
     is_narrow = vector * word < VECTOR_BYTES and vector <= 2
     items = 4 if is_narrow and vectors > gpu.multiprocessors * 2048 else 1
     threads = THREADS // 2 if is_tiny else THREADS

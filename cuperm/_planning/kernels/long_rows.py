@@ -1,4 +1,4 @@
-"""What the planners for long rows share; see kernels/long_rows.cuh."""
+"""What the planners of cluster.cu and two_pass.cu share; see kernels/long_rows.cuh."""
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
@@ -15,7 +15,7 @@ def are_unaligned(problem: Problem) -> bool:
 
 
 def members(problem: Problem) -> params.Params:
-    """A LongRows."""
+    """The members of a `LongRows` struct."""
     axes = params.axes(problem.batch or [UNIT_AXIS], 64)
     x, y = map(params.span, problem.spans[:2])
     return params.of(64, count=problem.rows, axes=axes, x_span=x, y_span=y)

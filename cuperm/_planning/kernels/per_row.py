@@ -1,4 +1,4 @@
-"""Plans for kernels/per_row.cu. The constants were measured on an H100."""
+"""Configures kernels/per_row.cu. The constants were measured on an H100."""
 
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
@@ -7,17 +7,20 @@ from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-REGISTER_ITEMS = 32  # of a row that comes in pieces: half of a thread's registers
-TILE_WORDS = 2048  # unless one row is longer
-MAX_WORDS = 2**30  # of a row of y, and bytes that a tile of several may span
-MAX_PARTS = 8  # past this, reading a row again for each costs more than a sector for each word
+REGISTER_ITEMS = 32  # items per thread if a row comes in pieces, which fill half of its registers
+TILE_WORDS = 2048  # a tile is larger only if one row is
+MAX_WORDS = 2**30  # the most words in a row of y, and the most bytes that a tile of rows may span
+MAX_PARTS = 8  # with more, reading the row again for each part costs more than a sector per word
 
 
 def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
-    """For contiguous indices. A plan, unless rows are scattered or the direct gather is faster."""
+    """Returns None if rows are not contiguous, or if the direct gather is faster.
+
+    The indices must be contiguous.
+    """
     if not problem.permuted.x_stride == problem.permuted.y_stride == problem.slice_bytes:
         return None
-    # DRAM would fetch less for single words than for the whole row.
+    # In this case DRAM would fetch less for the single words than for the whole row.
     reads_little = problem.permuted.extent * (problem.slice_bytes + SECTOR) < problem.x_row_bytes
     if reads_little or not problem.x_row_bytes or problem.row_bytes > MAX_WORDS * problem.word:
         return None
@@ -27,7 +30,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
 
 
 def _items(problem: Problem, rows: int) -> int:
-    """As many as the registers hold."""
+    """The items per thread, which are as many as its registers hold."""
     narrow_items = 12 if rows == 1 and problem.slice_bytes == problem.word else 8
     return narrow_items * 4 // max(4, problem.word)
 
@@ -39,19 +42,19 @@ def _whole_rows(problem: Problem, gpu: Gpu, in_place: bool) -> KernelConfig | No
     if rows * max(map(abs, staging.stacked(problem).strides)) > MAX_WORDS:
         rows = 1
     words, parts = rows * row_words, 1
-    if not (in_place or problem.scatters):  # blocks may share a row of x, if there are few
+    if not (in_place or problem.scatters):  # if there are few rows, several blocks share each
         wanted = ceil_div(2 * gpu.multiprocessors, problem.rows)
         parts = max(1, min(wanted, words // (8 * MAX_THREADS)))
     part_words = round_up(ceil_div(words, parts), WARP)
     threads = round_up(ceil_div(part_words, _items(problem, rows)), 4 * WARP)
-    # Few blocks fit beside a long row, and together they must fill the SM.
+    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
     threads = max(threads, round_up(problem.x_row_bytes * MAX_THREADS // gpu.shared_bytes, WARP))
     return staging.if_fits(_plan_with(problem, rows, min(threads, MAX_THREADS), part_words), gpu)
 
 
 def _long_rows(problem: Problem, gpu: Gpu) -> KernelConfig | None:
     word, row_words = problem.word, problem.row_bytes // problem.word
-    if word > 4 or problem.slice_bytes > word:  # little of a sector is wasted
+    if word > 4 or problem.slice_bytes > word:  # the direct gather wastes little of a sector
         return None
     pieces = ceil_div(problem.x_row_bytes, (gpu.shared_bytes - 3 * VECTOR_BYTES) // LINE * LINE)
     piece = round_up(ceil_div(problem.x_row_bytes, pieces), LINE)
@@ -74,11 +77,11 @@ def _plan_with(
     staged = staging.Staging(problem, rows, (threads, 1), piece=piece)
     parts, in_pieces = ceil_div(rows * row_words, part_words), bool(piece) and not problem.scatters
     items = REGISTER_ITEMS if in_pieces else _items(problem, rows)
-    # Beside slices, indices are little of the traffic, and checking them here would spill.
+    # With slices, the indices are little of the traffic, and checking them here would spill.
     sees_repeats = problem.slice_bytes == word and (problem.scatters or (parts == 1 and not piece))
     return KernelConfig(
         family="per_row",
-        reason="each row has indices of its own",
+        reason="each row has its own indices",
         word=word,
         template_args=dict(
             RANK=len(staged.tiles),

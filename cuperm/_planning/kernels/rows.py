@@ -1,4 +1,4 @@
-"""Plans for kernels/rows.cu. The constants were measured on an H100."""
+"""Configures kernels/rows.cu. The constants were measured on an H100."""
 
 from dataclasses import dataclass
 from math import lcm
@@ -15,11 +15,13 @@ from cuperm._planning.tables import index_type
 
 @dataclass(frozen=True)
 class Tuning:
-    tile_bytes: int  # at most, unless one row is longer
-    threads: int  # at most
-    columns: int  # at most
-    vector_words: int  # at most
-    parts: int = 1  # blocks that share a tile, at most
+    """Upper limits for a launch."""
+
+    tile_bytes: int  # a tile is larger only if one row is
+    threads: int  # threads per block
+    columns: int  # COLUMNS in the kernel
+    vector_words: int  # words per store
+    parts: int = 1  # blocks that share a tile
 
 
 def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
@@ -27,41 +29,42 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
     load = problem.rows * row_bytes
     is_unaligned = problem.y_alignment(problem.row_bytes) < VECTOR_BYTES
     is_bytes, widest_store = problem.word == 1, min(VECTOR_BYTES, 8 * problem.word)
-    # Ragged rows repeat their pattern only after this many bytes.
+    # Unaligned rows repeat their access pattern only after this many bytes.
     band_bytes = symbolic(lcm)(problem.row_bytes, widest_store) if is_unaligned else 0
     has_long_bands = problem.word < 4 and band_bytes > (2560 if is_bytes else 2048)
-    # A thread's set-up must be spread over more bytes where a pack takes more instructions.
+    # Where a vector takes more instructions, a thread's setup must be amortized over more bytes.
     has_slices = problem.slice_bytes > problem.word
     is_costly = has_long_bands or is_bytes or has_slices
-    columns = 2 if is_costly or is_unaligned else 4  # more would cost resident blocks, in registers
-    vector_words = 8 if is_unaligned else 16  # 16 ragged indices take three wide loads
+    columns = 2 if is_costly or is_unaligned else 4  # more would take registers and lower occupancy
+    vector_words = 8 if is_unaligned else 16  # 16 unaligned indices would take three wide loads
     fills = bool(problem.stats and problem.stats.fills)
     has_wide_indices = index_type(problem.x_extent, fills).itemsize > 2
-    if has_wide_indices:  # more of them would spill from the registers
+    if has_wide_indices:  # any more of these would spill
         columns, vector_words = (1, 8) if is_unaligned else (2, 4 * problem.word)
 
     parts = min(8 if row_bytes <= 65536 else 4, gpu.multiprocessors // problem.rows)
     if parts > 1 and row_bytes > 16384 and not in_place:
-        # The gather from one long row takes longer than loading that row again on an idle SM.
+        # Gathering from one long row takes longer than loading that row again on an idle SM.
         threads = 256 if row_bytes <= 65536 else 512
         return Tuning(row_bytes, threads, min(columns, 2), vector_words, parts)
-    if 2 * problem.x_row_bytes > gpu.shared_bytes or has_wide_indices:  # alone on its SM, or nearly
+    # In this case a block has its SM to itself, or nearly.
+    if 2 * problem.x_row_bytes > gpu.shared_bytes or has_wide_indices:
         return Tuning(row_bytes, MAX_THREADS, min(columns, 2), vector_words)
-    if load <= gpu.multiprocessors * 65536:  # small tiles, to reach every SM
+    if load <= gpu.multiprocessors * 65536:  # small tiles spread the work over every SM
         threads = 256 if row_bytes < 8192 else min(512, round_up(row_bytes // 64, 128))
         return Tuning(4096, threads, columns, vector_words)
     if staging.stacks_picks(problem):
         return Tuning(32768 if problem.word < 4 else 16384, 256, columns, vector_words)
-    if problem.pick_stride:  # a block waits for its pick first, so more of them must be resident
+    if problem.pick_stride:  # a block first waits for its pick, so more blocks must be resident
         threads = min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP))
         return Tuning(row_bytes, threads, columns, vector_words)
     is_expanding = problem.word < 4 and problem.row_bytes > problem.x_row_bytes
     if is_expanding and (has_long_bands or has_slices):
-        return Tuning(32768, 512, columns, vector_words)  # few bytes are read for each look-up
-    # About 40 KB in flight on an SM is best. More lowers the DRAM's rate by 1 to 2%.
+        return Tuning(32768, 512, columns, vector_words)  # few bytes are read per lookup
+    # About 40 KB in flight per SM is best. More lowers DRAM throughput by 1 to 2%.
     tile_bytes = 8192 if is_costly or band_bytes > 1024 or gpu.has_fast_memory else 5120
     thread_bytes = 64 if has_slices or (is_bytes and row_bytes > 2048) else 32
-    if has_long_bands:  # best are two bands or more, or one row, where no pack spans two
+    if has_long_bands:  # two or more bands are best, or else one row, so that no vector spans two
         stacks = band_bytes <= 16384 if is_bytes else row_bytes <= 4096
         tile_bytes = row_bytes if not stacks else 32768 if is_bytes and band_bytes > 8192 else 16384
         thread_bytes = 128 if is_bytes else 64
@@ -72,20 +75,20 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
 
 
 def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
-    """A plan, unless a row is scattered or too long for shared memory."""
+    """Returns None if a row is not contiguous, or is too long for shared memory."""
     if not staging.suits(problem, gpu):
         return None
     tuned = _tuning(problem, gpu, in_place)
     word, row_bytes = problem.word, problem.row_bytes
     stacked, pitch = staging.stacked(problem), staging.pitch(problem)
     y_alignment = problem.y_alignment(row_bytes)
-    # A tile's bytes are the mean of what it reads and what it writes.
+    # A tile's size is counted as the mean of the bytes that it reads and writes.
     mean_pitch = pitch + (row_bytes - problem.x_row_bytes) // 2
     rows = staging.at_most(problem, max(1, tuned.tile_bytes // mean_pitch))
-    # A tile has one section, or one long row that is picked.
+    # A tile can use only one section of the table, or one long picked row.
     if (problem.pick_stride or stacked.z_stride) and not staging.stacks_picks(problem):
         rows = 1
-    # Only a tile that is one run of y can have packs that span rows.
+    # Vectors can span rows only if the tile is contiguous in y.
     one_run = rows == 1 or stacked.y_stride == row_bytes
     vector_bytes = min(tuned.vector_words * word, VECTOR_BYTES if one_run else y_alignment)
     band_rows = min(vector_bytes // gcd(vector_bytes, row_bytes), rows)
@@ -93,7 +96,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     band_vectors = ceil_div(band_rows * row_bytes, vector_bytes)
     block = _block(band_vectors, rows // band_rows, tuned.threads)
     if problem.x_row_bytes > row_bytes and block[0] * block[1] < tuned.threads // 2:
-        block = block[0], tuned.threads // block[0]  # the others only help to load
+        block = block[0], tuned.threads // block[0]  # the extra threads only help to load
     steps = ceil_div(band_vectors, block[0])
     columns = min(steps, tuned.columns)
 
@@ -101,7 +104,8 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     wide_lookups = slice_words == 1 and problem.permuted.extent >= vector
     staged = staging.Staging(problem, rows, block, band_rows)
     zeros = 0
-    if problem.stats and problem.stats.fills:  # a pack for each band, as far apart as the bands
+    # Fills read from one vector of zeros per band, and those are as far apart as the bands.
+    if problem.stats and problem.stats.fills:
         zeros = round_up((rows - band_rows + 1) * pitch - problem.x_row_bytes, VECTOR_BYTES)
         zeros += 2 * VECTOR_BYTES
     config = KernelConfig(
@@ -119,7 +123,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
         grid=(staged.blocks, min(tuned.parts, ceil_div(steps, columns))),
         block=block,
         shared_bytes=staged.shared_bytes + zeros,
-        # With a slice, the row's length may follow a batch size.
+        # With slices, the row's length may depend on a batch size, so it is not compiled in.
         compiled_in_args=dict(TILE=params.of(32, **staged.tile)) if slice_words == 1 else {},
     )
     return staging.if_fits(config, gpu)
@@ -129,6 +133,6 @@ def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
     if band_vectors > threads:
         return round_up(ceil_div(band_vectors, ceil_div(band_vectors, threads)), WARP), 1
     height = max(min(threads // band_vectors, bands), ceil_div(WARP, band_vectors))
-    # Where it can, each round of stores ends on a 128-byte line.
+    # Where possible, each round of stores ends on a 128-byte line.
     trimmed = height - height % (8 // gcd(8, band_vectors))
     return band_vectors, trimmed if trimmed * band_vectors >= WARP else height

@@ -1,4 +1,4 @@
-"""Plans and tables for kernels/segment_sum.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -14,19 +14,19 @@ from cuperm._planning.tables.segments import Segments
 
 
 class Tuning(NamedTuple):
-    rows: int  # words that one thread adds up, for one read of its list
+    rows: int  # words that one thread sums with one read of its segment
     batch: int = 4  # entries whose loads are in flight at once
     threads: int = 256
-    within_slice: bool = False  # those words are in one slice, rather than in several rows
+    within_slice: bool = False  # whether those words are in one slice, rather than in several rows
 
 
 def _tuning(problem: Problem, source: "Source") -> Tuning:
     words, is_sorted = problem.slice_bytes // problem.word, not source.units_at
-    # Where most lists have one term or none, only more words for a thread keep loads in flight.
+    # If most segments have one term or none, only more words per thread keep loads in flight.
     if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
         return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
     is_coalesced = problem.slice_bytes >= SECTOR or (problem.stats and problem.stats.is_local)
-    # Scattered reads of more rows would flush L1.
+    # Scattered reads of more rows would thrash L1.
     if problem.word == VECTOR_BYTES or not is_coalesced:
         return Tuning(1, 2 if is_sorted and problem.word == VECTOR_BYTES else 4)
     rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
@@ -34,13 +34,13 @@ def _tuning(problem: Problem, source: "Source") -> Tuning:
 
 
 class Source(NamedTuple):
-    """Where the lists are, as far as a launch needs to know."""
+    """What a launch needs to know about the segments and their table."""
 
     entry_bits: int
-    lists: int  # that give the result, for each row
-    levels: tuple[tuple[int, int], ...]  # how many lists each has, and what the kernel calls it
+    lists: int  # the segments per row whose sums are the output
+    levels: tuple[tuple[int, int], ...]  # each level's number of segments, and its `first_segment`
     units_at: int = 0
-    y_step: int = 0  # if a list says which place of the result it gives
+    y_step: int = 0  # y's stride, if a segment's key says which position of the output it is for
 
     @classmethod
     def of_table(cls, table: "Segments", counts: tuple[int, ...]) -> "Source":
@@ -52,18 +52,20 @@ class Source(NamedTuple):
 def plans(
     problem: Problem, gpu: Gpu, source: Source, levels_alone: bool = False
 ) -> tuple[list[tuple[KernelConfig, int]], KernelConfig, int]:
-    """Each level's launch and its offset in the scratch memory; the result's; and that memory.
+    """Configures one launch for each level of partial sums, and one for the output.
 
-    If groups of rows have lists of their own, the problem's z counts the groups.
+    Returns the levels' launches, each with its offset in the scratch memory; the output's launch;
+    and the size of the scratch memory. If groups of rows have their own segments, the problem's z
+    strides count the groups.
     """
     word = problem.word
-    # Most threads of a take's levels find nothing to add, but more rows for each would flush L1.
+    # In a take's levels most threads find nothing to add, but more rows per thread would thrash L1.
     tuned = Tuning(2) if levels_alone else _tuning(problem, source)
     partials = sum(count for count, _ in source.levels)
     inner = [Axis(problem.slice_bytes // word, word, word)] if problem.slice_bytes > word else []
     walked, position = problem.walk(*inner)
     group_steps = [axis.z_stride for axis in walked]
-    # The partial sums lie as the result does, with their own number in place of its lists.
+    # The partial sums are laid out like the output, with their own axis in place of the segments'.
     axes, nbytes = [], problem.accumulator_bytes
     for at, axis in enumerate(walked):
         axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
@@ -116,7 +118,7 @@ def plans(
     for count, first in source.levels:
         into_scratch = [replace(axis, y_stride=axis.z_stride) for axis in axes]
         into_scratch[position] = Axis(count, 0, z_step)
-        reason = f"long sums are cut into up to {count:,} pieces"
+        reason = f"long segments are split into up to {count:,} partial sums"
         levels.append((plan(into_scratch, first, reason), done * z_step))
         done += count
     return levels, plan(axes, 0, "indices may repeat, and rows are not staged"), nbytes

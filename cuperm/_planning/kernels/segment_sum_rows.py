@@ -1,4 +1,4 @@
-"""Plans and tables for kernels/segment_sum_rows.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum_rows.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 
@@ -11,21 +11,21 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.segment_groups import SegmentGroups
 
-USED_ENTRIES = 27  # entries of a hand that are used, as a rule
-TILE_BYTES = 16384  # of x and y together, unless one row is longer
+USED_ENTRIES = 27  # how many of a segment group's 32 entries are typically used
+TILE_BYTES = 16384  # for x and y together; a tile is larger only if one row is
 
 
 def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> KernelConfig | None:
-    """A plan, unless a row is scattered or too long for shared memory.
+    """Returns None if a row is not contiguous, or is too long for shared memory.
 
-    A row of x may lie in so many aligned fragments, this far apart.
+    A row of x may also consist of aligned `fragments`, given as their number and their stride.
     """
     if not staging.suits(problem, gpu):
         return None
     fragment_bytes, is_fragmented = problem.x_row_bytes // fragments[0], fragments[0] > 1
     if is_fragmented and problem.x_alignment(fragment_bytes, fragments[1]) < VECTOR_BYTES:
         return None
-    # A hand of wide words would outgrow the registers, and they are no quicker on the chip.
+    # A group of wide words would not fit in registers, and they are no faster in shared memory.
     problem = replace(problem, widest=max(4, problem.epilogue.number.itemsize))
     assert problem.stats
     word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
@@ -46,7 +46,8 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
 
     empty_segments = groups.size - problem.stats.used
     tasks = rows * slice_words * ceil_div(groups.length + empty_segments, USED_ENTRIES)
-    rounds = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))  # for a thread
+    # Each thread takes this many tasks.
+    rounds = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))
     threads = max(2 * WARP, round_up(ceil_div(tasks, rounds), WARP))
     staged = staging.Staging(problem, rows, (threads, 1))
     partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)

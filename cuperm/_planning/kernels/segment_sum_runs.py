@@ -1,4 +1,4 @@
-"""Plans and tables for kernels/segment_sum_runs.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum_runs.cu. The constants were measured on an H100."""
 
 from math import prod
 
@@ -11,14 +11,15 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables.runs import Runs
 
 THREADS = 128
-MAX_LENGTH = 2**27  # since an entry also says which word of its slot it adds to
+MAX_LENGTH = 2**27  # an entry's other bits say which word of its vector it is added to
 MIN_SIZE = 4 * VECTOR_BYTES  # words in a row of y
 
 
 def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
-    """A plan, if the indices suit it, and each selects one narrow word of a contiguous row.
+    """Returns None unless the indices come in runs, and each selects one narrow word.
 
-    If `is_frugal`, its table must be no larger than those of the other sums.
+    Rows must be contiguous. If `is_frugal`, the table must also be no larger than those of the
+    other segment_sum kernels.
     """
     stats, word, size = problem.stats, problem.word, problem.permuted.extent
     if not (stats and stats.is_in_runs and long_rows.are_contiguous_words(problem)):
@@ -38,7 +39,7 @@ def plan(problem: Problem, gpu: Gpu, *, is_frugal: bool) -> KernelConfig | None:
     bits = params.integer_bits(threads, *problem.spans, (0, tables.others_at))
     return KernelConfig(
         family="segment_sum_runs",
-        reason="few indices repeat, and most come in runs",
+        reason="few indices repeat, and most are consecutive",
         word=word,
         template_args=dict(
             Number=problem.epilogue.number.name,

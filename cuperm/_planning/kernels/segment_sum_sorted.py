@@ -1,4 +1,4 @@
-"""Plans for kernels/segment_sum_sorted.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum_sorted.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 
@@ -9,21 +9,21 @@ from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # that a thread keeps
+MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread
 
 
 def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelConfig | None:
-    """A plan, unless rows are scattered or too long, or the direct kernel coalesces."""
+    """Returns None if rows are not contiguous or too long, or if segment_sum.cu would coalesce."""
     is_narrow = problem.slice_bytes < LINE and problem.permuted.extent <= 16 * problem.x_extent
     if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
         return None
     row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
     in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // problem.accumulator_bytes)
-    if gpu.generation >= 10:  # where as many would spill
+    if gpu.generation >= 10:  # from sm_100 on, that many would spill
         in_registers //= 2
     most = min(in_registers, gpu.shared_bytes // 3 // pitch)
     rows = 1 << max(1, staging.at_most(problem, most)).bit_length() - 1
-    # Few blocks fit beside long rows, and together they must fill the SM.
+    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
     least = 256 if row_words > 512 else 128
     threads = min(MAX_THREADS, max(least, 2 * MAX_THREADS * rows * pitch // gpu.shared_bytes))
     width = ceil_div(row_words, ceil_div(row_words, threads))

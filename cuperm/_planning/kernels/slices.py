@@ -1,4 +1,4 @@
-"""Plans for kernels/slices.cu. The constants were measured on an H100."""
+"""Configures kernels/slices.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 from math import prod
@@ -10,33 +10,37 @@ from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
 
 THREADS = 256
-SLAB_SHARE = 12  # of L2, that a slab of x may fill
-MIN_SLAB_BYTES = 256  # bytes
+SLAB_SHARE = 12  # a slab of x may fill up to 1 / SLAB_SHARE of L2
+MIN_SLAB_BYTES = 256
 
 
 def suits(problem: Problem, can_stage: bool) -> bool:
-    """Short slices waste sectors, and unaligned ones are mostly ends, stored word by word."""
+    """Whether slices are long enough.
+
+    Short slices waste sectors, and short unaligned ones are mostly ends, which are stored word by
+    word.
+    """
     if problem.word == VECTOR_BYTES:
         return problem.slice_bytes >= (256 if can_stage else 32)
     return problem.slice_bytes >= (1024 if can_stage else 48 if problem.word >= 4 else 192)
 
 
 def unmirrored(problem: Problem) -> Problem | None:
-    """If y's fastest axis runs backwards through x, the problem whose slices span that axis."""
+    """If y's fastest axis runs backwards through x, returns the problem whose slices span it."""
     element = problem.slice_bytes
     if not (problem.batch and element == problem.word < VECTOR_BYTES):
         return None
     inner, *batch = problem.batch
     if (inner.x_stride, inner.y_stride) != (-element, element):
         return None
-    end = (problem.x_misalignment + element) % VECTOR_BYTES  # which is what has to be aligned
+    end = (problem.x_misalignment + element) % VECTOR_BYTES  # it is the end that must be aligned
     return replace(
         problem, batch=tuple(batch), slice_bytes=inner.extent * element, x_misalignment=end
     )
 
 
 def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
-    """For a problem from `unmirrored`, `mirrored` is the size of an element."""
+    """For a problem that `unmirrored` returned, `mirrored` is the size of an element in bytes."""
     y_alignment = problem.y_alignment(problem.permuted.y_stride)
     slice_vectors = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
     slab = _slab_vectors(problem, gpu, slice_vectors)
@@ -46,15 +50,15 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
         slabs = Axis(ceil_div(slice_vectors, slab), slab * VECTOR_BYTES, slab * VECTOR_BYTES)
         axes = (*axes[: position + 1], slabs, *axes[position + 1 :])
     total = prod(axis.extent for axis in axes)
-    # One load a thread is best, by 1%, unless it is slow: shifted, from all over memory, or after
-    # an index that is slow itself.
+    # One load per thread is best, by 1%, unless the load is slow. It is slow if it has to be
+    # shifted, if loads are scattered all over memory, or if it waits for an index that misses L1.
     is_scattered = problem.row_bytes > 2**26 and problem.slice_bytes < 2**20
     misses_l1 = (problem.has_row_orders or problem.permuted.extent > 2**15) and not problem.scatters
     items = 2 if problem.word < VECTOR_BYTES or is_scattered or misses_l1 else 1
     bits = params.integer_bits(total, *problem.spans, (0, problem.x_extent))
     return KernelConfig(
         family="slices",
-        reason=f"the data moves in runs of {problem.slice_bytes:,} bytes",
+        reason=f"the data moves in contiguous slices of {problem.slice_bytes:,} bytes",
         word=problem.word,
         template_args=dict(
             Int=f"i{bits}",
@@ -78,7 +82,7 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
 
 
 def _slab_vectors(problem: Problem, gpu: Gpu, slice_vectors: int) -> int:
-    """0 unless slices are read again, after L2 would have lost them."""
+    """The 16-byte vectors per slab, or 0 unless slices are read again after L2 has evicted them."""
     stats, room = problem.stats, gpu.l2_bytes // SLAB_SHARE
     if not stats or stats.is_local or problem.pick_stride:
         return 0

@@ -1,4 +1,4 @@
-"""Plans for kernels/sort.cu and segment_starts.cu. The constants were measured on an H100."""
+"""Configures kernels/sort.cu and segment_starts.cu. The constants were measured on an H100."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,7 +13,11 @@ THREADS, ITEMS = DIGITS, 8
 
 
 class Sorting:
-    """Of indices below `size`, along axes whose x is their strides, with the fastest first."""
+    """The launches that sort indices that are below `size`.
+
+    Each of the `groups` is sorted separately, and `places` are the positions within a group. Both
+    are given as axes, fastest first, whose x strides are those of the indices.
+    """
 
     def __init__(self, places: Sequence[Axis], groups: Sequence[Axis], size: int, gpu: Gpu) -> None:
         self.places, self.groups = (prod(a.extent for a in axes) for axes in (places, groups))
@@ -23,18 +27,19 @@ class Sorting:
         max_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
         self.is_whole = self.places <= ITEMS * max_threads
         self._threads, self._blocks, tile_bits = THREADS, 1, 0
-        # While SMs are idle, shorter tiles end sooner.
+        # While some SMs are idle, shorter tiles finish sooner.
         is_few = self.count <= gpu.multiprocessors * THREADS * ITEMS // 2
         stays_whole = not self.is_whole or self.places <= THREADS * ITEMS // 2
         self._items = items = ITEMS // 2 if is_few and stays_whole else ITEMS
         if self.is_whole:
             self._threads = max(THREADS, round_up(ceil_div(self.places, items), WARP))
             in_tile = min(self.groups, items * self._threads // self.places)
-            if self.groups <= gpu.multiprocessors:  # idle SMs are cheaper than another digit
+            # Idle SMs cost less than sorting by another digit.
+            if self.groups <= gpu.multiprocessors:
                 in_tile = 1
             self._share, tile_bits = in_tile * self.places, (in_tile - 1).bit_length()
         else:
-            # Each block reads the counts of all the others.
+            # Each block reads the histograms of all the others, so there should be few.
             blocks = max(1, ceil_div(2 * gpu.multiprocessors, self.groups))
             is_one_tile = self.places <= blocks * items * THREADS
             self._threads = THREADS if is_one_tile else min(2 * THREADS, max_threads)
@@ -46,7 +51,7 @@ class Sorting:
         self.starts = self.groups * (size + 1)
 
     def passes(self) -> list[list[KernelConfig]]:
-        """The launches of each; the first reads the indices."""
+        """The launches of each pass. The first pass reads the indices."""
         if self.is_whole:
             return [[self._plan("WHOLE", 0)]]
         digits = range(ceil_div(self._key_bits, BITS))
@@ -60,7 +65,7 @@ class Sorting:
         blocks = ceil_div(self.count, self._share) if self.is_whole else self._blocks * self.groups
         return KernelConfig(
             family="sort",
-            reason="a sum needs the places of each index",
+            reason="a segmented sum needs the positions sorted by index",
             word=self.word,
             template_args=dict(Int=f"i{bits}", RANK=len(axes), STEP=step, ITEMS=self._items),
             params=params.of(
@@ -85,7 +90,7 @@ class Sorting:
     def finding_starts(self) -> KernelConfig:
         return KernelConfig(
             family="segment_starts",
-            reason="each place of the result has a thread",
+            reason="the sum has a thread for each segment, which needs that segment's start",
             word=self.word,
             template_args={},
             params=params.of(64, count=self.starts, in_group=params.fast_divmod(self.size + 1, 64)),

@@ -1,4 +1,4 @@
-"""What the planners of kernels that stage whole rows share; see kernels/staging.cuh."""
+"""What the planners of the kernels that stage whole rows share; see kernels/staging.cuh."""
 
 from math import prod
 
@@ -8,11 +8,11 @@ from cuperm._planning.hardware import MAX_BLOCKS, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Axis, Problem
 from cuperm._planning.program import KernelConfig
 
-MAX_ROW_BYTES = 2**20  # of y, which one block writes
+MAX_ROW_BYTES = 2**20  # the longest row of y, all of which one block writes
 
 
 def suits(problem: Problem, gpu: Gpu) -> bool:
-    """Whether rows are contiguous, and short enough."""
+    """Whether rows are contiguous, and short enough to stage."""
     is_contiguous = problem.permuted.x_stride == problem.permuted.y_stride == problem.slice_bytes
     fits = 0 < problem.x_row_bytes <= gpu.shared_bytes and problem.row_bytes <= MAX_ROW_BYTES
     return is_contiguous and fits
@@ -24,17 +24,17 @@ def if_fits(config: KernelConfig, gpu: Gpu) -> KernelConfig | None:
 
 
 def stacked(problem: Problem) -> Axis:
-    """The axis along which a tile's rows lie."""
+    """The axis along which a tile's rows are stacked."""
     return problem.batch[0] if problem.batch else Axis(1, problem.x_row_bytes, problem.row_bytes)
 
 
 def stacks_picks(problem: Problem) -> bool:
-    """Whether a tile has several rows that a table picks. That takes more work for each slot."""
+    """Whether a tile holds several rows that a table picks, which takes more work per vector."""
     return bool(problem.pick_stride) and problem.x_row_bytes < (4096 if problem.word < 4 else 2048)
 
 
 def at_most(problem: Problem, rows: int) -> int:
-    """For a short axis, a power of two, so that few extents need kernels of their own."""
+    """Limits a tile's rows for a short axis, to a power of two so that few kernels are compiled."""
     if len(problem.batch) > 1:
         return min(rows, 1 << (stacked(problem).extent - 1).bit_length())
     return rows
@@ -43,22 +43,25 @@ def at_most(problem: Problem, rows: int) -> int:
 def pitch(problem: Problem) -> int:
     """Bytes from one row of a tile to the next in shared memory."""
     stride = stacked(problem).x_stride
-    if stacks_picks(problem):  # each is shifted to the start of a slot
+    if stacks_picks(problem):  # each row is shifted to start on a 16-byte boundary
         return round_up(problem.x_row_bytes, VECTOR_BYTES)
     if stride == problem.x_row_bytes:
         return stride
-    # Far enough apart that no 16-byte slot covers bytes of two rows
+    # Rows are far enough apart that no 16-byte vector covers bytes of two of them.
     least = problem.x_row_bytes + _slack(problem)
     return least + (stride - least) % VECTOR_BYTES
 
 
 def _slack(problem: Problem) -> int:
-    """How far past a multiple of 16 bytes a row of x may start."""
+    """How many bytes past a multiple of 16 a row of x may start."""
     return VECTOR_BYTES - problem.x_alignment(problem.pick_stride, stacked(problem).x_stride)
 
 
 class Staging:
-    """Tiles of so many rows, each for a block of this shape. It may stage a `piece` of a row."""
+    """Tiles of `rows` rows, in bands of `band` rows, each for one block of the given dimensions.
+
+    If `piece` is given, only that many bytes of a row are staged at a time.
+    """
 
     def __init__(
         self, problem: Problem, rows: int, block: tuple[int, int], band: int = 1, piece: int = 0
@@ -89,7 +92,7 @@ class Staging:
         staged_bytes = slack + (rows - 1) * row_pitch + (piece or row_bytes)
         self.shared_bytes = round_up(staged_bytes, VECTOR_BYTES)
         self.reason = f"a row of {row_bytes:,} bytes fits in shared memory, {rows:,} to a block"
-        self.params = params.of(  # a RowsParams
+        self.params = params.of(  # the members of a RowsParams
             64,
             tiles=params.axes(self.tiles, 64),
             rows=axis.extent,

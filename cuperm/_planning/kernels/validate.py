@@ -1,4 +1,4 @@
-"""Plans that check given indices: by kernels/validate.cu, or by one more block of a launch."""
+"""Checks device indices, either with kernels/validate.cu or with an extra block of a launch."""
 
 from dataclasses import replace
 
@@ -9,17 +9,21 @@ from cuperm._planning.problem import UNIT_AXIS, Axis, merged
 from cuperm._planning.program import ERROR_FLAG, INDICES, KernelConfig, Stage
 from cuperm._task import DeviceIndices
 
-THREADS, ITEMS = 256, 4  # the second as in the kernel
-ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, that beats zeroing marks in memory
+THREADS, ITEMS = 256, 4  # ITEMS is as in the kernel
+ONE_BLOCK_LENGTH = 2 * ITEMS * MAX_THREADS  # up to here, one block beats zeroing a global bitmap
 
-# A checking block reads so many indices a thread in each round, as in kernels/assertions.cuh. A few
-# rounds cost less than a launch, and one more is hidden by each so many bytes that the others move.
+# A checking block reads CHECKED_ITEMS indices per thread in each round, as in
+# kernels/assertions.cuh. FREE_ROUNDS rounds cost less than a launch, and every ROUND_BYTES bytes
+# that the other blocks move hide one more round.
 CHECKED_ITEMS, FREE_ROUNDS, ROUND_BYTES = 8, 4, 2**22
-MAX_CHECKED = 2**16  # since every block of the launch is given room for the bitmap
+MAX_CHECKED = 2**16  # every block of the launch gets the bitmap's shared memory
 
 
 def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> KernelConfig | None:
-    """For a launch that writes `nbytes` by one order. None if that block would hold it up."""
+    """Adds a checking block to a launch that writes `nbytes` bytes with one permutation.
+
+    Returns None if that block would delay the launch.
+    """
     rounds = FREE_ROUNDS + nbytes // ROUND_BYTES
     if length > MAX_CHECKED or length > rounds * CHECKED_ITEMS * config.block[0]:
         return None
@@ -27,7 +31,7 @@ def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> Kerne
 
 
 def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu) -> None:
-    """Adds a first launch, which reads each index once, however often it is broadcast."""
+    """Puts a check first in the stage. It reads each index once, even if that is broadcast."""
     layout = indices.layout
     each = [Axis(n, stride, 0) for n, stride in zip(layout.shape, layout.strides, strict=True)]
     along = [each.pop(axis)] if indices.permutes else []
@@ -45,7 +49,7 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
     bits = params.integer_bits(count, layout.span)
     config = KernelConfig(
         family="validate",
-        reason="the indices are checked",
+        reason="the device indices must be checked",
         word=4,
         template_args=dict(
             Int=f"i{bits}", RANK=len(axes), BITMAP=space, PADS=indices.pad is not None

@@ -14,21 +14,23 @@ NOT_SENT, RECEIVER, SOURCE, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as
 
 @dataclass(frozen=True)
 class ClusterTables:
-    """A run is the words of one piece that are bound for one block. The sections are:
+    """A run is the words of one piece that go to the same block. The sections are:
 
-    takes:     u16 for each word of y, its place in its block's inbox
-    sends:     u16 for each word of each pack of each piece, its place in that piece
-    addresses: u32 for each pack, 2^28 times the receiving block plus the byte in its inbox
-    totals:    u32 for each block, the bytes that it receives
+    gathers:   A u16 for each word of y, which is its position in its block's inbox.
+    sends:     A u16 for each word of each vector of each piece, which is its position in the piece.
+    addresses: A u32 for each vector: 2^28 times the receiving block, plus the byte offset in its
+               inbox.
+    totals:    A u32 for each block, which is the number of bytes that it receives.
 
-    A pack of one word has its send in its address, times 2^18, to stay under 8 bytes an index.
+    If a vector is a single word, there is no `sends` section. Its address also holds 2^18 times
+    that position instead, which keeps the tables under 8 bytes per index.
     """
 
     length: int
     word: int
     blocks: int
-    chunk: int  # words in a block
-    piece: int  # words
+    chunk: int  # words per block
+    piece: int  # words per piece
 
     @property
     def pieces(self) -> int:
@@ -36,7 +38,7 @@ class ClusterTables:
 
     @property
     def vectors(self) -> int:
-        """For each piece: its words, a partial pack for each receiver, and one that is unused."""
+        """Vectors per piece: the full ones, a partial one per receiver, and one that is unused."""
         return round_up(self.piece * self.word // VECTOR_BYTES + self.blocks + 1, WARP)
 
     @property
@@ -54,7 +56,7 @@ class ClusterTables:
         blocks, vector = self.blocks, VECTOR_BYTES // self.word
         sender, in_chunk = np.divmod(indices, self.chunk)
         piece, in_piece = np.divmod(in_chunk, self.piece)
-        # Each block starts with the next, so that they do not all send to one at once.
+        # Each block sends to its successor first, so that they do not all send to one at once.
         turn = (np.arange(self.length) // self.chunk - sender - 1) % blocks
         run = (sender * self.pieces + piece) * blocks + turn
         runs = np.arange(blocks * self.pieces * blocks)
@@ -62,7 +64,7 @@ class ClusterTables:
         words = np.bincount(run, minlength=len(runs))
         vectors = -(-words // vector)
 
-        # Every pack that is sent: its run, its place in the table, and its place in the inbox
+        # For each vector that is sent, find its run, and its positions in the table and the inbox.
         owner = np.repeat(runs, vectors)
         sent = owner // blocks * self.vectors + _ranks(owner // blocks)
         in_inbox = _ranks(receiver[owner])
@@ -70,8 +72,9 @@ class ClusterTables:
         addresses[sent] = receiver[owner] * RECEIVER + in_inbox * VECTOR_BYTES
         totals = VECTOR_BYTES * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
 
-        # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is
-        # spared most bank conflicts if successive gathers get the run's words bank by bank.
+        # The order within a run is free. Each of a warp's gathers reads one word for each of 32
+        # vectors. It avoids most bank conflicts if successive gathers take the run's words bank by
+        # bank.
         bank = in_piece * self.word // 4 % BANKS
         interleaved = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
         warp_gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
@@ -79,9 +82,10 @@ class ClusterTables:
         of_run = owner[cells // vector]
         filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], vector)
 
-        targets = np.full((len(addresses), vector), self.length)  # a place in y, or past its end
+        # Positions in y; `length` if unused.
+        targets = np.full((len(addresses), vector), self.length)
         targets[sent[filled], k] = interleaved
-        if self.word < 4:  # wider words take fewer gathers than DRAM has time for
+        if self.word < 4:  # wider words need so few gathers that DRAM is the bottleneck
             self._spread_banks(targets, addresses)
 
         sends = np.append(in_piece, 0).astype(np.uint16)[targets]
@@ -93,10 +97,10 @@ class ClusterTables:
         return joined((0, *self.sections.values()), gathers[:-1], sends, addresses, totals)
 
     def _spread_banks(self, targets: Int64s, addresses: NDArray[np.uint32]) -> None:
-        """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
+        """Removes two fifths of the second gather's bank conflicts, and adds none to the first.
 
-        Lanes of one gather may trade words that are bound for one block. Each round of trades
-        halves, by one more bit of their bank, the words that a warp will take together.
+        Two lanes of one gather may swap words that go to the same block. Each round of swaps halves
+        the words that a warp will gather together, by one more bit of their bank.
         """
         vector = VECTOR_BYTES // self.word
         block, within = np.divmod(np.arange(self.length + 1), self.chunk)
@@ -114,10 +118,10 @@ class ClusterTables:
 
 
 def _halves(groups: Int64s, partners: Int64s) -> NDArray[np.bool_]:
-    """Sides that differ between partners, and that nearly halve each group.
+    """A two-colouring in which partners differ, and which nearly halves each group.
 
-    Pairing off each group as well links the entries into cycles, along which the sides alternate.
-    The lowest entry within 64 steps says which comes first.
+    Also pairing off the entries of each group links all entries into cycles, along which the
+    colours alternate. The lowest entry within 64 steps decides which colour comes first.
     """
     pairs = np.argsort(groups, axis=None).reshape(-1, 2)
     mates = np.empty_like(partners)
@@ -130,9 +134,9 @@ def _halves(groups: Int64s, partners: Int64s) -> NDArray[np.bool_]:
 
 
 def _ranks(groups: Int64s) -> Int64s:
-    """For each entry, how many before it are in the same group."""
+    """For each entry, the number of earlier entries in the same group."""
     sizes = np.bincount(groups)
-    narrow = groups.astype(np.min_scalar_type(len(sizes)))  # which NumPy sorts by radix
+    narrow = groups.astype(np.min_scalar_type(len(sizes)))  # NumPy radix-sorts narrow dtypes
     ranks = np.empty_like(groups)
     firsts = np.repeat(np.cumsum(sizes) - sizes, sizes)
     ranks[np.argsort(narrow, kind="stable")] = np.arange(len(groups)) - firsts

@@ -12,15 +12,18 @@ from cuperm._planning.tables import Bytes, Int64s, joined, sorted_by_index
 
 @dataclass(frozen=True)
 class Runs:
-    """Ragged rows have all of this for each word of a slot at which they may start.
+    """Describes each 16-byte vector of a row of y. The sections are:
 
-    slots:  four 32-bit fields for each: the place of x at which its run starts, a bit for each word
-            that has a term there, and where its other terms start and end
-    others: u32 for each, its place in x times the words in a slot, plus its word
+    records: Four 32-bit fields for each vector: the position in x at which its run starts, a bit
+             for each word that has a term in that run, and the start and end of its other terms.
+    others:  A u32 for each other term: its position in x times the words per vector, plus the word
+             that it is added to.
+
+    If rows are unaligned, all of this is repeated for each misalignment that a row may have.
     """
 
     size: int
-    vector: int  # words in a slot
+    vector: int  # words per vector
     is_unaligned: bool
 
     @property
@@ -38,7 +41,7 @@ class Runs:
     def build(self, indices: Int64s) -> Bytes:
         targets, positions = sorted_by_index(indices)
         is_early = np.append([True, True], targets[2:] != targets[:-2])[: len(targets)]
-        # A slot takes the longest of the runs that reach it.
+        # Each vector uses the longest of the runs that reach it.
         runs = np.cumsum(np.diff(indices, prepend=FILL - 2) != 1)
         lengths = np.bincount(runs)[runs[positions]]
         records, others, done = np.zeros((self.misalignments, self.vectors, 4), np.int32), [], 0

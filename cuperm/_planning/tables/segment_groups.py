@@ -14,17 +14,20 @@ ENTRIES, HEADER = MAX_SEGMENT, 8  # as in the kernel
 
 @dataclass(frozen=True)
 class SegmentGroups:
-    """The lists of lists.py, in phases: the short ones, each level of partial sums, and then the
-    lists that add those. An empty list takes one entry. The sections are:
+    """The segments of segments.py, packed into groups of 32 entries.
 
-    header: u32 for each phase and one more, its first hand; the eighth is the number of hands
-    planes: 16 bytes for each hand, of its entries; and so on until all 32 are given
-    marks:  for each hand, a bit for each entry that is a term, one for each that ends a list, the
-            number of its first list, and padding, as four u32
+    The groups are ordered by phase: the short segments, then each level of partial sums, and then
+    the segments that add those. An empty segment takes up one entry. The sections are:
+
+    header: A u32 for each phase and one more, which is its first group. The eighth u32 is the
+            number of groups.
+    planes: The first 16 bytes of entries of every group, then the next 16 bytes, and so on.
+    flags:  Four u32 for each group: a bit for each entry that is a term, a bit for each entry that
+            ends a segment, the number of its first segment, and padding.
     """
 
-    size: int  # places of the result
-    length: int  # places of x
+    size: int  # positions in the output
+    length: int  # positions in x
 
     def build(self, indices: Int64s) -> Bytes:
         (counts, entries, of_partials), *levels = segments.levels_of(indices, self.size)
@@ -45,13 +48,13 @@ class SegmentGroups:
 
 
 def _grouped(numbers: Int64s, counts: Int64s, entries: Int64s) -> tuple[Int64s, NDArray[np.uint32]]:
-    """The entries and marks of hands that each take neighbouring lists, as many as fit."""
+    """Packs as many consecutive segments as fit into each group. Returns entries and flags."""
     costs, order = np.maximum(counts, 1), np.arange(len(counts))
     ends = np.cumsum(costs)
     fitting = np.searchsorted(ends, ends - costs + ENTRIES, "right")
     neighbours = np.searchsorted(numbers - order, numbers - order, "right")
     taken = np.minimum(fitting, neighbours) - order
-    taken -= (taken % 4 == 0) & (taken > 4)  # or a warp's totals would crowd a few banks
+    taken -= (taken % 4 == 0) & (taken > 4)  # avoids bank conflicts among a warp's totals
     firsts, steps = [0], taken.tolist()
     while (following := firsts[-1] + steps[firsts[-1]]) < len(counts):
         firsts.append(following)

@@ -1,4 +1,7 @@
-"""What the planners for sums with repeats share; see kernels/accumulator.cuh."""
+"""The segments (CSR) of a sum with static indices, and the table of kernels/segment_sum.cu.
+
+kernels/accumulator.cuh describes segments and their levels.
+"""
 
 from dataclasses import dataclass
 
@@ -11,7 +14,10 @@ from cuperm._planning.tables import Bytes, Int64s, joined, sorted_by_index
 
 
 def levels_of(indices: Int64s, size: int) -> list[tuple[Int64s, ...]]:
-    """For the result and then each level: its lists' lengths, their entries, and their kind."""
+    """The segments of the output, and then those of each level of partial sums.
+
+    Each is three arrays: the lengths, the entries, and whether each segment adds partial sums.
+    """
     targets, entries = sorted_by_index(indices)
     counts, of_partials = np.bincount(targets, minlength=size), np.zeros(size, np.int64)
     levels: list[tuple[Int64s, ...]] = []
@@ -36,16 +42,17 @@ OF_PARTIALS = 2**31  # as in the kernel
 
 @dataclass(frozen=True)
 class Segments:
-    """A list for each place of the result, and then for each partial sum. The sections are:
+    """One segment for each position of the output, and then one for each partial sum.
 
-    starts: u32 for each list and one more, its first unit; plus 2^31 if it adds partial sums
-    units:  the entries, which are places of x in rising order, or numbers of partial sums
+    starts: A u32 for each segment and one more, which is its first unit. 2^31 is added to it if the
+            segment adds partial sums.
+    units:  The entries, which are positions in x in ascending order, or numbers of partial sums.
 
-    A unit is one 32-bit entry, or four 16-bit ones of which the last may be all ones, for none.
+    A unit is one 32-bit entry, or four 16-bit entries. Unused trailing entries are 0xffff.
     """
 
-    size: int  # places of the result
-    length: int  # places of x
+    size: int  # positions in the output
+    length: int  # positions in x
     partials: int
 
     @classmethod

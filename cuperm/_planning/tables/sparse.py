@@ -1,4 +1,4 @@
-"""The table of `Sparse` in kernels/lookups.cuh: the inverse of a map that reads few places."""
+"""The table of `Sparse` in kernels/lookups.cuh: the inverse of a map that reads few positions."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,17 @@ from cuperm._planning.tables import SHORT_LENGTH, Bytes, Int64s, index_type, joi
 
 
 def suits(size: int, length: int) -> bool:
-    """Whether the plain inverse is long, and would take over 6 bytes for each of the indices."""
+    """Whether the plain inverse would be long, and take over 6 bytes per index of the map."""
     return size > SHORT_LENGTH and size * index_type(length, fills=True).itemsize > 6 * length
 
 
 @dataclass(frozen=True)
 class Sparse:
-    """It is built from the map's own indices. The sections are:
+    """This table is built from the map's own indices, not from their inverse. The sections are:
 
-    groups:  two u32 for every 32 places: a bit for each that is read, and how many before them are
-    entries: u32 for each place that is read, the position of its index
+    groups:  Two u32 for every 32 positions: a bit for each position that the map reads, and the
+             number of earlier positions that it reads.
+    entries: A u32 for each position that the map reads, which says where its index is in the map.
     """
 
     size: int

@@ -12,8 +12,12 @@ from cuperm._planning.tables import TABLE_PADDING, Bytes, Int64s, joined, plain_
 
 @dataclass(frozen=True)
 class TwoLevel:
-    """The indices start with those within a row. More such sections follow, each a plain table. Or
-    with a `unit`, the row that each row picks follows, as i64 in steps of the first."""
+    """The indices start with the `length` indices that apply within a row.
+
+    If `unit` is 0, more sections of that length follow, and each becomes a plain table. Otherwise
+    the rest say which row of x each row picks. They are stored as i64 multiplied by `unit`, which
+    converts them to the units of the first indices.
+    """
 
     length: int
     entry: str

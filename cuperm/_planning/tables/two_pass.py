@@ -12,19 +12,23 @@ ITEMS_PER_LOAD = 8  # as in the kernel
 
 @dataclass(frozen=True)
 class TwoPassTables:
-    """A slot is a place in a sorted chunk of x, and a run its words that are bound for one chunk.
-    Its whole grains and its rest are each a run of their own, so that most stores fill sectors.
+    """A partitioned chunk is a chunk of x whose words are grouped by their chunk of y.
 
-    takes:  u16 for each word of y, its place in its chunk of the intermediate
-    sends:  u16 for each slot, its word's place in the chunk; one thread's HAND slots are adjacent
-    marks:  a bit for each slot, set where a run starts
-    firsts: i32 for each HAND * WARP slots, the last run that starts before them
-    shifts: i32 for each run, its place in the intermediate less its place in the sorted chunk
+    A run is the words in it that go to the same chunk. Their whole grains and their remainder form
+    two separate runs, so that most stores fill whole sectors. The sections are:
+
+    gathers: A u16 for each word of y, which is its position in its chunk of the intermediate.
+    sends:   A u16 for each position of a partitioned chunk, which is its word's position in the
+             chunk of x. The ITEMS_PER_LOAD entries of one thread are adjacent.
+    heads:   A head flag, one bit, for each such position. It is set where a run starts.
+    bases:   An i32 for every ITEMS_PER_LOAD * WARP positions: the last run that starts before them.
+    shifts:  An i32 for each run: its position in the intermediate, minus its position in the
+             partitioned chunk.
     """
 
     length: int
     chunk: int
-    grain: int  # words in a sector, or 1
+    grain: int  # words per sector, or 1
 
     @property
     def chunks(self) -> int:
@@ -40,16 +44,16 @@ class TwoPassTables:
 
     def build(self, indices: Int64s) -> Bytes:
         chunk, padded = self.chunk, self.chunks * self.chunk
-        within = np.uint32(chunk - 1)  # a mask, as a chunk is a power of two
+        within = np.uint32(chunk - 1)  # this is a mask, since a chunk is a power of two
         positions = np.arange(chunk, dtype=np.uint32)
         gathers, sends = np.empty(self.length, np.uint16), np.zeros(padded, np.uint16)
         starts_run, shifts = np.zeros(padded, bool), np.empty(padded, np.int32)
-        # In each sorted chunk of x, the whole grains fill slots from the front, and the rests from
-        # the back.
+        # Each partitioned chunk is filled from the front with whole grains, and from the back with
+        # remainders.
         fronts = np.arange(0, padded, chunk)
         backs = np.minimum(fronts + chunk, self.length)
 
-        # A chunk of y at a time, which keeps all the scattered accesses in the CPU's cache
+        # Going through y a chunk at a time keeps all the scattered accesses in the CPU's cache.
         for start in range(0, self.length, chunk):
             sources = indices[start : start + chunk].astype(np.uint32)
             counting = positions[: len(sources)]

@@ -1,4 +1,4 @@
-"""Plans for kernels/boxes.cu. The constants were measured on an H100 and an H200."""
+"""Configures kernels/boxes.cu. The constants were measured on an H100 and an H200."""
 
 from collections import Counter
 from functools import lru_cache
@@ -12,14 +12,14 @@ from cuperm._planning.kernels.tiles.groups import split
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-MAX_STAGED_BYTES = 2**16  # places have 16 bits
-SWIZZLE_SHIFTS = range(3, 10)  # the bits that they bring down lie above a line, and within a place
+MAX_STAGED_BYTES = 2**16  # offsets in shared memory have 16 bits
+SWIZZLE_SHIFTS = range(3, 10)  # these select bits above a 128-byte line and within an offset
 THREADS = 384
-BYTES_IN_FLIGHT = 81920  # on one SM, at most
+BYTES_IN_FLIGHT = 81920  # the most per SM
 
 
 def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
-    """For a plain copy. A plan, unless either array lacks runs."""
+    """Configures a plain copy, or returns None if either array lacks long enough runs."""
     box_bytes, y_run_bytes = _tuning(problem)
     while box_bytes >= 4096:
         box = Box(problem, box_bytes, y_run_bytes)
@@ -32,7 +32,7 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig | None:
 
 
 def _tuning(problem: Problem) -> tuple[int, int]:
-    """The bytes of a box, and of its run of y if both arrays have long runs to give."""
+    """The target bytes of a box, and of its run of y if both arrays have long runs."""
     groups = split(problem)
     shortest = groups.b_bytes if problem.word == 1 else min(groups.a_bytes, groups.b_bytes)
     if problem.slice_bytes > problem.word or shortest < 2 * SECTOR:
@@ -41,7 +41,7 @@ def _tuning(problem: Problem) -> tuple[int, int]:
 
 
 class _Staging:
-    """Where a box and its halo lie in shared memory."""
+    """The layout of a box and its halo in shared memory."""
 
     def __init__(self, box: Box, halo: int) -> None:
         problem, self.sizes = box.problem, [*box.sizes]
@@ -51,20 +51,20 @@ class _Staging:
         self.run_vectors = ceil_div(self.read_bytes + self.slack, VECTOR_BYTES)
         self.strides = {a: int(box.axes[a].x_stride) for a in box.x_run}
         self.reads: list[Cut] = []
-        span = self.read_bytes + self.slack  # so that no slot covers bytes of two runs
+        span = self.read_bytes + self.slack  # so that no vector covers bytes of two runs
         for a, (axis, size) in enumerate(zip(box.axes, self.sizes, strict=True)):
             if size > 1 and a not in box.x_run:
                 self.strides[a] = span + int((axis.x_stride - span) % VECTOR_BYTES)
                 self.reads.append(Cut(size, 1, axis.x_stride, self.strides[a]))
                 span += (size - 1) * self.strides[a]
         self.count = count(self.reads)
-        if halo:  # of the last step along the line, only the first runs are needed
+        if halo:  # only the first runs of the last step along the line are needed
             self.count = ceil_div(box.words(box.y_run) + halo, box.words(box.shared))
         last = piece_offsets(self.reads, self.count - 1)[1]
         self.nbytes = round_up(last + self.read_bytes + self.slack, LINE)
 
     def interior(self, begin: int, end: int) -> tuple[int, int]:
-        """Within x's span, that of the starts of boxes whose slots all lie in it."""
+        """Given x's span, the span of the starts of those boxes whose vectors all lie in it."""
         reaches = [(cut.extent - 1) * cut.from_stride for cut in self.reads]
         before, after = sum(min(0, n) for n in reaches), sum(max(0, n) for n in reaches)
         first, last = begin - before + self.slack, end - after - self.read_bytes - VECTOR_BYTES
@@ -74,7 +74,7 @@ class _Staging:
 def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     problem, word, halo = box.problem, box.problem.word, box.halo
     staging, vector, spacing = _Staging(box, halo), min(8, VECTOR_BYTES // word), max(1, 4 // word)
-    # The table of a run's terms is kept short, so a long run without a halo is written as several.
+    # To keep the table of offsets short, a long run without a halo is written as several runs.
     longest = MAX_STAGED_BYTES if halo else 1024 // ceil_div(word, 2)
     words, writes = _runs_of_y(box, staging, longest)
     own_words = box.words(box.y_run) if halo else count(words)
@@ -87,7 +87,8 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     strip = next((n for n in (32, 16) if length >= 2 * n * vector), 8)
     rounds = max(1, round(spaced * spacing * strip / THREADS))
     height = min(round_up(ceil_div(spaced * spacing, rounds), WARP // strip), MAX_THREADS // strip)
-    staged_runs = tuple(cut._replace(to_stride=0) for cut in writes)  # so that the cache hits
+    # Bank conflicts do not depend on the strides in y, so those stay out of the cache's key.
+    staged_runs = tuple(cut._replace(to_stride=0) for cut in writes)
     swizzle = _best_swizzle(tuple(words), staged_runs, vector, strip, spacing)
 
     read_words, line = box.words(box.shared), box.y_run[-1]
@@ -100,7 +101,7 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
     bits = params.integer_bits(blocks, *problem.spans)
     return KernelConfig(
         family="boxes",
-        reason="x and the result are contiguous along different axes, in odd or short rows",
+        reason="x and the result are contiguous along different axes, and rows are odd or short",
         word=word,
         template_args=dict(
             Int=f"i{bits}",
@@ -132,7 +133,7 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
 
 
 def _runs_of_y(box: Box, staging: _Staging, longest: int) -> tuple[list[Cut], list[Cut]]:
-    """The words of one, and all of them."""
+    """The cuts that enumerate the words of one run of y, and those that enumerate the runs."""
     words, writes = list[Cut](), list[Cut]()
     for a in sorted(staging.strides, key=lambda a: (a not in box.y_run, a)):
         steps, stride = staging.sizes[a], staging.strides[a]
@@ -143,7 +144,11 @@ def _runs_of_y(box: Box, staging: _Staging, longest: int) -> tuple[list[Cut], li
 
 
 def _order_of_boxes(box: Box) -> list[int]:
-    """Neighbours in either array share lines, so they come first, and of those the fewer."""
+    """The cut axes, in the order in which the grid goes along them.
+
+    Boxes that are adjacent in either array share cache lines, so those two axes come first. Of the
+    two, the one with fewer boxes leads.
+    """
 
     def priority(a: int) -> tuple[int, int]:
         axis = box.axes[a]
@@ -158,7 +163,7 @@ def _order_of_boxes(box: Box) -> list[int]:
 def _best_swizzle(
     words: tuple[Cut, ...], writes: tuple[Cut, ...], vector: int, strip: int, spacing: int
 ) -> int:
-    """The swizzle with the fewest bank conflicts in one warp's gather, or 0 if none is needed."""
+    """The shift that leaves one warp's gather the fewest bank conflicts, or 0 if none is needed."""
     lanes = ((lane % strip * vector, lane // strip * spacing) for lane in range(WARP))
     offsets = [piece_offsets(words, word)[0] + piece_offsets(writes, run)[0] for word, run in lanes]
 

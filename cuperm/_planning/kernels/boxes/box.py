@@ -1,4 +1,7 @@
-"""The extents of a box for kernels/boxes.cu, and its runs. Axes go by their number, y's first."""
+"""The extents of a box for kernels/boxes.cu, its contiguous runs, and its cut axes.
+
+An axis is referred to by its position in `Box.axes`, where the fastest axis of y comes first.
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,11 +12,14 @@ from cuperm._planning import params
 from cuperm._planning.hardware import ceil_div, gcd, round_up
 from cuperm._planning.problem import Axis, Problem
 
-HALO_RUNS = range(3 * SECTOR, 1024)  # bytes: longer runs of y have few ends, and need no halo
+HALO_RUNS = range(3 * SECTOR, 1024)  # in bytes; longer runs of y have too few ends to need a halo
 
 
 class Box:
-    """It grows along y until that has the wanted run, then along x, and then along y again."""
+    """A box grows along y up to the wanted run, then along x, and then along y again.
+
+    `x_run` and `y_run` list the axes that form a contiguous run of the box in each array.
+    """
 
     X, Y = 0, 1  # the two sides, as positions in `Axis.strides`
 
@@ -26,7 +32,7 @@ class Box:
         for order, run_bytes in ((in_y, y_run_bytes), (in_x, box_bytes), (in_y, box_bytes)):
             self._grow(order, run_bytes // word, box_bytes // word)
         self.x_run, self.y_run = self._run(in_x), self._run(in_y)
-        # Where both runs end on one axis, x's may stop short of it to allow a halo.
+        # If both runs end on the same axis, x's run may stop short of it to allow a halo.
         shorter = self.x_run[:-1]
         ends_alike = self.x_run[-1:] == self.y_run[-1:] and self.words(shorter) * word >= SECTOR
         if ends_alike and self._halo_beside(shorter):
@@ -51,7 +57,10 @@ class Box:
 
     @property
     def halo(self) -> int:
-        """Words from a run of y's end to a sector's, at most, if more runs of x can bring those."""
+        """The most words from the end of a run of y to a sector boundary.
+
+        It is 0 unless further runs of x can supply those words.
+        """
         return self._halo_beside(self.x_run)
 
     def _halo_beside(self, x_run: list[int]) -> int:
@@ -84,7 +93,7 @@ class Box:
 
 
 def fitted(extent: int, room: int) -> int:
-    """A size near `room` whose pieces overlap little. Like extents get the same."""
+    """A size near `room` whose pieces overlap little. Similar extents get the same size."""
     if room <= 1 or 2 * extent <= 3 * room:
         return 1 if room <= 1 else int(extent)
     grain = 1 << max(0, room.bit_length() - 5)
@@ -99,6 +108,8 @@ def fitted(extent: int, room: int) -> int:
 
 
 class Cut(NamedTuple):
+    """An axis that is cut into pieces of `size` steps, as `Cut` in the kernel."""
+
     extent: int
     size: int
     from_stride: int
@@ -115,7 +126,7 @@ def count(cuts: Sequence[Cut]) -> int:
 
 
 def piece_offsets(cuts: Sequence[Cut], index: int) -> tuple[int, int]:
-    """A piece's offsets, from and to."""
+    """The source and destination offsets of a piece, as `Pieces::operator[]` computes them."""
     source = target = 0
     for cut in cuts:
         index, piece = divmod(index, cut.pieces)
@@ -125,7 +136,7 @@ def piece_offsets(cuts: Sequence[Cut], index: int) -> tuple[int, int]:
 
 
 def pieces(cuts: Sequence[Cut], used: int, bits: int) -> params.Members:
-    """A `Pieces` that has the first `used` of these."""
+    """The members of a `Pieces` struct that has the first `used` pieces of these cuts."""
 
     def of(cut: Cut) -> params.Members:
         stride = {"from": cut.from_stride, "to": cut.to_stride, "in_line": cut.line_stride}

@@ -1,4 +1,4 @@
-"""Plans for kernels/tiles.cu."""
+"""Configures kernels/tiles.cu."""
 
 from dataclasses import replace
 from math import prod
@@ -12,16 +12,16 @@ from cuperm._planning.kernels.tiles.tuning import Tuning, is_large, tuning
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
+TABLE_LIMIT = 256  # the limit in Group::ENTRIES of the kernel
 
 
 def suits(problem: Problem) -> bool:
-    """Longer slices are runs on both sides as they are."""
+    """Whether this transposes short slices. Longer ones are already long runs on both sides."""
     return problem.slice_bytes <= 512 and is_transposition(problem)
 
 
 def are_narrow(problem: Problem, gpu: Gpu) -> bool:
-    """Whether a large copy's tiles would have narrow or ragged accesses, and lose by that."""
+    """Whether this is a large copy whose tiles would be slowed by narrow or unaligned accesses."""
     if problem.permutes or problem.adds or problem.word > 2 or not is_large(problem, gpu):
         return False
     groups = split(problem)
@@ -29,10 +29,10 @@ def are_narrow(problem: Problem, gpu: Gpu) -> bool:
     tile = tile_shape(problem, groups, tuned, is_large=True)
     load_bytes, store_bytes = (walk.vector * problem.word for walk in (tile.loads, tile.stores))
     if problem.word == 1 and groups.a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
-        return False  # a few interleaved streams, which tiles read well
+        return False  # x is a few interleaved streams, which tiles read well
     runs = groups.a_bytes, groups.b_bytes
     if problem.word == 1 and groups.y_alignment < SECTOR and VECTOR_BYTES <= min(runs) < LINE:
-        return True  # short runs that end in half a sector
+        return True  # the runs are short, and end in the middle of a sector
     return tuned.is_unaligned or min(2 * load_bytes, store_bytes) < VECTOR_BYTES
 
 
@@ -52,7 +52,7 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
     patches = ceil_div(a_tiles, tuned.patch_tiles)
     patch_tiles = ceil_div(a_tiles, patches)
     blocks = patch_tiles * b_tiles * patches * m_tiles
-    # A partial tile works out offsets that it does not use.
+    # A partial tile also computes offsets that it does not use, and those must not overflow.
     linear = ((group[0], length) for group, length in edges if len(group) == 1)
     overhang = sum((length - 1) * max(map(abs, axis.strides)) for axis, length in linear)
     bits = params.integer_bits(blocks, *((a, b + overhang) for a, b in problem.spans))
@@ -72,9 +72,10 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
         tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
         shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
 
-    # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.
+    # Strips avoid bank conflicts, but if DRAM is the bottleneck, longer runs gain more.
     in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
-    # Up to 6% faster. Lines that rows only straddle must stay in L2 until the next tile along A.
+    # Prefetching is up to 6% faster, provided that the lines which rows only straddle stay in L2
+    # until the next tile along A.
     sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
     keeps_lines = groups.x_alignment >= LINE or patch_tiles > 1 or 8 * sweep_bytes <= gpu.l2_bytes
     prefetches = bool(tuned.bytes_in_flight) and keeps_lines

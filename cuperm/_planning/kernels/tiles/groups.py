@@ -10,21 +10,21 @@ from cuperm._planning.problem import UNIT_AXIS, Axis, Problem
 
 # A group that has reached this extent wastes little on its last, partial tile.
 LONG_ENOUGH = 2048
-WHOLE_TILES = 256  # a multiple of this has no partial tile
+WHOLE_TILES = 256  # a multiple of this extent has no partial tile
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Each lists its fastest axis first."""
+    """The groups A, B and M. Each lists its fastest axis first."""
 
     a: tuple[Axis, ...]  # contiguous in x
     b: tuple[Axis, ...]  # contiguous in y
     m: tuple[Axis, ...]
     a_bytes: int  # the length of a run of x along all of A
     b_bytes: int  # the same for y and B
-    z_is_staged: bool  # an addend that is walked as x is, not as y is
-    x_alignment: int  # of the runs along A, in bytes, up to a line
-    y_alignment: int  # of the runs along B
+    z_is_staged: bool  # there is an addend, and it is traversed like x rather than like y
+    x_alignment: int  # the alignment of the runs along A, in bytes, up to a cache line
+    y_alignment: int  # the same for the runs along B
 
 
 def extent(group: Sequence[Axis]) -> int:
@@ -32,7 +32,7 @@ def extent(group: Sequence[Axis]) -> int:
 
 
 def nearness(stride: int) -> int:
-    """For sorting, fastest first. A broadcast axis is never worth following."""
+    """A sort key that puts the fastest axis first. A broadcast axis is never worth following."""
     return abs(stride) or 2**64
 
 
@@ -45,7 +45,10 @@ def is_transposition(problem: Problem) -> bool:
 
 
 def read_forwards(copy: Problem) -> tuple[Problem, int, int]:
-    """The same copy, walked so that tiles read x in rising order; and where x and y then start."""
+    """Flips an axis if needed, so that tiles read x at ascending addresses.
+
+    Returns the equivalent copy, and the byte offsets at which its x and y start.
+    """
     axis = fastest(copy, lambda a: a.x_stride)
     if axis.x_stride >= 0 or not is_transposition(copy):
         return copy, 0, 0
@@ -59,7 +62,7 @@ def read_forwards(copy: Problem) -> tuple[Problem, int, int]:
 
 
 def split(problem: Problem) -> Groups:
-    """Grows A and B by turns, until each is long or a whole number of tiles, or cannot grow."""
+    """Grows A and B in turn, until each is long, is a whole number of tiles, or cannot grow."""
     a, b = [fastest(problem, lambda a: a.x_stride)], [fastest(problem, lambda a: a.y_stride)]
     z_is_staged = problem.adds and nearness(a[0].z_stride) < nearness(b[0].z_stride)
     rest = [axis for axis in problem.axes if axis is not a[0] and axis is not b[0]]
@@ -80,7 +83,8 @@ def split(problem: Problem) -> Groups:
         group, axis = min(growing, key=lambda pair: extent(pair[0]))
         group.append(axis)
         rest = [other for other in rest if other is not axis]
-    # Following y gains up to 6%. Shorter runs of x share sectors, and longer ones gain nothing.
+    # Ordering M like y gains up to 6%. Shorter runs of x share sectors, and longer ones gain
+    # nothing from it.
     if 2 * SECTOR <= extent(a) * problem.slice_bytes < 2048:
         rest.sort(key=lambda axis: nearness(axis.y_stride))
     else:
@@ -88,7 +92,7 @@ def split(problem: Problem) -> Groups:
     return Groups(
         a=tuple(a),
         b=tuple(b),
-        m=tuple(rest) or (Axis(1, 0, 0),),  # not UNIT_AXIS, which may stand for the permuted one
+        m=tuple(rest) or (Axis(1, 0, 0),),  # UNIT_AXIS itself could be taken for `permuted`
         a_bytes=extent(a) * problem.slice_bytes,
         b_bytes=extent(b) * problem.slice_bytes,
         z_is_staged=z_is_staged,

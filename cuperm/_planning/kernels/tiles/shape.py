@@ -10,11 +10,11 @@ from cuperm._planning.kernels.tiles.groups import Groups, extent, nearness
 from cuperm._planning.kernels.tiles.tuning import UNALIGNED_LOADS, Tuning
 from cuperm._planning.problem import Axis, Problem
 
-# A tile's extents come from a list, so that a changing shape meets few kernels.
+# A tile's extents come from a fixed list, so that changing shapes compile few kernels.
 FEW_EXTENTS = sorted({*range(1, 9), *(2**k for k in range(15))})
 MANY_EXTENTS = sorted({*FEW_EXTENTS, *(3 * 2**k for k in range(13))})
 
-MAX_ITEMS = 32  # accesses a thread: each has its registers and its code
+MAX_ITEMS = 32  # the most accesses per thread, since each takes registers and unrolled code
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def tile_shape(problem: Problem, groups: Groups, tuned: Tuning, is_large: bool) 
     tile = _shaped(problem, groups, tuned, MANY_EXTENTS if is_large else FEW_EXTENTS)
     length = extent(groups.a)
     if is_large and length < UNALIGNED_LOADS and tile.loads.vector * problem.word <= 4:
-        # Short rows that follow each other load in wide packs, if the tile takes them exactly.
+        # Short adjacent rows can be loaded in wide vectors, if the tile has exactly their length.
         exact = _shaped(problem, groups, tuned, sorted({*MANY_EXTENTS, length}))
         return exact if exact.loads.vector > tile.loads.vector else tile
     return tile
@@ -67,8 +67,8 @@ def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int])
         pitch = round_up(pitch + VECTOR_BYTES - word, VECTOR_BYTES)
     rows_in_set = stores.vector if run == 1 and b % stores.vector == 0 else 1
     set_bytes = rows_in_set * pitch
-    # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more to bank conflicts,
-    # unless they are stored in strips.
+    # Gaps within a line slow 16-byte copies by 12%. Only narrow words lose more than that to bank
+    # conflicts, and only if they are not stored in strips.
     is_wide = loads.vector * word == stores.vector * word == VECTOR_BYTES
     stays_dense = is_wide and set_bytes < LINE and (word >= 4 or groups.y_alignment >= SECTOR)
     pad = 0
@@ -80,17 +80,17 @@ def _shaped(problem: Problem, groups: Groups, tuned: Tuning, extents: list[int])
 
 
 def _box(groups: Groups, capacity: int, side: int, extents: list[int]) -> tuple[int, int, int]:
-    """What a short group leaves over goes to the other, and then to M."""
+    """The tile's extents. Capacity that a short group leaves goes to the other, and then to M."""
     b = _fitted(extent(groups.b), side, extents)
     a = _fitted(extent(groups.a), capacity // b, extents)
-    if b < extent(groups.b):  # a whole one stays so, even if A has overshot
+    if b < extent(groups.b):  # a tile that covers all of B stays so, even if A has overshot
         b = _fitted(extent(groups.b), capacity // a, extents)
     m = 1 if extent(groups.m) == 1 else max(1, capacity // (a * b))
     return a, b, 1 << m.bit_length() - 1
 
 
 def _fitted(length: int, room: int, extents: list[int]) -> int:
-    """A tile's extent near `room` that wastes few threads on the last tile."""
+    """An extent near `room` that leaves few threads idle in the last tile."""
     wholes = [n for n in extents if n <= room * 3 // 2]
     if wholes and length <= wholes[-1]:
         return next(n for n in wholes if n >= length)
@@ -127,9 +127,9 @@ def _walks(problem: Problem, groups: Groups, tile: tuple[int, int, int]) -> tupl
 
 
 def _pad(set_bytes: int, load_bytes: int, element_bytes: int) -> int:
-    """Bytes after each set of rows, so that the next set starts in the next banks."""
+    """The bytes of padding after each set of rows that start the next set in the next banks."""
     unit = max(4, load_bytes)
-    if set_bytes % unit:  # a load spans sets
+    if set_bytes % unit:  # one load would span two sets
         return 0
     if element_bytes <= unit:
         pad = 0 if set_bytes // unit % 2 else unit

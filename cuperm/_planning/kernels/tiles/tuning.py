@@ -1,4 +1,4 @@
-"""The measured rules for kernels/tiles.cu, from some thousand random shapes on H100s."""
+"""The tuning rules for kernels/tiles.cu, measured with some thousand random shapes on H100s."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from cuperm._planning.hardware import Gpu, gcd
 from cuperm._planning.kernels.tiles.groups import Groups, extent
 from cuperm._planning.problem import Problem
 
-# A row of x that takes this many narrow loads is quicker as the aligned slots that cover it.
+# If a row of x takes this many narrow loads, loading the aligned vectors that cover it is faster.
 UNALIGNED_LOADS = 64
 
 
@@ -17,8 +17,8 @@ class Tuning:
     threads: int = 256
     y_run_bytes: int = 128  # a tile's extent along B, if A and B are both long
     patch_tiles: int = 8
-    bytes_in_flight: int | None = None  # on one SM, at most
-    is_unaligned: bool = False  # as RAGGED in the kernel
+    bytes_in_flight: int | None = None  # the most per SM
+    is_unaligned: bool = False  # UNALIGNED in the kernel
 
 
 def is_large(problem: Problem, gpu: Gpu) -> bool:
@@ -29,7 +29,7 @@ def tuning(problem: Problem, groups: Groups, gpu: Gpu) -> Tuning:
     if not is_large(problem, gpu):
         return Tuning()
     tuned = _for_large(problem, groups)
-    # Half the threads have half the set-up, and more of their blocks fit.
+    # Half as many threads do half as much setup, and more of their blocks fit on an SM.
     is_halved = gpu.has_fast_memory and not problem.adds
     return replace(tuned, threads=tuned.threads // 2) if is_halved else tuned
 
@@ -55,14 +55,14 @@ def _for_large(problem: Problem, groups: Groups) -> Tuning:
         return Tuning()
     if is_narrow and not (is_run and a_bytes >= UNALIGNED_LOADS * load_bytes):
         return _for_narrow_loads(problem, groups)
-    # Blocks follow y, unless they would then come back to the lines and pages of x too late.
+    # Blocks follow y, unless they would then return to the cache lines and pages of x too late.
     is_tall = extent(groups.b) > 65536 and groups.x_alignment >= LINE
     patch_tiles = 8 if a_bytes < 2048 or is_tall else 1
     return replace(_for_dram(problem, groups, is_narrow), patch_tiles=patch_tiles)
 
 
 def _streams(problem: Problem, groups: Groups) -> bool:
-    """Whether even a small tile is long runs of 16-byte accesses on both sides."""
+    """Whether even a small tile consists of long runs of 16-byte accesses on both sides."""
     if problem.slice_bytes > problem.word:
         return problem.word == VECTOR_BYTES and problem.slice_bytes % LINE == 0
     return problem.word > 1 and any(
@@ -72,8 +72,11 @@ def _streams(problem: Problem, groups: Groups) -> bool:
 
 
 def _for_dram(problem: Problem, groups: Groups, is_unaligned: bool) -> Tuning:
-    """DRAM is the limit, and it is quickest with few rows open at once: 2% where runs of y are
-    whole sectors, and 20% where each ends in one that another block completes."""
+    """For when DRAM is the bottleneck. It is fastest with few rows open at once.
+
+    That gains 2% if the runs of y are whole sectors, and 20% if each run ends in a sector that
+    another block completes.
+    """
     if problem.word == 1 and is_unaligned:
         return Tuning(bytes_in_flight=40960, is_unaligned=True)
     if groups.y_alignment < (VECTOR_BYTES if is_unaligned and problem.word < 4 else SECTOR):
@@ -84,7 +87,7 @@ def _for_dram(problem: Problem, groups: Groups, is_unaligned: bool) -> Tuning:
 
 
 def _for_narrow_loads(problem: Problem, groups: Groups) -> Tuning:
-    """These pass through L1, which a claim on shared memory shrinks. So it seldom pays."""
+    """Narrow loads go through L1, so reserving shared memory, which shrinks L1, seldom pays off."""
     if LINE <= groups.a_bytes < 2 * LINE and groups.y_alignment < SECTOR:
         return Tuning(32768, 512, 512, bytes_in_flight=65536)
     threads = 512 if problem.word >= 4 else 256
