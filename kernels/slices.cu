@@ -1,43 +1,45 @@
-// Whole slices move: each thread writes aligned 16-byte slots of the output, with no staging.
+// Moves whole slices, without shared memory: each thread writes aligned 16-byte vectors of y.
 //
-// Chosen when what an index selects is a long run of bytes in both arrays, as in x[perm] on a
-// matrix. Neighbouring threads take neighbouring slots, so loads and stores both coalesce.
+// It is chosen when an index selects a long contiguous slice in both arrays, as in x[perm] on a
+// matrix. Consecutive threads take consecutive vectors, so both loads and stores coalesce.
 //
-// Word is the widest that divides every address. Below 16 bytes, a slice's source and destination
-// are out of step: a thread loads the two aligned slots that cover its bytes and shifts them
-// together, and the slots at a slice's two ends are stored word by word.
+// Word is the widest type that divides every address. If it is under 16 bytes, a slice's source and
+// destination are misaligned relative to each other. A thread then loads the two aligned vectors
+// that cover its bytes and funnel-shifts them, and the two ends of a slice are stored word by word.
 //
-// Where indices repeat and x exceeds L2, the slices are cut into slabs, and all indices take one
-// slab before any takes the next. Each byte of x then leaves DRAM once.
+// If indices repeat and x exceeds L2, the slices are cut into slabs, and every index is applied to
+// one slab before any is applied to the next. Each byte of x then leaves DRAM only once.
+//
+// AXIS:     The position of the permuted axis in `axes`, or -1 for a copy.
+// ITEMS:    Vectors per thread.
+// MIRRORED: If it is not 0, a slice runs backwards through x, in elements of that many bytes.
+// SLABS:    axes[0] counts the vectors of a slab, and axes[AXIS + 1] counts the slabs.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
 
-// The axes' third array is the indices, if each row has its own.
+// In `axes`, z is the indices, if each row has its own.
 template <class Arguments, class Int, int RANK>
 struct SlicesParams : Arguments {
-  Int vectors;
-  Int stride;            // the permuted axis's, in the array that is looked up; `axes` lacks it
-  Axis<Int> axes[RANK];  // axes[0] counts the slots of a slice
-  Int slice_bytes;
+  Int vectors;           // the number of 16-byte vectors that `axes` counts
+  Int stride;            // the permuted axis's byte stride in the indexed array; not in `axes`
+  Axis<Int> axes[RANK];  // axes[0] counts the vectors of a slice
+  Int slice_bytes;       // bytes that one index selects
   Span<Int> x_span;
 };
 
-// With its elements of ELEMENT bytes in the other order.
-template <int ELEMENT, class Slot>
-__device__ __forceinline__ Slot mirrored(Slot slot) {
+// Reverses the order of a vector's elements, which have ELEMENT bytes each.
+template <int ELEMENT, class Words>
+__device__ __forceinline__ Words mirrored(Words vector) {
   constexpr int COUNT = 16 / ELEMENT;
-  Vector<typename WordOf<ELEMENT>::Type, COUNT> given, turned;
-  given.access[0] = slot.access[0];
+  Vector<WordOf<ELEMENT>, COUNT> forward, backward;
+  forward.access[0] = vector.access[0];
 #pragma unroll
-  for (int k = 0; k < COUNT; ++k) turned.word[k] = given.word[COUNT - 1 - k];
-  slot.access[0] = turned.access[0];
-  return slot;
+  for (int k = 0; k < COUNT; ++k) backward.word[k] = forward.word[COUNT - 1 - k];
+  vector.access[0] = backward.access[0];
+  return vector;
 }
 
-// axes[AXIS] is the permuted one; a copy has -1.
-// If MIRRORED is not 0, a slice runs backwards through x, in elements of that many bytes.
-// If SLABS, axes[0] counts the slots of a slab, and the axis after the permuted one the slabs.
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
           bool SLABS>
 __global__ void slices(const char* x, char* y, const void* indices,
@@ -48,25 +50,25 @@ __global__ void slices(const char* x, char* y, const void* indices,
   }
   const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
   const Int first = block * ITEMS * threads + threadIdx.x;
-  bool are_right = true;
+  bool is_valid = true;
   Int from[ITEMS], to[ITEMS], within[ITEMS];
   bool is_filled[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
-    // Spare threads repeat the last slot: with no branch, all loads are in flight at once.
+    // Spare threads repeat the last vector. Without a branch, all loads are in flight at once.
     auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
-    Int index[1] = {}, slot = location.coordinate[0];
+    Int index[1] = {}, vector = location.coordinate[0];
     if constexpr (AXIS >= 0) {
       look_up<Lookup>(indices, location.coordinate[AXIS], params.axes[AXIS].extent.value, index,
                       location.z, params);
     }
-    are_right &= index[0] != OUT_OF_RANGE;
-    if constexpr (SLABS) slot += location.coordinate[AXIS + 1] * params.axes[0].extent.value;
+    is_valid &= index[0] != OUT_OF_RANGE;
+    if constexpr (SLABS) vector += location.coordinate[AXIS + 1] * params.axes[0].extent.value;
     (Lookup::SCATTERS ? location.y : location.x) += index[0] * params.stride;
     const int misalignment = VECTOR > 1 ? ((u64)y + location.y) % 16 : 0;
     from[item] = location.x + (MIRRORED ? misalignment + MIRRORED - 16 : -misalignment);
     to[item] = location.y - misalignment;
-    within[item] = 16 * slot - misalignment;
+    within[item] = 16 * vector - misalignment;
     is_filled[item] =
         (Lookup::FILLS && index[0] < 0) || (SLABS && within[item] >= params.slice_bytes);
   }
@@ -81,16 +83,16 @@ __global__ void slices(const char* x, char* y, const void* indices,
   for (int item = 0; item < ITEMS; ++item) {
     if (first + item * threads >= params.vectors) break;
     if constexpr (MIRRORED > 0) vectors[item] = mirrored<MIRRORED>(vectors[item]);
-    if ((VECTOR == 1 && !SLABS) || slice.holds(within[item], 16)) {
+    if ((VECTOR == 1 && !SLABS) || slice.contains(within[item], 16)) {
       if constexpr (SLABS) __stcs((uint4*)(y + to[item]), vectors[item].access[0]);
       else vectors[item].store(y + to[item]);
     } else if constexpr (VECTOR > 1) {
 #pragma unroll
       for (int k = 0; k < VECTOR; ++k) {
-        if (slice.holds(within[item] + k * WORD, WORD))
+        if (slice.contains(within[item] + k * WORD, WORD))
           ((Word*)(y + to[item]))[k] = vectors[item].word[k];
       }
     }
   }
-  assert_indices<Lookup>(are_right);
+  assert_indices<Lookup>(is_valid);
 }

@@ -1,7 +1,11 @@
-// Checks given indices: each must be in range, and in a permutation none may come twice.
+// Checks device indices: each must be in range, and a permutation must have no repeats.
 //
-// It only says whether they are right, and the host then finds the words for what is wrong. If the
-// lookup asserts, nothing goes to the host.
+// It only sets an error flag, and the host then works out the message. If the lookup asserts, a bad
+// index fails a device-side assertion instead, and nothing goes to the host.
+//
+// Word:   The type of the error flag.
+// BITMAP: The memory that holds the bitmap with which repeats are found, or NONE for a take.
+// PADS:   There is a padding index, which is valid even if it is out of range.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
@@ -9,31 +13,31 @@
 
 constexpr int ITEMS = 4;
 
-// Where a permutation has a bit for each place of each row
-enum Marks { NONE, IN_BLOCK, IN_MEMORY };
+// The bitmap has one bit for each position of each row.
+enum BitmapSpace { NONE, SHARED, GLOBAL };
 
-// In the axes, x is the indices, and y the first mark of their row.
+// In `axes`, x is the indices, and y is the first bit of their row in the bitmap.
 template <class Int, int RANK>
 struct ValidateParams : IndexBounds {
-  Int count;
-  Int share;  // of a block; whole rows if it keeps their marks
+  Int count;  // the number of indices
+  Int share;  // indices per block; whole rows if the bitmap is in shared memory
   Axis<Int> axes[RANK];
 };
 
-// `error_flag` is in the host's memory. It and `marks` are zero at the launch.
-// PADS: there is an index that stands for zero.
-template <class Word, class Lookup, class Int, int RANK, Marks MARKS, bool PADS>
+// `error_flag` is in host memory, and `marks` is the bitmap in global memory. Both must be zero at
+// the launch.
+template <class Word, class Lookup, class Int, int RANK, BitmapSpace BITMAP, bool PADS>
 __global__ void __launch_bounds__(1024)
-    validate(const char* given, char* error_flag, const void*,
+    validate(const char* indices, char* error_flag, const void*,
              const ValidateParams<Int, RANK> params, u32* marks) {
   const Int threads = blockDim.x, begin = (Int)blockIdx.x * params.share;
   const Int count = min(params.share, params.count - begin);
-  const Bitmap seen{MARKS == IN_BLOCK ? (u32*)shared_memory() : marks};
-  if constexpr (MARKS == IN_BLOCK) {
+  const Bitmap seen{BITMAP == SHARED ? (u32*)shared_memory() : marks};
+  if constexpr (BITMAP == SHARED) {
     seen.clear(count);
     __syncthreads();
   }
-  bool are_right = true;
+  bool is_valid = true;
 #pragma unroll 1
   for (Int first = threadIdx.x; first < count; first += ITEMS * threads) {
     typename Lookup::Entry entries[ITEMS];
@@ -41,19 +45,19 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       const auto location = locate(begin + min(first + item * threads, count - 1), params.axes);
-      entries[item] = __ldg((const typename Lookup::Entry*)(given + location.x));
-      rows[item] = location.y - (MARKS == IN_BLOCK ? begin : 0);
+      entries[item] = __ldg((const typename Lookup::Entry*)(indices + location.x));
+      rows[item] = location.y - (BITMAP == SHARED ? begin : 0);
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-      if constexpr (MARKS == NONE) {
-        are_right &= Lookup::unchecked(entries[item], params) < (u64)params.size ||
-                     (PADS && Lookup::is_pad(entries[item], params));
+      if constexpr (BITMAP == NONE) {
+        is_valid &= Lookup::unchecked(entries[item], params) < (u64)params.size ||
+                    (PADS && Lookup::is_pad(entries[item], params));
       } else if (first + item * threads < count) {
-        are_right &= seen.add<Lookup>(entries[item], rows[item], params);
+        is_valid &= seen.add<Lookup>(entries[item], rows[item], params);
       }
     }
   }
-  assert_indices<Lookup>(are_right);
-  if (!Lookup::ASSERTS && !are_right) *(Word*)error_flag = 1;
+  assert_indices<Lookup>(is_valid);
+  if (!Lookup::ASSERTS && !is_valid) *(Word*)error_flag = 1;
 }

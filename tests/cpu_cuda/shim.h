@@ -1,5 +1,5 @@
-// Enough of CUDA to compile the kernels for a CPU. shim.cpp runs them. Each program includes this,
-// so it includes nothing that is slow to compile.
+// Enough of CUDA to compile the kernels for a CPU, where shim.cpp runs them. Every test program
+// includes this file, so it includes nothing that is slow to compile.
 #include <stddef.h>
 
 #define __global__
@@ -42,17 +42,18 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned picked = 0;
   for (int k = 0; k < 4; ++k)
-    picked |= (((unsigned long long)high << 32 | low) >> (picks >> 4 * k & 7) * 8 & 0xff) << 8 * k;
+    picked |= (((unsigned long long)high << 32 | low) >> (selector >> 4 * k & 7) * 8 & 0xff)
+              << 8 * k;
   return picked;
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }
 
-// A fiber runs alone until it waits.
+// Plain operations are atomic here, since a fiber runs alone until it waits.
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline unsigned atomicOr(unsigned* to, unsigned bits) {
   const unsigned before = *to;
@@ -62,7 +63,7 @@ inline unsigned atomicOr(unsigned* to, unsigned bits) {
 
 void __syncthreads();
 
-// Waits for the whole warp, and gives each lane's value.
+// Waits for the whole warp, and returns every lane's value.
 const unsigned* exchange_in_warp(unsigned value);
 
 inline void __syncwarp() { exchange_in_warp(0); }
@@ -82,7 +83,7 @@ struct Arguments {
 };
 
 using Launcher = void (*)(const Arguments&);
-extern const Launcher launchers[];  // the generated program defines them
+extern const Launcher launchers[];  // defined by the generated program
 
 void require(bool condition, const char* message);
 
@@ -92,21 +93,21 @@ inline void __builtin_assume(bool fact) { shim::require(fact, "an assumption is 
 
 template <class Params, class... Further>
 void call(void (*kernel)(const char*, char*, const void*, Params, Further...),
-          const shim::Arguments& given) {
-  shim::require(given.params_bytes == sizeof(Params),
+          const shim::Arguments& passed) {
+  shim::require(passed.params_bytes == sizeof(Params),
                 "the planner and the kernel disagree on the argument's size");
   struct InOrder {  // a braced list is evaluated from left to right, and a call's arguments are not
     InOrder(decltype(kernel) run, char* const* first, Params params, Further... further) {
       run(first[0], first[1], first[2], params, further...);
     }
   };
-  char* const* next = given.pointers + 3;
-  InOrder{kernel, given.pointers, *(Params*)given.params, (Further)*next++...};
+  char* const* next = passed.pointers + 3;
+  InOrder{kernel, passed.pointers, *(Params*)passed.params, (Further)*next++...};
 }
 
 template <auto KERNEL>
-void launcher(const shim::Arguments& given) {
-  call(KERNEL, given);
+void launcher(const shim::Arguments& passed) {
+  call(KERNEL, passed);
 }
 
 #include "ptx.h"

@@ -1,4 +1,4 @@
-"""Plans for kernels/build_*.cu, which make tables from device indices."""
+"""Configures kernels/build_*.cu, which build tables from device indices."""
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
@@ -9,21 +9,19 @@ from cuperm._planning.tables.cluster import ClusterTables
 from cuperm._planning.tables.two_pass import TwoPassTables
 
 PLAIN_THREADS = 256
-RUNS_BYTES = 16 * (BANKS + 3) * 4  # as in the first kernel
+RUNS_BYTES = 16 * (BANKS + 3) * 4  # sizeof(Runs) in kernels/build_cluster.cu
 
 
 def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
-    """The launch, and the bytes of zeroed memory in which it builds."""
-    if isinstance(tables, ClusterTables):
-        return _for_cluster(tables)
-    assert isinstance(tables, TwoPassTables)
-    return _for_two_pass(tables)
+    """The launch that builds these tables, and the bytes of zeroed memory that it needs."""
+    assert isinstance(tables, ClusterTables | TwoPassTables)
+    return _for_cluster(tables) if isinstance(tables, ClusterTables) else _for_two_pass(tables)
 
 
 def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
-    built = KernelConfig(
+    config = KernelConfig(
         family="build_cluster",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=tables.word,
         template_args={},
         params=params.of(
@@ -40,14 +38,14 @@ def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
         block=(MAX_THREADS, 1),
         shared_bytes=RUNS_BYTES,
     )
-    return built, tables.sections["totals_at"] + 4 * tables.blocks
+    return config, tables.sections["totals_at"] + 4 * tables.blocks
 
 
 def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
     filled_at = tables.sections["shifts_at"] + 4 * tables.chunks * tables.chunks
-    built = KernelConfig(
+    config = KernelConfig(
         family="build_two_pass",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=2,
         template_args=dict(CHUNK=tables.chunk),
         params=params.of(64, **tables.sections, filled_at=filled_at)
@@ -56,16 +54,16 @@ def _for_two_pass(tables: TwoPassTables) -> tuple[KernelConfig, int]:
         block=(MAX_THREADS, 1),
         shared_bytes=4 * (WARP + tables.chunk // 32 + 2 * tables.chunks),
     )
-    return built, filled_at + 4 * tables.chunks
+    return config, filled_at + 4 * tables.chunks
 
 
 def plain(
     length: int, index_bytes: int, inverse: bool, threads: int = PLAIN_THREADS, bitmap_at: int = 0
 ) -> tuple[KernelConfig, int]:
-    """The launch, and the table's bytes."""
-    making = KernelConfig(
+    """The launch that builds a plain table, and the size of that table in bytes."""
+    config = KernelConfig(
         family="build_plain",
-        reason="the indices are on the device",
+        reason="the next kernel needs a table, and the indices are on the device",
         word=index_bytes,
         template_args=dict(INVERSE=inverse, HAS_BITMAP=bitmap_at > 0),
         params=params.of(64, length=length, bitmap_at=bitmap_at),
@@ -73,4 +71,4 @@ def plain(
         block=(threads, 1),
         further_pointers=("zeroed",),
     )
-    return making, (length + TABLE_PADDING) * index_bytes
+    return config, (length + TABLE_PADDING) * index_bytes

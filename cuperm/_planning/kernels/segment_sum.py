@@ -1,4 +1,4 @@
-"""Plans and tables for kernels/segment_sum.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -14,33 +14,33 @@ from cuperm._planning.tables.segments import Segments
 
 
 class Tuning(NamedTuple):
-    rows: int  # words that one thread adds up, for one read of its list
+    rows: int  # words that one thread sums with one read of its segment
     batch: int = 4  # entries whose loads are in flight at once
     threads: int = 256
-    is_within: bool = False  # those words are in one slice, rather than in several rows
+    within_slice: bool = False  # whether those words are in one slice, rather than in several rows
 
 
 def _tuning(problem: Problem, source: "Source") -> Tuning:
     words, is_sorted = problem.slice_bytes // problem.word, not source.units_at
-    # Where most lists have one term or none, only more words for a thread keep loads in flight.
+    # If most segments have one term or none, only more words per thread keep loads in flight.
     if is_sorted and words >= 16 and problem.x_extent <= problem.permuted.extent:
         return Tuning(next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1, 128, True)
     is_coalesced = problem.slice_bytes >= SECTOR or (problem.stats and problem.stats.is_local)
-    # Scattered reads of more rows would flush L1.
+    # Scattered reads of more rows would thrash L1.
     if problem.word == VECTOR_BYTES or not is_coalesced:
         return Tuning(1, 2 if is_sorted and problem.word == VECTOR_BYTES else 4)
     rows = 2 if problem.word >= 4 and problem.x_extent >= 4 * problem.permuted.extent else 4
-    return Tuning(rows, is_within=words >= 2 * WARP)
+    return Tuning(rows, within_slice=words >= 2 * WARP)
 
 
 class Source(NamedTuple):
-    """Where the lists are, as far as a launch needs to know."""
+    """What a launch needs to know about the segments and their table."""
 
     entry_bits: int
-    lists: int  # that give the result, for each row
-    levels: tuple[tuple[int, int], ...]  # how many lists each has, and what the kernel calls it
+    lists: int  # the segments per row whose sums are the output
+    levels: tuple[tuple[int, int], ...]  # each level's number of segments, and its `first_segment`
     units_at: int = 0
-    y_step: int = 0  # if a list says which place of the result it gives
+    y_step: int = 0  # y's stride, if a segment's key says which position of the output it is for
 
     @classmethod
     def of_table(cls, table: "Segments", counts: tuple[int, ...]) -> "Source":
@@ -52,18 +52,20 @@ class Source(NamedTuple):
 def plans(
     problem: Problem, gpu: Gpu, source: Source, levels_alone: bool = False
 ) -> tuple[list[tuple[KernelConfig, int]], KernelConfig, int]:
-    """Each level's launch and its offset in the scratch memory; the result's; and that memory.
+    """Configures one launch for each level of partial sums, and one for the output.
 
-    If groups of rows have lists of their own, the problem's z counts the groups.
+    Returns the levels' launches, each with its offset in the scratch memory; the output's launch;
+    and the size of the scratch memory. If groups of rows have their own segments, the problem's z
+    strides count the groups.
     """
     word = problem.word
-    # Most threads of a take's levels find nothing to add, but more rows for each would flush L1.
+    # In a take's levels most threads find nothing to add, but more rows per thread would thrash L1.
     tuned = Tuning(2) if levels_alone else _tuning(problem, source)
     partials = sum(count for count, _ in source.levels)
     inner = [Axis(problem.slice_bytes // word, word, word)] if problem.slice_bytes > word else []
     walked, position = problem.walk(*inner)
     group_steps = [axis.z_stride for axis in walked]
-    # The partial sums lie as the result does, with their own number in place of its lists.
+    # The partial sums are laid out like the output, with their own axis in place of the segments'.
     axes, nbytes = [], problem.accumulator_bytes
     for at, axis in enumerate(walked):
         axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
@@ -71,12 +73,12 @@ def plans(
     z_step = axes[position].z_stride
     axes[position] = Axis(source.lists, 0, 0 if source.y_step else axes[position].y_stride)
     others = (a for a in range(len(inner), len(axes)) if a != position)
-    along = 0 if tuned.is_within else next(others)
+    along = 0 if tuned.within_slice else next(others)
 
     def plan(axes: list[Axis], first: int, reason: str) -> KernelConfig:
         has_spare = gpu.has_spare(prod(axis.extent for axis in axes), tuned.rows)
         rows = tuned.rows if has_spare and not group_steps[along] else 1
-        axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.is_within else 1)
+        axes[along], rows, spread = params.spread(axes[along], rows, 8 if tuned.within_slice else 1)
         threads = prod(axis.extent for axis in axes)
         bits = params.integer_bits(threads, *problem.spans, (0, nbytes), (0, source.units_at))
         return KernelConfig(
@@ -86,13 +88,13 @@ def plans(
             template_args=dict(
                 Number=problem.epilogue.number.name,
                 Index=f"u{source.entry_bits}",
-                DEEP=bool(source.levels),
+                HAS_PARTIALS=bool(source.levels),
                 Int=f"i{bits}",
                 RANK=len(axes),
                 AXIS=position,
                 SPREAD=along,
                 ROWS=rows,
-                PARTIAL=first > 0,
+                WRITES_PARTIALS=first > 0,
                 BATCH=4 if first else tuned.batch,
             ),
             params=params.of(
@@ -112,11 +114,11 @@ def plans(
             further_pointers=("partials",),
         )
 
-    levels, made = [], 0
+    levels, done = [], 0
     for count, first in source.levels:
         into_scratch = [replace(axis, y_stride=axis.z_stride) for axis in axes]
         into_scratch[position] = Axis(count, 0, z_step)
-        reason = f"long sums are cut into up to {count:,} pieces"
-        levels.append((plan(into_scratch, first, reason), made * z_step))
-        made += count
+        reason = f"long segments are split into up to {count:,} partial sums"
+        levels.append((plan(into_scratch, first, reason), done * z_step))
+        done += count
     return levels, plan(axes, 0, "indices may repeat, and rows are not staged"), nbytes

@@ -1,46 +1,35 @@
-"""Plans and tables for kernels/segment_sum_rows.cu. The constants were measured on an H100."""
+"""Configures kernels/segment_sum_rows.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 
 from cuperm._layout import VECTOR_BYTES
-from cuperm._planning import params
-from cuperm._planning.hardware import (
-    MAX_THREADS,
-    RESERVED_BYTES,
-    WARP,
-    Gpu,
-    ceil_div,
-    gcd,
-    round_up,
-)
+from cuperm._planning import hardware, params
+from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, gcd, round_up
 from cuperm._planning.kernels import staging
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import index_type
 from cuperm._planning.tables.segment_groups import SegmentGroups
 
-FILLED = 27  # entries of a hand that are used, as a rule
-TILE_BYTES = 16384  # of x and y together, unless one row is longer
+USED_ENTRIES = 27  # how many of a segment group's 32 entries are typically used
+TILE_BYTES = 16384  # for x and y together; a tile is larger only if one row is
 
 
 def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> KernelConfig | None:
-    """A plan, unless a row is scattered or too long for shared memory.
+    """Returns None if a row is not contiguous, or is too long for shared memory.
 
-    A row of x may lie in so many aligned fragments, this far apart.
+    A row of x may also consist of aligned `fragments`, given as their number and their stride.
     """
     if not staging.suits(problem, gpu):
         return None
     fragment_bytes, is_fragmented = problem.x_row_bytes // fragments[0], fragments[0] > 1
     if is_fragmented and problem.x_alignment(fragment_bytes, fragments[1]) < VECTOR_BYTES:
         return None
-    # A hand of wide words would outgrow the registers, and they are no quicker on the chip.
+    # A group of wide words would not fit in registers, and they are no faster in shared memory.
     problem = replace(problem, widest=max(4, problem.epilogue.number.itemsize))
     assert problem.stats
     word, row_bytes, levels = problem.word, problem.row_bytes, problem.stats.levels
-    hands, stacked = (
-        SegmentGroups(problem.permuted.extent, problem.x_extent),
-        staging.stacked(problem),
-    )
+    groups = SegmentGroups(problem.permuted.extent, problem.x_extent)
     slice_words = problem.slice_bytes // word
     partial_words = sum(levels) * slice_words
     partial_bytes = partial_words * problem.accumulator_bytes
@@ -50,31 +39,29 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
     band = VECTOR_BYTES // gcd(VECTOR_BYTES, row_bytes)
     if rows >= band:  # so that every tile starts on a 16-byte vector of y
         rows -= rows % band
-    steps = (
-        [rows * stacked.y_stride]
-        if stacked.y_stride == row_bytes
-        else [stacked.y_stride, row_bytes]
-    )
-    vector_bytes = gcd(
-        VECTOR_BYTES, problem.y_misalignment, *steps, *(axis.y_stride for axis in problem.batch[1:])
-    )
+    y_stride = staging.stacked(problem).y_stride
+    steps = [rows * y_stride] if y_stride == row_bytes else [y_stride, row_bytes]
+    steps += [axis.y_stride for axis in problem.batch[1:]]
+    vector_bytes = gcd(VECTOR_BYTES, problem.y_misalignment, *steps)
 
-    empty_lists = hands.size - problem.stats.used
-    tasks = rows * slice_words * ceil_div(hands.length + empty_lists, FILLED)
-    turns = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))  # for a thread
-    threads = max(2 * WARP, round_up(ceil_div(tasks, turns), WARP))
+    empty_segments = groups.size - problem.stats.used
+    tasks = rows * slice_words * ceil_div(groups.length + empty_segments, USED_ENTRIES)
+    # Each thread takes this many tasks.
+    rounds = max(2 if word < 4 and rows > 1 else 1, ceil_div(tasks, MAX_THREADS))
+    threads = max(2 * WARP, round_up(ceil_div(tasks, rounds), WARP))
     staged = staging.Staging(problem, rows, (threads, 1))
     partials_at = staged.shared_bytes + round_up(rows * row_bytes, VECTOR_BYTES)
     shared_bytes = partials_at + rows * partial_bytes
-    on_each = min(MAX_THREADS // threads, gpu.shared_bytes // (shared_bytes + RESERVED_BYTES))
-    ahead = gpu.multiprocessors * max(1, on_each) if rows == 1 and not is_fragmented else 0
-    planned = KernelConfig(
+    with_room = gpu.shared_bytes // (shared_bytes + hardware.RESERVED_BYTES)
+    resident = min(MAX_THREADS // threads, with_room)
+    lookahead = gpu.multiprocessors * max(1, resident) if rows == 1 and not is_fragmented else 0
+    config = KernelConfig(
         family="segment_sum_rows",
         reason=f"indices repeat, and {staged.reason}",
         word=word,
         template_args=dict(
             Number=problem.epilogue.number.name,
-            Index=f"u{8 * index_type(hands.length).itemsize}",
+            Index=f"u{8 * index_type(groups.length).itemsize}",
             LEVELS=len(levels),
             RANK=len(staged.tiles),
             VECTOR=vector_bytes // word,
@@ -88,12 +75,12 @@ def plan(problem: Problem, gpu: Gpu, fragments: tuple[int, int] = (1, 0)) -> Ker
             result_at=staged.shared_bytes,
             partials_at=partials_at,
             partial_words=partial_words,
-            ahead=ahead,
+            lookahead=lookahead,
             fragment_vectors=params.fast_divmod(max(1, fragment_bytes // VECTOR_BYTES)),
         ),
         grid=(staged.blocks, 1),
-        block=staged.block,
+        block=(threads, 1),
         shared_bytes=shared_bytes,
-        tables=hands,
+        tables=groups,
     )
-    return planned if staging.fits(planned, gpu) else None
+    return staging.if_fits(config, gpu)

@@ -7,29 +7,30 @@ from numpy.typing import NDArray
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.hardware import BANKS, WARP, ceil_div, round_up
-from cuperm._planning.tables import TAKES_PADDING, joined, sections
+from cuperm._planning.tables import GATHER_PADDING, Bytes, Int64s, joined, sections
 
-Numbers = NDArray[np.int64]
-NOWHERE, RECEIVER, SEND, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
+NOT_SENT, RECEIVER, SOURCE, MBARRIERS_BYTES = 2**32 - 1, 2**28, 2**18, 128  # as in the kernel
 
 
 @dataclass(frozen=True)
 class ClusterTables:
-    """A run is the words of one piece that are bound for one block. The sections are:
+    """A run is the words of one piece that go to the same block. The sections are:
 
-    takes:     u16 for each word of y, its place in its block's inbox
-    sends:     u16 for each word of each pack of each piece, its place in that piece
-    addresses: u32 for each pack, 2^28 times the receiving block plus the byte in its inbox
-    totals:    u32 for each block, the bytes that it receives
+    gathers:   A u16 for each word of y, which is its position in its block's inbox.
+    sends:     A u16 for each word of each vector of each piece, which is its position in the piece.
+    addresses: A u32 for each vector: 2^28 times the receiving block, plus the byte offset in its
+               inbox.
+    totals:    A u32 for each block, which is the number of bytes that it receives.
 
-    A pack of one word has its send in its address, times 2^18, to stay under 8 bytes an index.
+    If a vector is a single word, there is no `sends` section. Its address also holds 2^18 times
+    that position instead, which keeps the tables under 8 bytes per index.
     """
 
     length: int
     word: int
     blocks: int
-    chunk: int  # words in a block
-    piece: int  # words
+    chunk: int  # words per block
+    piece: int  # words per piece
 
     @property
     def pieces(self) -> int:
@@ -37,7 +38,7 @@ class ClusterTables:
 
     @property
     def vectors(self) -> int:
-        """For each piece: its words, a partial pack for each receiver, and one that is unused."""
+        """Vectors per piece: the full ones, a partial one per receiver, and one that is unused."""
         return round_up(self.piece * self.word // VECTOR_BYTES + self.blocks + 1, WARP)
 
     @property
@@ -48,14 +49,14 @@ class ClusterTables:
     def sections(self) -> dict[str, int]:
         vectors = self.blocks * self.pieces * self.vectors
         sends = vectors * VECTOR_BYTES // self.word if self.word < VECTOR_BYTES else 0
-        takes = self.length + TAKES_PADDING
-        return sections(sends_at=2 * takes, addresses_at=2 * sends, totals_at=4 * vectors)
+        gathers = self.length + GATHER_PADDING
+        return sections(sends_at=2 * gathers, addresses_at=2 * sends, totals_at=4 * vectors)
 
-    def build(self, indices: Numbers) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         blocks, vector = self.blocks, VECTOR_BYTES // self.word
         sender, in_chunk = np.divmod(indices, self.chunk)
         piece, in_piece = np.divmod(in_chunk, self.piece)
-        # Each block starts with the next, so that they do not all send to one at once.
+        # Each block sends to its successor first, so that they do not all send to one at once.
         turn = (np.arange(self.length) // self.chunk - sender - 1) % blocks
         run = (sender * self.pieces + piece) * blocks + turn
         runs = np.arange(blocks * self.pieces * blocks)
@@ -63,61 +64,64 @@ class ClusterTables:
         words = np.bincount(run, minlength=len(runs))
         vectors = -(-words // vector)
 
-        # Every pack that is sent: its run, its place in the table, and its place in the inbox
+        # For each vector that is sent, find its run, and its positions in the table and the inbox.
         owner = np.repeat(runs, vectors)
         sent = owner // blocks * self.vectors + _ranks(owner // blocks)
-        landed = _ranks(receiver[owner])
-        addresses = np.full(blocks * self.pieces * self.vectors, NOWHERE, np.uint32)
-        addresses[sent] = receiver[owner] * RECEIVER + landed * VECTOR_BYTES
+        in_inbox = _ranks(receiver[owner])
+        addresses = np.full(blocks * self.pieces * self.vectors, NOT_SENT, np.uint32)
+        addresses[sent] = receiver[owner] * RECEIVER + in_inbox * VECTOR_BYTES
         totals = VECTOR_BYTES * np.bincount(receiver[owner], minlength=blocks).astype(np.uint32)
 
-        # Within a run the order is free. A warp's gather, of one word for each of 32 packs, is
-        # spared most bank conflicts if successive gathers get the run's words bank by bank.
+        # The order within a run is free. Each of a warp's gathers reads one word for each of 32
+        # vectors. It avoids most bank conflicts if successive gathers take the run's words bank by
+        # bank.
         bank = in_piece * self.word // 4 % BANKS
-        by_turns = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
-        gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
-        cells = np.argsort(gathers, axis=None, kind="stable")
+        interleaved = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
+        warp_gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
+        cells = np.argsort(warp_gathers, axis=None, kind="stable")
         of_run = owner[cells // vector]
         filled, k = np.divmod(cells[_ranks(of_run) < words[of_run]], vector)
 
-        bound_for = np.full((len(addresses), vector), self.length)  # a place in y, or past its end
-        bound_for[sent[filled], k] = by_turns
-        if self.word < 4:  # wider words take fewer gathers than DRAM has time for
-            self._spread(bound_for, addresses)
+        # Positions in y; `length` if unused.
+        targets = np.full((len(addresses), vector), self.length)
+        targets[sent[filled], k] = interleaved
+        if self.word < 4:  # wider words need so few gathers that DRAM is the bottleneck
+            self._spread_banks(targets, addresses)
 
-        sends = np.append(in_piece, 0).astype(np.uint16)[bound_for]
-        takes = np.empty(self.length + 1, np.uint16)
-        takes[bound_for] = (addresses % SEND // self.word)[:, None] + np.arange(vector)
+        sends = np.append(in_piece, 0).astype(np.uint16)[targets]
+        gathers = np.empty(self.length + 1, np.uint16)
+        gathers[targets] = (addresses % SOURCE // self.word)[:, None] + np.arange(vector)
         if vector == 1:
-            addresses |= sends[:, 0].astype(np.uint32) * SEND
+            addresses |= sends[:, 0].astype(np.uint32) * SOURCE
             sends = sends[:0]
-        return joined((0, *self.sections.values()), takes[:-1], sends, addresses, totals)
+        return joined((0, *self.sections.values()), gathers[:-1], sends, addresses, totals)
 
-    def _spread(self, bound_for: Numbers, addresses: NDArray[np.uint32]) -> None:
-        """Spares the second gather two fifths of its bank conflicts, and adds none to the first.
+    def _spread_banks(self, targets: Int64s, addresses: NDArray[np.uint32]) -> None:
+        """Removes two fifths of the second gather's bank conflicts, and adds none to the first.
 
-        Lanes of one gather may trade words that are bound for one block. Each round of trades
-        halves, by one more bit of their bank, the words that a warp will take together.
+        Two lanes of one gather may swap words that go to the same block. Each round of swaps halves
+        the words that a warp will gather together, by one more bit of their bank.
         """
         vector = VECTOR_BYTES // self.word
         block, within = np.divmod(np.arange(self.length + 1), self.chunk)
-        taken_with = block * self.chunk + within - within % (WARP * vector) + within % vector
-        slots, receivers = (addresses // VECTOR_BYTES)[:, None], addresses // RECEIVER
-        for apart in (1, 2, 4):
-            banks = slots % apart * 4 + np.arange(vector) * self.word // 4
-            partners = np.arange(bound_for.size).reshape(-1, 2, apart * vector)[:, ::-1].ravel()
-            sides = _halves(taken_with[bound_for] * BANKS + banks, partners).reshape(-1, vector)
-            stays = (addresses == NOWHERE) | (receivers != receivers[np.arange(len(slots)) ^ apart])
-            stays |= stays[np.arange(len(slots)) ^ apart]
-            trades = (sides != slots // apart % 2) & ~stays[:, None]
-            bound_for[trades] = bound_for.ravel()[partners[trades.ravel()]]
+        gathered_with = block * self.chunk + within - within % (WARP * vector) + within % vector
+        in_inbox, receivers = (addresses // VECTOR_BYTES)[:, None], addresses // RECEIVER
+        for gap in (1, 2, 4):
+            banks = in_inbox % gap * 4 + np.arange(vector) * self.word // 4
+            partners = np.arange(targets.size).reshape(-1, 2, gap * vector)[:, ::-1].ravel()
+            sides = _halves(gathered_with[targets] * BANKS + banks, partners).reshape(-1, vector)
+            other_lane = np.arange(len(addresses)) ^ gap
+            stays = (addresses == NOT_SENT) | (receivers != receivers[other_lane])
+            stays |= stays[other_lane]
+            trades = (sides != in_inbox // gap % 2) & ~stays[:, None]
+            targets[trades] = targets.ravel()[partners[trades.ravel()]]
 
 
-def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
-    """Sides that differ between partners, and that nearly halve each group.
+def _halves(groups: Int64s, partners: Int64s) -> NDArray[np.bool_]:
+    """A two-colouring in which partners differ, and which nearly halves each group.
 
-    Pairing off each group as well links the entries into cycles, along which the sides alternate.
-    The lowest entry within 64 steps says which comes first.
+    Also pairing off the entries of each group links all entries into cycles, along which the
+    colours alternate. The lowest entry within 64 steps decides which colour comes first.
     """
     pairs = np.argsort(groups, axis=None).reshape(-1, 2)
     mates = np.empty_like(partners)
@@ -129,10 +133,10 @@ def _halves(groups: Numbers, partners: Numbers) -> NDArray[np.bool_]:
     return lowest < lowest[partners]
 
 
-def _ranks(groups: Numbers) -> Numbers:
-    """For each entry, how many before it are in the same group."""
+def _ranks(groups: Int64s) -> Int64s:
+    """For each entry, the number of earlier entries in the same group."""
     sizes = np.bincount(groups)
-    narrow = groups.astype(np.min_scalar_type(len(sizes)))  # which NumPy sorts by radix
+    narrow = groups.astype(np.min_scalar_type(len(sizes)))  # NumPy radix-sorts narrow dtypes
     ranks = np.empty_like(groups)
     firsts = np.repeat(np.cumsum(sizes) - sizes, sizes)
     ranks[np.argsort(narrow, kind="stable")] = np.arange(len(groups)) - firsts

@@ -1,35 +1,39 @@
-"""What the planners for sums with repeats share; see kernels/accumulator.cuh."""
+"""The segments (CSR) of a sum with static indices, and the table of kernels/segment_sum.cu.
+
+kernels/accumulator.cuh describes segments and their levels.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cuperm._indices.statistics import FILL, MAX_SEGMENT
+from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._planning.hardware import round_up
 from cuperm._planning.problem import Problem
-from cuperm._planning.tables import joined
+from cuperm._planning.tables import Bytes, Int64s, joined, sorted_by_index
 
 
-def levels_of(indices: NDArray[np.int64], size: int) -> list[tuple[NDArray[np.int64], ...]]:
-    """For the result and then each level: its lists' lengths, their entries, and their kind."""
-    places = np.flatnonzero(indices != FILL)
-    entries = np.sort(indices[places] << 31 | places) % 2**31
-    counts, of_partials = np.bincount(indices[places], minlength=size), np.zeros(size, np.int64)
-    levels: list[tuple[NDArray[np.int64], ...]] = []
-    made = 0
+def levels_of(indices: Int64s, size: int) -> list[tuple[Int64s, ...]]:
+    """The segments of the output, and then those of each level of partial sums.
+
+    Each is three arrays: the lengths, the entries, and whether each segment adds partial sums.
+    """
+    targets, entries = sorted_by_index(indices)
+    counts, of_partials = np.bincount(targets, minlength=size), np.zeros(size, np.int64)
+    levels: list[tuple[Int64s, ...]] = []
+    done = 0
     while (is_long := counts > MAX_SEGMENT).any():
         pieces = -(-counts[is_long] // MAX_SEGMENT)
         lengths = np.full(pieces.sum(), MAX_SEGMENT)
         lengths[np.cumsum(pieces) - 1] = (counts[is_long] - 1) % MAX_SEGMENT + 1
         is_cut = np.repeat(is_long, counts)
-        levels.append((lengths, entries[is_cut], np.full(len(lengths), int(made > 0))))
+        levels.append((lengths, entries[is_cut], np.full(len(lengths), int(done > 0))))
 
         counts[is_long], of_partials[is_long] = pieces, 1
         is_partial, kept = np.repeat(is_long, counts), entries[~is_cut]
-        entries = made + np.cumsum(is_partial) - 1
+        entries = done + np.cumsum(is_partial) - 1
         entries[~is_partial] = kept
-        made += len(lengths)
+        done += len(lengths)
     return [(counts, entries, of_partials), *levels]
 
 
@@ -38,16 +42,17 @@ OF_PARTIALS = 2**31  # as in the kernel
 
 @dataclass(frozen=True)
 class Segments:
-    """A list for each place of the result, and then for each partial sum. The sections are:
+    """One segment for each position of the output, and then one for each partial sum.
 
-    starts: u32 for each list and one more, its first unit; plus 2^31 if it adds partial sums
-    units:  the entries, which are places of x in rising order, or numbers of partial sums
+    starts: A u32 for each segment and one more, which is its first unit. 2^31 is added to it if the
+            segment adds partial sums.
+    units:  The entries, which are positions in x in ascending order, or numbers of partial sums.
 
-    A unit is one 32-bit entry, or four 16-bit ones of which the last may be all ones, for none.
+    A unit is one 32-bit entry, or four 16-bit entries. Unused trailing entries are 0xffff.
     """
 
-    size: int  # places of the result
-    length: int  # places of x
+    size: int  # positions in the output
+    length: int  # positions in x
     partials: int
 
     @classmethod
@@ -63,7 +68,7 @@ class Segments:
     def units_at(self) -> int:
         return round_up(4 * (self.size + self.partials + 1), 8)
 
-    def build(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def build(self, indices: Int64s) -> Bytes:
         levels = zip(*levels_of(indices, self.size), strict=True)
         counts, entries, of_partials = map(np.concatenate, levels)
         unit = 4 if self.entry_bits == 16 else 1

@@ -1,4 +1,4 @@
-"""Plans for kernels/tiles.cu."""
+"""Configures kernels/tiles.cu."""
 
 from dataclasses import replace
 from math import prod
@@ -12,40 +12,36 @@ from cuperm._planning.kernels.tiles.tuning import Tuning, is_large, tuning
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
 
-TABLE_LIMIT = 256  # as Group::ENTRIES in the kernel
+TABLE_LIMIT = 256  # the limit in Group::ENTRIES of the kernel
 
 
 def suits(problem: Problem) -> bool:
-    """Longer slices are runs on both sides as they are."""
+    """Whether this transposes short slices. Longer ones are already long runs on both sides."""
     return problem.slice_bytes <= 512 and is_transposition(problem)
 
 
 def are_narrow(problem: Problem, gpu: Gpu) -> bool:
-    """Whether a large copy's tiles would have narrow or ragged accesses, and lose by that."""
+    """Whether this is a large copy whose tiles would be slowed by narrow or unaligned accesses."""
     if problem.permutes or problem.adds or problem.word > 2 or not is_large(problem, gpu):
         return False
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
     tile = tile_shape(problem, groups, tuned, is_large=True)
-    a_bytes, b_bytes = (extent(group) * problem.slice_bytes for group in (groups.a, groups.b))
     load_bytes, store_bytes = (walk.vector * problem.word for walk in (tile.loads, tile.stores))
-    if problem.word == 1 and a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
-        return False  # a few interleaved streams, which tiles read well
-    if (
-        problem.word == 1
-        and groups.y_alignment < SECTOR
-        and VECTOR_BYTES <= min(a_bytes, b_bytes) < LINE
-    ):
-        return True  # short runs that end in half a sector
+    if problem.word == 1 and groups.a_bytes <= VECTOR_BYTES <= 2 * load_bytes:
+        return False  # x is a few interleaved streams, which tiles read well
+    runs = groups.a_bytes, groups.b_bytes
+    if problem.word == 1 and groups.y_alignment < SECTOR and VECTOR_BYTES <= min(runs) < LINE:
+        return True  # the runs are short, and end in the middle of a sector
     return tuned.is_unaligned or min(2 * load_bytes, store_bytes) < VECTOR_BYTES
 
 
 def plan(problem: Problem, gpu: Gpu) -> KernelConfig:
     groups = split(problem)
     tuned = tuning(problem, groups, gpu)
-    while (planned := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
+    while (config := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
         tuned = replace(tuned, tile_bytes=tuned.tile_bytes // 2)
-    return planned
+    return config
 
 
 def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> KernelConfig:
@@ -56,10 +52,9 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
     patches = ceil_div(a_tiles, tuned.patch_tiles)
     patch_tiles = ceil_div(a_tiles, patches)
     blocks = patch_tiles * b_tiles * patches * m_tiles
-    # A partial tile works out offsets that it does not use.
-    overhang = sum(
-        (n - 1) * max(map(abs, group[0].strides)) for group, n in edges if len(group) == 1
-    )
+    # A partial tile also computes offsets that it does not use, and those must not overflow.
+    linear = ((group[0], length) for group, length in edges if len(group) == 1)
+    overhang = sum((length - 1) * max(map(abs, axis.strides)) for axis, length in linear)
     bits = params.integer_bits(blocks, *((a, b + overhang) for a, b in problem.spans))
 
     permuted = problem.permuted
@@ -77,9 +72,10 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
         tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
         shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
 
-    # Strips spare bank conflicts, but where DRAM is the limit it gains more from longer runs.
+    # Strips avoid bank conflicts, but if DRAM is the bottleneck, longer runs gain more.
     in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
-    # Up to 6% faster. Lines that rows only straddle must stay in L2 until the next tile along A.
+    # Prefetching is up to 6% faster, provided that the lines which rows only straddle stay in L2
+    # until the next tile along A.
     sweep_bytes = extent(groups.b) * tile.extents[0] * problem.slice_bytes
     keeps_lines = groups.x_alignment >= LINE or patch_tiles > 1 or 8 * sweep_bytes <= gpu.l2_bytes
     prefetches = bool(tuned.bytes_in_flight) and keeps_lines
