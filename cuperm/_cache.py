@@ -7,11 +7,8 @@ MAX_CACHED = 1024
 
 
 class Cache(dict[Any, Any]):
-    __slots__ = (
-        "__weakref__",
-        "_ages",
-        "_limit",
-    )  # which keeps `get` as quick as a plain dictionary's
+    # Slots keep `get` as fast as it is on a plain dictionary.
+    __slots__ = ("__weakref__", "_ages", "_limit")
 
     def __init__(self, limit: int = 0) -> None:
         self._limit = limit

@@ -30,11 +30,12 @@ class IndexMap(Reordering):
     """
 
     __module__ = "cuperm"  # pickles name the public path
+    _is_map = True
 
     @untraced
     def __init__(self, indices: Any, size: int, *, mask: Any = None, specialize: bool = True):
         size, specialize = checked_length(size, "size"), checked_flag(specialize, "specialize")
-        if isinstance(indices, Reordering) and not isinstance(indices, IndexMap):
+        if isinstance(indices, Reordering) and not indices._is_map:
             indices = indices.indices
         self._adopt(checked_map(indices, size, mask), size, specialize)
 
@@ -77,15 +78,6 @@ class IndexMap(Reordering):
         mask: NDArray[np.bool_] = self._static.indices != FILL
         mask.flags.writeable = False
         return mask
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, IndexMap):
-            return NotImplemented
-        return self.size == other.size and np.array_equal(
-            self._static.indices, other._static.indices
-        )
-
-    __hash__ = Reordering.__hash__
 
     def _arguments(self) -> str:
         flags = "" if (mask := self.mask) is None else f", mask={self._listed(mask, 'flags')}"

@@ -166,13 +166,6 @@ class Permutation(Reordering):
         """Writes a .npy file, a .json list, or one index a line. A failure leaves the old file."""
         _files.save(_checked_path(path), self._applied.indices)
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Permutation):
-            return NotImplemented
-        return np.array_equal(self._applied.indices, other._applied.indices)
-
-    __hash__ = Reordering.__hash__
-
     def __getstate__(self) -> dict[str, Any]:
         # Stored data: see "Pickles" in docs/api.md before changing this.
         return {"indices": self._stored("<u4"), "specialize": self._static.specialize}

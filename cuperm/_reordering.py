@@ -14,7 +14,7 @@ from cuperm._indices.validation import checked_integer
 class Reordering:
     # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
     _static = StaticIndices(np.empty(0, np.int64), specialize=True)
-    _inverted = False
+    _inverted = _is_map = False
     _ops: Ops
     _shown: NDArray[np.int64] | None = None
 
@@ -53,6 +53,12 @@ class Reordering:
 
     def __len__(self) -> int:
         return self._static.length
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Reordering) or other._is_map != self._is_map:
+            return NotImplemented
+        ours, theirs = self._applied, other._applied
+        return ours.size == theirs.size and np.array_equal(ours.indices, theirs.indices)
 
     def __hash__(self) -> int:
         return self._applied.hashed

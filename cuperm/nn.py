@@ -118,11 +118,10 @@ class Permute(torch.nn.Module):
         if isinstance(loaded, Tensor) and loaded.ndim == 1 and has_values(loaded):
             state_dict[key] = buffers.checked_checkpoint(loaded, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if (
-            isinstance(loaded, Tensor)
-            and loaded.shape == (buffer := getattr(self, self._name)).shape
-        ):
-            self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
+        if isinstance(loaded, Tensor):
+            buffer = getattr(self, self._name)
+            if loaded.shape == buffer.shape:
+                self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
 
 
 def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._files import decoding, json_list, npy, text
+from cuperm._files import json_list, npy, text
 from cuperm._files.found import Found, UnreadableError
 from cuperm._indices.validation import BadIndexError, OneBasedError, checked_indices, from_floats
 
@@ -30,7 +30,7 @@ def load(path: Path, one_based: bool) -> NDArray[np.int64]:
     with path.open("rb") as file, _blaming(str(path)):
         if suffix == ".npy":
             return _checked(npy.read(file), one_based)
-        source = decoding.decoded(_limited(file))
+        source = text.decoded(_limited(file))
         reader = json_list if suffix == ".json" or json_list.is_object(source) else text
         return _checked(reader.read(source), one_based)
 
@@ -52,10 +52,8 @@ def save(path: Path, indices: NDArray[np.int64]) -> None:
         if suffix == ".npy":
             np.save(file, indices)
             return
-        # An empty file would not load.
-        opening, separator, closing = (
-            ("[", ",", "]") if suffix == ".json" or not n else ("", "\n", "")
-        )
+        is_list = suffix == ".json" or not n  # An empty file would not load.
+        opening, separator, closing = ("[", ",", "]") if is_list else ("", "\n", "")
         file.write(opening.encode())
         for start in range(0, n, BATCH):
             cells = separator.join(map(str, indices[start : start + BATCH].tolist()))

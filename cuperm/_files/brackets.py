@@ -20,9 +20,8 @@ _KEYWORDS = re.compile(
 )
 _SCALAR = re.compile(r"(?:np\.u?int\d{1,2}|np\.float\d\d|tensor)\(")
 _SCALAR_END = re.compile(r"(?:, \w++=[\w.:']++){0,2}+\)")
-_CONTINUATION = re.compile(
-    r"(?<!, )\.\.\.(?=[ \t]*+\n\s*+\])|\.\.\.(?=[ \t]*+\n\s*+[-+\d])"
-)  # MATLAB's
+# MATLAB continues a line with `...`.
+_CONTINUATION = re.compile(r"(?<!, )\.\.\.(?=[ \t]*+\n\s*+\])|\.\.\.(?=[ \t]*+\n\s*+[-+\d])")
 _POSITION = re.compile(r"^ *+\[([1-9][0-9]{0,9})\](?= ++\d)", re.MULTILINE)  # R's
 
 

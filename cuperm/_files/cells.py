@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._files.found import UnreadableError
-from cuperm._indices.validation import MAX_LENGTH
+from cuperm._indices.validation import MAX_LENGTH, are_whole
 
 BLOCK = 2**20  # characters
 
@@ -51,7 +51,7 @@ def _converted(cells: str, start: int, end: int) -> NDArray[np.int64]:
     try:
         values = np.fromiter(map(float, block.split()), np.float64)
         is_plain = "_" not in block  # which `float` would skip
-        if is_plain and ((np.abs(values) <= MAX_LENGTH) & (values == np.rint(values))).all():
+        if is_plain and are_whole(values).all():
             return values.astype(np.int64)
     except ValueError:
         pass

@@ -32,11 +32,8 @@ def split(source: str) -> tuple[dict[int, str], str]:
     start, line = 0, cells.LINE.search(source)
     while line and len(titles) < MAX_TITLES:
         following = cells.LINE.search(source, line.end())
-        if (
-            not following
-            or _NO_TITLE.match(line[0])
-            or brackets.OPENING.match(source, line.start())
-        ):
+        is_data = _NO_TITLE.match(line[0]) or brackets.OPENING.match(source, line.start())
+        if is_data or not following:
             break
         titles[cells.line_at(source, line.start())] = line[0]
         start, line = line.end(), following

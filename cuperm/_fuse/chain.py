@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._fuse.factors import Factor, Factors, Offsets, summed
-from cuperm._indices.static import StaticIndices, by_name
+from cuperm._fuse.factors import Factors, Offsets
+from cuperm._indices.static import StaticIndices, by_name, inverse_indices
 from cuperm._indices.statistics import FILL
 from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._ops.epilogue import number_type, summing
@@ -60,20 +60,18 @@ class Chain:
             is_apart = base + sum(factor.reach for factor in each[1:]) < each[0].stride
             rows = each.pop(0).steps if is_apart else 1
         if each and each[-1].table is None and each[-1].stride == 1:
-            offsets = summed([Factor().terms() + base, *(factor.terms() for factor in each[:-1])])
+            offsets = Factors(base, tuple(each[:-1])).offsets()
             is_whole = not (offsets[offsets != FILL] % each[-1].steps).any()
             if is_whole and self.size // rows % each[-1].steps == 0:
                 run = each.pop().steps
-        offsets = summed([Factor().terms() + base, *(factor.terms() for factor in each)])
+        offsets = Factors(base, tuple(each)).offsets()
         return (rows, self.size // rows // run, run), offsets // run  # which leaves a FILL as it is
 
     @cached_property
     def undoing(self) -> Offsets:
         """The inverse of those indices, if none repeats."""
         (_, size, _), indices = self.as_take
-        inverse = np.full(size + 1, FILL)  # a FILL writes the spare place
-        inverse[indices] = np.arange(len(indices))
-        return inverse[:-1]
+        return inverse_indices(indices, size)
 
 
 class ChainOp(Op):

@@ -1,12 +1,13 @@
 """Factors a list of offsets where it lies. A guess is made from a few, and verified on all."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import isqrt
 from typing import Any
 
 import numpy as np
 
-from cuperm._fuse.examples import CHUNK, Examples, chunks
+from cuperm._fuse.examples import CHUNK, Examples, chunks, position_type
 from cuperm._fuse.factors import Factor, Factors, Offsets, summed
 from cuperm._fuse.routes import MAX_ENTRIES
 from cuperm._indices.statistics import FILL
@@ -37,21 +38,18 @@ def factored(offsets: Any, arrays: Examples) -> Factors | None:
         factor, least = split
         base += least - int(rows[first, column])
         offsets = arrays.dense(rows[:, column])
-        # A stride that goes on where the last one ends is more of the same.
-        inner = found[-1] if found else None
-        if (
-            inner
-            and inner.table is None
-            and factor.table is None
-            and factor.stride == inner.steps * inner.stride
-        ):
-            factor = found.pop()._replace(steps=inner.steps * factor.steps)
+        # A stride that continues where the previous one ends merges with it.
+        are_strides = found and found[-1].table is None and factor.table is None
+        if are_strides and factor.stride == found[-1].steps * found[-1].stride:
+            inner = found.pop()
+            factor = inner._replace(steps=inner.steps * factor.steps)
         found.append(factor)
     return Factors(base + int(offsets[0]), tuple(reversed(found)))
 
 
-def expanded(factors: Factors, arrays: Examples, dtype: str) -> Any:
+def expanded(factors: Factors, arrays: Examples, size: int) -> Any:
     """The offsets that were factored."""
+    dtype = position_type(size)
     terms = [arrays.upload(np.array([factors.base], dtype))]
     for factor in factors.each:
         if factor.table is None:
@@ -74,18 +72,11 @@ def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int]
     length, steps, stride, inner = len(offsets), 1, 0, len(offsets)
     if length > SECTIONED_LENGTH:
         divisors = _divisors(length)[1:-1]
-        guesses = [
-            (n, d)
-            for n in divisors[::-1]
-            for d in divisors
-            if length % (n * d) == 0 and n * d < length
-        ]
+        pairs = product(divisors[::-1], divisors)
+        guesses = [(n, d) for n, d in pairs if length % (n * d) == 0 and n * d < length]
         for n, d in _separable(offsets, first, guesses[: SAMPLES // 8], arrays):
-            box, (section, _, entry) = (
-                offsets.reshape(-1, n, d),
-                np.unravel_index(first, (length // n // d, n, d)),
-            )
-            middle = arrays.download(box[int(section), :, int(entry)])
+            box = offsets.reshape(-1, n, d)
+            middle = arrays.download(box[first // (n * d), :, first % d])
             if _is_stride(middle):
                 steps, stride, inner = n, int(middle[1] - middle[0]), d
                 offsets = box[:, 0 if stride > 0 else n - 1]
@@ -140,11 +131,8 @@ def _holds(offsets: Any, first: int, extent: int, step: int, arrays: Examples) -
 
 def _agrees(got: Any, rest: Any, own: Any, start: Any, where: Any) -> Any:
     """A sum that happens to be -1 is no FILL."""
-    return where(
-        got == FILL,
-        (rest == FILL) | (own == FILL),
-        (rest != FILL) & (own != FILL) & (got == rest + (own - start)),
-    )
+    is_fill = (rest == FILL) | (own == FILL)
+    return where(got == FILL, is_fill, ~is_fill & (got == rest + (own - start)))
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Where each element of a result comes from, as a sum with one term for each digit of its place."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +34,8 @@ class Factor(NamedTuple):
     @property
     def reach(self) -> int:
         """The greatest term."""
-        return (self.steps - 1) * abs(self.stride) + (
-            0 if self.table is None else int(self.table.max())
-        )
+        greatest_entry = 0 if self.table is None else int(self.table.max())
+        return (self.steps - 1) * abs(self.stride) + greatest_entry
 
     def terms(self) -> Offsets:
         stepped = self.lead + self.stride * np.arange(self.steps)
@@ -64,9 +62,9 @@ class Factors(NamedTuple):
     def tables(self) -> list[Offsets]:
         return [factor.table for factor in self.each if factor.table is not None]
 
-    @property
-    def length(self) -> int:
-        return prod(factor.extent for factor in self.each)
+    def offsets(self) -> Offsets:
+        offsets: Offsets = summed([np.array([self.base]), *(each.terms() for each in self.each)])
+        return offsets
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.each)) or "one element"
@@ -79,7 +77,3 @@ def summed(terms: Sequence[Any], where: Any = np.where) -> Any:
         outer = total[:, None]
         total = where((outer == FILL) | (inner == FILL), FILL, outer + inner).reshape(-1)
     return total
-
-
-def as_one_table(factors: Sequence[Factor]) -> Factor:
-    return Factor(table=summed([factor.terms() for factor in factors])[None])

@@ -8,17 +8,10 @@ from typing import Any, NamedTuple
 from cuperm._cache import Cache
 from cuperm._functions import take
 from cuperm._fuse.chain import Chain, ChainOp
-from cuperm._fuse.examples import (
-    Called,
-    Examples,
-    RefusedError,
-    UnvouchedError,
-    chunks,
-    position_type,
-)
+from cuperm._fuse.examples import Called, Examples, RefusedError, UnvouchedError
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.learning import Function, Teacher
-from cuperm._fuse.rearranging import adjoint_route, fitted_route, inverse_of
+from cuperm._fuse.rearranging import adjoint_route, count_copies, fitted_route, inverse_of
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
 from cuperm._runtime.tables import captured
@@ -35,9 +28,6 @@ class Way(NamedTuple):
 
     apply: Any
     how: Any
-
-    def run(self, x: Any) -> Any:
-        return self.apply(self.how, x, (), None)
 
 
 class Learned:
@@ -62,7 +52,7 @@ class Learned:
 
     def prepare(self, called: Called, strides: Strides, differentiates: bool) -> Way | None:
         """None if the function itself is to run."""
-        arrays, function = self._arrays, lambda x: called[0](x, *called[1], **called[2])
+        arrays = self._arrays
         if self._shape is None:
             self._learn(called)
         if differentiates and not self._has_gradient:
@@ -70,10 +60,9 @@ class Learned:
             if (chain := self._chain) and arrays.has_kernels:
                 chain.backward = adjoint_route(chain, arrays)
                 if not chain.backward:
-                    sources = expanded(chain.factors, arrays, position_type(chain.size))
-                    self._flat = sources.reshape(self._shape)
+                    self._flat = expanded(chain.factors, arrays, chain.size).reshape(self._shape)
             self._has_gradient = True
-        if not arrays.has_kernels or self._is_slower(function, differentiates):
+        if not arrays.has_kernels or self._is_slower(called, differentiates):
             return None
         way = self._way(strides, differentiates)
         arrays.wait()  # so that any stream may read a flat table
@@ -91,7 +80,7 @@ class Learned:
         forward = factors and forward_route(factors)
         self._chain = Chain(shapes, factors, forward) if factors and forward else None
         self._flat = sources.reshape(shapes[1]) if arrays.has_kernels and not forward else None
-        self._copies = sum(int((sources[part] != FILL).sum()) for part in chunks(len(sources)))
+        self._copies = count_copies(sources)
         self._guards, self._shape = [*teacher.sandbox.guards.values()], shapes[1]
 
     def explain(self, x: Any, way: Way | None) -> str:
@@ -128,15 +117,13 @@ class Learned:
         assert self._flat is not None
         return inverse_of(self._flat.reshape(-1), prod(self._arrays.shape), self._arrays) is None
 
-    def _is_slower(self, function: Function, differentiates: bool) -> bool:
+    def _is_slower(self, called: Called, differentiates: bool) -> bool:
         arrays: Any = self._arrays
         chain = self._chain
         routes = [chain.forward, *[chain.backward] * differentiates] if chain else [None]
-        has_long_table = any(
-            not r or (r.static and r.static.length >= TIMED_ENTRIES) for r in routes
-        )
+        is_long = any(not r or (r.static and r.static.length >= TIMED_ENTRIES) for r in routes)
         # The function's own sums may be neither repeatable nor rounded once.
-        if not has_long_table or (differentiates and self._sums()):
+        if not is_long or (differentiates and self._sums()):
             return False
         x, y = (arrays.empty(shape, arrays.dtype) for shape in (arrays.shape, self._shape))
         arrays.bits(x)[...] = arrays.bits(y)[...] = 0
@@ -148,10 +135,8 @@ class Learned:
             arrays.wait()
             return time.perf_counter() - start
 
-        rivals = (
-            self._way(None, differentiates).run,
-            lambda x: arrays.itself((function, (), {}), x, True),
-        )
+        apply, how = self._way(None, differentiates)
+        rivals = (lambda x: apply(how, x, (), None), lambda x: arrays.itself(called, x, True))
         ours, theirs = (min(seconds(each) for _ in range(3)) for each in rivals)
         return ours > MARGIN * theirs
 

@@ -52,10 +52,13 @@ class Teacher:
         arrays: Any = self.arrays
         x, trace = arrays.filled(np.zeros(16, np.uint8)), self.sandbox.trace
         gradient = arrays.gradient(self.sandbox, x, x.new_ones(()).expand(result_shape))
-        is_whole = (trace.overwrites or trace.detaches) and arrays.total(gradient) == copies
+        if not (trace.overwrites or trace.detaches):
+            return
+        flat = gradient.reshape(-1)
+        is_whole = sum(int(flat[part].real.long().sum()) for part in chunks(len(flat))) == copies
         if trace.detaches and not is_whole:
             raise RefusedError("detaches a part of its input, which would get no gradient")
-        if trace.detaches or (trace.overwrites and not is_whole):
+        if trace.detaches or not is_whole:
             raise UnvouchedError("may have another gradient than its moves have")
 
     def _positions(self) -> Any:
@@ -81,14 +84,8 @@ class Teacher:
         noise = np.frombuffer(np.random.default_rng(0).bytes(NOISE_BYTES), np.uint8)
         yield self.arrays.filled(noise)
         if self.sandbox.trace.suspects:  # it will not be fused, and more may show why
-            for pattern in (
-                ~noise,
-                noise & 0x3F,
-                noise & 0x3F | 0x80,
-                noise | 0xFF,
-                noise & 0 | 0x7E,
-            ):
-                yield self.arrays.filled(pattern)
+            patterns = ~noise, noise & 0x3F, noise & 0x3F | 0x80, noise | 0xFF, noise & 0 | 0x7E
+            yield from map(self.arrays.filled, patterns)
             for value in (-0.0, inf) if self.arrays.dtype_name.startswith(("float", "bf")) else ():
                 (x := self.arrays.filled(noise))[...] = value
                 yield x

@@ -16,7 +16,7 @@ def fitted_route(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Ro
     if 0 in (*shape, *result_shape):
         return None
     lowest, end = Layout(shape, strides, 1, 0).span
-    offsets = expanded(chain.factors, arrays, position_type(max(chain.size, end - lowest)))
+    offsets = expanded(chain.factors, arrays, max(chain.size, end - lowest))
     for part in chunks(len(offsets)):
         places, total = offsets[part], -lowest
         for extent, dense, stride in zip(shape, dense_strides(shape), strides, strict=True):
@@ -28,9 +28,7 @@ def fitted_route(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Ro
 
 def adjoint_route(chain: Chain, arrays: Examples) -> Route | None:
     """Without repeats the adjoint is a chain too. None if its table would be too large."""
-    inverse = inverse_of(
-        expanded(chain.factors, arrays, position_type(chain.size)), chain.size, arrays
-    )
+    inverse = inverse_of(expanded(chain.factors, arrays, chain.size), chain.size, arrays)
     if inverse is None:
         return summing_route(chain.factors, chain.size)
     factors = factored(inverse, arrays)
@@ -39,10 +37,13 @@ def adjoint_route(chain: Chain, arrays: Examples) -> Route | None:
 
 def inverse_of(sources: Any, size: int, arrays: Examples) -> Any:
     """None if a source repeats."""
-    inverse, taken = arrays.empty((size + 1,), dtype := position_type(len(sources))), 0
+    inverse = arrays.empty((size + 1,), dtype := position_type(len(sources)))
     inverse[...] = FILL
     for part in chunks(len(sources)):  # a FILL writes the spare place
         inverse[sources[part]] = arrays.counting(part.start, part.stop, dtype)
-        taken += int((sources[part] != FILL).sum())
-    kept = sum(int((inverse[part] != FILL).sum()) for part in chunks(size))
-    return inverse[:-1] if kept == taken else None
+    return inverse[:-1] if count_copies(inverse[:-1]) == count_copies(sources) else None
+
+
+def count_copies(sources: Any) -> int:
+    """Counts the elements that are copied from the input, as opposed to filled with zero."""
+    return sum(int((sources[part] != FILL).sum()) for part in chunks(len(sources)))

@@ -6,7 +6,7 @@ from math import gcd, inf, prod
 import numpy as np
 
 from cuperm._fuse.chain import Route
-from cuperm._fuse.factors import Factor, Factors, Offsets, as_one_table, summed
+from cuperm._fuse.factors import Factor, Factors, Offsets, summed
 from cuperm._indices.static import StaticIndices
 from cuperm._indices.statistics import FILL, stats_of
 from cuperm._layout import dense_strides
@@ -83,7 +83,7 @@ def _with_few_tables(each: list[Factor]) -> list[Factor] | None:
         if least > MAX_ENTRIES:
             return None
         merged = slice(at[first], at[first + 1] + 1)
-        each[merged] = [as_one_table(each[merged])]
+        each[merged] = [Factor(table=Factors(0, tuple(each[merged])).offsets()[None])]
     return each
 
 
@@ -153,18 +153,11 @@ def _is_free(at: int, digits: list[Factor], factors: Factors, size: int) -> bool
     below += sum(int((each[each != FILL] % period).max(initial=0)) for each in factors.tables)
     for other in digits[:at] + digits[at + 1 :]:
         if other.table is None and other.stride % period:
-            if (
-                other.stride > 0
-                and stride % (other.stride * other.steps)
-                and _may_be_free(other, size)
-            ):
+            other_period = other.steps * other.stride
+            if other.stride > 0 and stride % other_period and size % other_period == 0:
                 return False  # the two could not both be digits
             below += (other.steps - 1) * abs(other.stride)
     return below < stride
-
-
-def _may_be_free(digit: Factor, size: int) -> bool:
-    return size % (digit.steps * digit.stride) == 0
 
 
 def _gaps(free: list[Factor], size: int) -> list[tuple[int, int]]:

@@ -15,9 +15,8 @@ from cuperm._indices.structure import Structure, structure_of
 from cuperm._indices.validation import checked_indices, checked_length, checked_map
 
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
-by_name: WeakValueDictionary[str, Any] = (
-    WeakValueDictionary()
-)  # what torch operators take as strings
+# torch operators cannot take Python objects, so they take these names as strings.
+by_name: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class StaticIndices:
@@ -55,9 +54,8 @@ class StaticIndices:
     def inverse(self) -> "StaticIndices":
         """Of indices with no repeats. It holds no way back, so that tables are freed without
         waiting for the collector."""
-        inverted = np.full(self.size + 1, FILL)  # a FILL writes the spare place
-        inverted[self.indices] = np.arange(self.length)
-        return StaticIndices(inverted[:-1], self.specialize, self.length if self.stats else None)
+        inverse = inverse_indices(self.indices, self.size)
+        return StaticIndices(inverse, self.specialize, self.length if self.stats else None)
 
     @cached_property
     def of_runs(self) -> "StaticIndices":
@@ -73,6 +71,13 @@ class StaticIndices:
             self.text = f"{start}:{'constant' if self.specialize else 'table'}:{dtype}:{encoded}"
             by_name[self.text] = self
         return self.text
+
+
+def inverse_indices(indices: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    """Inverts indices that do not repeat. A position that no index names gets FILL."""
+    inverse = np.full(size + 1, FILL)  # FILL is -1, so it writes to the spare last element.
+    inverse[indices] = np.arange(len(indices))
+    return inverse[:-1]
 
 
 def shared_indices(

@@ -57,7 +57,7 @@ def checked_indices(
 
 def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
     """A new array of places from 0 to size - 1, with FILL where the mask is False."""
-    given = _on_host(unmasked(indices), "indices")
+    given = _on_host(indices.data if isinstance(indices, np.ma.MaskedArray) else indices, "indices")
     is_kept = np.ones(len(given), bool) if mask is None else _on_host(mask, "mask", "b")
     if len(is_kept) != len(given):
         raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(given)}, one an index")
@@ -93,14 +93,17 @@ def from_floats(values: NDArray[Any], name: str, dtype: object, eps: float) -> N
             f"{name} has dtype {dtype}, which rounds whole numbers above {2 / eps:,.0f}, and "
             f"there are {len(values):,} indices; store them as integers"
         )
-    if not (
-        is_index := (np.abs(values) <= np.float64(MAX_LENGTH)) & (values == np.rint(values))
-    ).all():
+    if not (is_index := are_whole(values)).all():
         at = int(is_index.argmin())
         raise BadIndexError(
             f"{name}[{at}] is {values[at]}; each must be a whole number in range", at
         )
     return values.astype(np.int64)
+
+
+def are_whole(values: NDArray[Any]) -> Any:
+    """Returns a mask of the floats that are whole numbers and small enough to be indices."""
+    return (np.abs(values) <= np.float64(MAX_LENGTH)) & (values == np.rint(values))
 
 
 def checked_flag(value: object, name: str) -> bool:
@@ -151,24 +154,19 @@ def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) ->
         return np.empty(tuple(values.shape), bool if kinds == "b" else np.int64)
     if is_torch and not has_values(values):
         raise ValueError(f"{name} is a meta or fake tensor and has no values; make it on the CPU")
-    kind = (
-        _TORCH_KINDS.get(str(values.dtype).rstrip("123468"), "V") if is_torch else values.dtype.kind
-    )
+    dtype = values.dtype
+    kind = _TORCH_KINDS.get(str(dtype).rstrip("123468"), "V") if is_torch else dtype.kind
     if kind not in kinds:
         is_shown = kind != "V" and values.ndim == 1
         first = f", and {name}[0] is {values[:1].tolist()[0]!r:.60}" if is_shown else ""
         wanted = "booleans" if kinds == "b" else "integers" + _NONZERO * (kind == "b")
-        raise TypeError(f"{name} has dtype {values.dtype}{first}; it must hold {wanted}")
+        raise TypeError(f"{name} has dtype {dtype}{first}; it must hold {wanted}")
     if not is_torch:
         refuse_masked(values, name)
         return np.asarray(values.get() if is_cupy else values)
     with suppress(NotImplementedError):  # torch.func's wrappers show no storage
         check_storage(values, values.untyped_storage().nbytes(), name)
     return np.asarray(values.numpy(force=True))
-
-
-def unmasked(values: Any) -> Any:
-    return values.data if isinstance(values, np.ma.MaskedArray) else values
 
 
 def refuse_masked(values: Any, name: str) -> None:
@@ -182,9 +180,7 @@ def refuse_masked(values: Any, name: str) -> None:
 
 def _from_flags(flags: Sequence[Any], name: str) -> NDArray[np.bool_]:
     if set(map(type, flags)) - {bool}:
-        plain = (
-            flag.item() if _is_boolean(flag) and hasattr(flag, "item") else flag for flag in flags
-        )
+        plain = (f.item() if _is_boolean(f) and hasattr(f, "item") else f for f in flags)
         flags = [checked_flag(flag, f"{name}[{at}]") for at, flag in enumerate(plain)]
     return np.array(flags, dtype=bool)
 

@@ -30,13 +30,9 @@ class UnvouchedError(Exception):
 
 
 def refuse_result(y: object) -> NoReturn:
-    what = (
-        f"{len(y)} results"
-        if isinstance(y, tuple | list)
-        else "None"
-        if y is None
-        else f"a {type(y).__name__}"
-    )
+    what = "None" if y is None else f"a {type(y).__name__}"
+    if isinstance(y, tuple | list):
+        what = f"{len(y)} results"
     raise RefusedError(f"returns {what}; it must return one array like its input, on its device")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cuperm._backends.torch import checks, internals, tensors
 from cuperm._backends.torch.linear import linear_operator
 from cuperm._fuse.chain import ChainOp
-from cuperm._fuse.examples import (
-    CHUNK,
-    Called,
-    Examples,
-    RefusedError,
-    UnvouchedError,
-    refuse_result,
-)
+from cuperm._fuse.examples import Called, Examples, RefusedError, UnvouchedError, refuse_result
 
 # It serves compiled autograd alone, and names a chain of this process.
 linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
@@ -31,10 +23,6 @@ linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
 def _autocast(kind: str) -> torch.dtype | bool:
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return is_on and torch.get_autocast_dtype(kind)
-
-
-def _without_autocast(kind: str) -> Any:
-    return torch.autocast(kind, enabled=False) if _autocast(kind) else nullcontext()
 
 
 def _counting_writes(x: Tensor) -> Tensor:
@@ -63,7 +51,6 @@ class TorchExamples(Examples):
         super().__init__(like)
         self._device, self._on = like.device, {"device": like.device}
         self.has_kernels = tensors.library.has_kernels(like)
-        self.without_autocast = partial(_without_autocast, like.device.type)
 
     @classmethod
     def situation(cls, x: Tensor) -> tuple[Any, ...] | None:
@@ -115,6 +102,10 @@ class TorchExamples(Examples):
         with torch.inference_mode(False), torch.enable_grad(), _unhooked():
             yield
 
+    def without_autocast(self) -> Any:
+        kind = self._device.type
+        return torch.autocast(kind, enabled=False) if _autocast(kind) else nullcontext()
+
     def call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
         version, y = internals.version(x), function(x)
         if internals.version(x) != version:
@@ -129,9 +120,6 @@ class TorchExamples(Examples):
         if not y.requires_grad:
             return torch.zeros_like(x)
         return torch.autograd.grad(y, leaf, of_result, materialize_grads=True)[0]
-
-    def total(self, whole: Tensor) -> int:
-        return sum(int(part.real.long().sum()) for part in whole.reshape(-1).split(CHUNK))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         is_hosts = "DefaultCPUAllocator" in str(error)  # which has no type of its own

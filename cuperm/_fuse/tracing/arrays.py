@@ -58,16 +58,11 @@ class Trace:
             raise UnvouchedError(f"lets its input's values steer {name}")
         words = {each for each in others if isinstance(each, str)}
         has_other_mode = moves.WITH_MODES.search(name) and not words.issubset(moves.MODES)
-        mapping = name == "IndexMap.adjoint" and others[0]._array._static.stats
+        stats = name == "IndexMap.adjoint" and others[0]._array._static.stats
+        sums = stats and stats.repeats
         # An offset, after the sizes and strides, counts from the start of x's whole storage.
         has_offset = name.endswith("as_strided") and len(others) % 2
-        if (
-            steering
-            or has_other_mode
-            or has_offset
-            or "out" in options
-            or (mapping and mapping.repeats)
-        ):
+        if steering or has_other_mode or has_offset or "out" in options or sums:
             self.suspects[name] = None
 
     def _wrapped(self, name: str, given: list["Traced"], data: list[Any], result: Any) -> Any:
@@ -99,11 +94,8 @@ def _by_role(roles: str, arguments: Any, options: Any) -> tuple[list[Any], list[
     """What is moved, and all else of which more than the shape is read."""
     moved, others = list[Any](), list[Any]()
     for key, value in (*enumerate(arguments), *options.items()):
-        role = (
-            roles[key : key + 1]
-            if isinstance(key, int)
-            else roles[-1:] * (key in moves.ARRAY_KEYWORDS)
-        )
+        keyword_role = roles[-1:] if key in moves.ARRAY_KEYWORDS else ""
+        role = roles[key : key + 1] if isinstance(key, int) else keyword_role
         if role != "s":
             mapped((moved if role == "m" else others).append, value)
     return moved, others

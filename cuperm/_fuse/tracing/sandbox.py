@@ -109,10 +109,8 @@ class Sandbox:
         raise UnvouchedError(f"calls {name}, which may have or depend on state")
 
     def _copied(self, function: Any) -> FunctionType:
-        code, defaults, named = (
-            self._read(getattr, function, f"__{part}__")
-            for part in ("code", "defaults", "kwdefaults")
-        )
+        parts = "__code__", "__defaults__", "__kwdefaults__"
+        code, defaults, named = (self._read(getattr, function, part) for part in parts)
         names = {"__builtins__": {"__import__": self._admitted(__import__, "import")}}
         for name in _globals_of(code, code.co_freevars):
             if (value := self._read(dict.get, function.__globals__, name, _ABSENT)) is _ABSENT:
@@ -123,9 +121,8 @@ class Sandbox:
             CellType(self._admitted(self._read(getattr, cell, "cell_contents"), name))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         ]
-        copied = FunctionType(
-            code, names, None, self._admitted(defaults, "a default argument"), tuple(cells)
-        )
+        defaults = self._admitted(defaults, "a default argument")
+        copied = FunctionType(code, names, None, defaults, tuple(cells))
         copied.__kwdefaults__ = self._entries(named)
         return copied
 
