@@ -1,4 +1,4 @@
-"""A dictionary that forgets its oldest entry when it is full."""
+"""A bounded cache."""
 
 from collections import deque
 from typing import Any
@@ -7,6 +7,11 @@ MAX_CACHED = 1024
 
 
 class Cache(dict[Any, Any]):
+    """A dictionary that evicts its oldest entry when it has more than `limit` entries.
+
+    A limit of 0 means MAX_CACHED.
+    """
+
     # Slots keep `get` as fast as it is on a plain dictionary.
     __slots__ = ("__weakref__", "_ages", "_limit")
 
@@ -15,7 +20,10 @@ class Cache(dict[Any, Any]):
         self._ages: deque[object] = deque()
 
     def add(self, key: object, value: Any) -> Any:
-        """`key` is new. If another thread has just added it too, it is only forgotten sooner."""
+        """Stores and returns the value for a new key.
+
+        If another thread has just added the same key, the entry is merely evicted sooner.
+        """
         self[key] = value
         self._ages.append(key)
         if len(self._ages) > (self._limit or MAX_CACHED):

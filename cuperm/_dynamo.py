@@ -1,4 +1,4 @@
-"""What code that must not import torch needs to know of torch.compile."""
+"""Support for torch.compile, for modules that must not import torch when they are loaded."""
 
 import sys
 from collections.abc import Callable
@@ -11,14 +11,18 @@ Function = TypeVar("Function")
 
 
 def run_while_tracing(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the seconds of importing the compiler."""
+    """Works like `torch.compiler.assume_constant_result`, which takes seconds to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 @run_while_tracing
 def is_imported(name: str) -> bool:
-    """Traced code must not read `sys.modules`: the compiler walks it, and fails if it changes."""
+    """Checks whether a module is loaded, in a way that is safe under torch.compile.
+
+    Traced code must not read `sys.modules`, because Dynamo iterates over it and fails if it
+    changes.
+    """
     return sys.modules.get(name) is not None
 
 
@@ -27,7 +31,7 @@ _is_dynamo_compiling: Any = None
 
 @run_while_tracing
 def _finds_torch() -> bool:
-    """Keeps what it finds, since an import statement would be 5% of a small call."""
+    """Looks torch up once, because an import statement would take 5% of a small call's time."""
     global _is_dynamo_compiling
     if _is_dynamo_compiling is None and is_imported("torch"):
         import torch
@@ -37,17 +41,21 @@ def _finds_torch() -> bool:
 
 
 def is_compiling() -> bool:
-    """Whether torch.compile is tracing the caller."""
+    """Returns whether torch.compile is tracing the caller."""
     return _finds_torch() and _is_dynamo_compiling()
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Makes torch.compile break its graph here, rather than mistake NumPy calls for torch's."""
+    """Makes torch.compile break its graph at `function`.
+
+    Otherwise Dynamo would trace the function's NumPy calls as torch operations.
+    """
     disabled: list[Callable[Parameters, Result]] = []
 
     @wraps(function)
     def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        # Not `is_compiling`: the compiler may skip this frame and still take up the next.
+        # `is_compiling` is not enough, because Dynamo may skip this frame and still trace the next
+        # one.
         if not disabled and is_imported("torch._dynamo.decorators"):
             import torch
 

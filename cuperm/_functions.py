@@ -15,7 +15,7 @@ from cuperm._permutation import Permutation
 Check = bool | Literal["assert"]
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
-_TRANSPOSES, _SUMS = Ops(Transpose), Ops(lambda _: Add())
+_TRANSPOSES, _ADDS = Ops(Transpose), Ops(lambda _: Add())
 _PERMUTES = Ops(lambda key: DevicePermute(*key))
 _TAKES = Ops(lambda key: Take(*key))
 
@@ -69,13 +69,14 @@ def _checked_mode(check: object) -> Check:
 
 
 def _rank(x: object) -> int | None:
-    """None under torch.fx.symbolic_trace."""
+    """Returns the number of axes, or None under `torch.fx.symbolic_trace`."""
     rank = getattr(x, "ndim", 1)
     return rank if type(rank) is int else None
 
 
 def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options: Any) -> Array:
-    backend_for(x)  # which raises unless x is a proxy of torch.fx
+    """Records the call as one node of a torch.fx graph."""
+    backend_for(x)  # This raises unless x is a torch.fx proxy.
     from cuperm._backends.torch.proxies import record
 
     y: Array = record(function, x, *indices, **options)
@@ -159,12 +160,12 @@ def _only_axis(x: Any) -> int:
 def _take_with_pad(
     x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Check
 ) -> Array:
-    if type(pad).__name__ == "SymInt":  # an extent that torch.export leaves open
+    if type(pad).__name__ == "SymInt":  # torch.export passes a dynamic size as a SymInt.
         y: Array = backend_for(x).apply(_TAKES.make((axis, along, pad, check)), x, (indices,), out)
         return y
     if type(pad) is not int:
         checked_integer(pad, "pad_index")
-        pad = int(pad)  # at which torch.jit.trace warns that it becomes a constant
+        pad = int(pad)  # Here torch.jit.trace warns that the value becomes a constant.
     if not is_compiling() and not -(2**63) <= pad < 2**63:
         raise ValueError(f"pad_index is {pad}; it must fit in an int64")
     return _TAKES.apply((axis, along, pad, check), x, (indices,), out)
@@ -211,4 +212,4 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
     array([[2, 5],
            [5, 8]])
     """
-    return _SUMS.apply(None, a, (b,), out)
+    return _ADDS.apply(None, a, (b,), out)

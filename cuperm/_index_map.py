@@ -29,7 +29,7 @@ class IndexMap(Reordering):
     array([3, 0, 3])
     """
 
-    __module__ = "cuperm"  # pickles name the public path
+    __module__ = "cuperm"  # Pickles refer to the class by its public path.
     _is_map = True
 
     @untraced
@@ -40,9 +40,9 @@ class IndexMap(Reordering):
         self._adopt(checked_map(indices, size, mask), size, specialize)
 
     def _adopt(self, indices: NDArray[np.int64], size: int, specialize: bool) -> "IndexMap":
-        self._static = order = shared_indices(indices, specialize, size)
-        kind = StaticTake if order.stats else StaticPermute
-        self._ops, self._adjoints = (Ops(partial(kind, order, inverse=i)) for i in (False, True))
+        self._static = static = shared_indices(indices, specialize, size)
+        kind = StaticTake if static.stats else StaticPermute
+        self._ops, self._adjoints = (Ops(partial(kind, static, inverse=i)) for i in (False, True))
         return self
 
     def adjoint(self, y: Array, axis: int = -1, *, out: Array | None = None) -> Array:
@@ -84,7 +84,7 @@ class IndexMap(Reordering):
         return f"{super()._arguments()}, size={self.size}{flags}"
 
     def __getstate__(self) -> dict[str, Any]:
-        # Stored data: see "Pickles" in docs/api.md before changing this.
+        # This is a stored format. See "Pickles" in docs/api.md before changing it.
         indices, specialize = self._stored("<i4"), self._static.specialize
         return {"version": 1, "indices": indices, "size": self.size, "specialize": specialize}
 
@@ -98,6 +98,7 @@ class IndexMap(Reordering):
 
 
 def composed(first: Reordering, other: object) -> IndexMap:
+    """Returns the map that computes ``other(first(x))``."""
     if not isinstance(other, Reordering):
         raise TypeError(
             f"other is of type {type(other).__name__}; it must be a Permutation or an IndexMap"
@@ -105,6 +106,7 @@ def composed(first: Reordering, other: object) -> IndexMap:
     before, after = first._applied, other._applied
     if after.size != before.length:
         raise ValueError(f"other reads {after.size} places, and this gives {before.length}")
-    indices = np.append(before.indices, FILL)[after.indices]  # which a FILL picks too
+    # FILL is -1, so a FILL in `after` selects the appended FILL.
+    indices = np.append(before.indices, FILL)[after.indices]
     specialize = before.specialize and after.specialize
     return object.__new__(IndexMap)._adopt(indices, before.size, specialize)

@@ -1,4 +1,4 @@
-"""Where an array's elements lie in memory, and whether any two of them coincide."""
+"""The memory layout of an array, and tests for overlapping memory."""
 
 from math import prod
 from types import SimpleNamespace
@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# The widest load or store, in bytes. An address matters to a plan only modulo this.
+# The size of the widest load or store. A launch plan depends on an address only modulo this size.
 VECTOR_BYTES = 16
-SECTOR = 32  # bytes that L2 moves at least
-LINE = 128  # bytes in a cache line, and in a row of shared memory's banks
+SECTOR = 32  # The smallest L2 transfer, in bytes
+LINE = 128  # The bytes in a cache line, and in one row of shared memory banks
 
-# NumPy's overlap solver is exponential at worst. This much work takes a few milliseconds.
+# NumPy's overlap solver takes exponential time at worst. This limit holds it to a few milliseconds.
 _OVERLAP_WORK = 100_000
 
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
+    strides: tuple[int, ...]  # In bytes
     itemsize: int
-    misalignment: int  # the first element's address modulo SLOT
+    misalignment: int  # The address of the first element, modulo VECTOR_BYTES
 
     @property
     def nbytes(self) -> int:
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The lowest byte and one past the highest, as offsets from the first element."""
+        """The offsets, from the first element, of the lowest byte and of one past the highest."""
         if 0 in self.shape:
             return 0, 0
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         return Layout(shape, strides, self.itemsize, self.misalignment)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Layout":
-        """With other axes of extent 1."""
+        """Reshapes to a shape that differs only by axes of extent 1."""
         kept = (stride for n, stride in zip(self.shape, self.strides, strict=True) if n != 1)
         strides = tuple(next(kept) if n != 1 else self.itemsize for n in shape)
         return Layout(shape, strides, self.itemsize, self.misalignment)
@@ -54,18 +54,18 @@ class Layout(NamedTuple):
         return Layout(shape, strides, self.itemsize, self.misalignment)
 
     def walks_like(self, other: "Layout") -> bool:
-        """Whether each element has the same offset in `other`."""
+        """Returns whether every element has the same offset in `other` as it has here."""
         if self.shape != other.shape:
             return False
         each = zip(self.shape, self.strides, other.strides, strict=True)
         return all(n == 1 or ours == theirs for n, ours, theirs in each)
 
     def fresh(self) -> "Layout":
-        """The layout of a new C-contiguous array of this shape."""
+        """Returns the layout of a new C-contiguous array of this shape."""
         return Layout(self.shape, dense_strides(self.shape, self.itemsize), self.itemsize, 0)
 
     def ordered_like(self, other: "Layout") -> "Layout":
-        """The layout of a new array of this shape, whose axes lie in the order of the other's."""
+        """Returns a dense layout of this shape, with the axes in the memory order of `other`."""
         order = sorted(range(len(self.shape)), key=lambda a: -(abs(other.strides[a]) or 2**64))
         back = tuple(order.index(axis) for axis in range(len(order)))
         return self.transposed(tuple(order)).fresh().transposed(back)
@@ -80,7 +80,10 @@ def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:
 
 
 def check_storage(tensor: Any, held: int, name: str) -> None:
-    """A storage can shrink under its torch tensors, as FSDP's parameters' do."""
+    """Raises ValueError if a torch tensor extends past the `held` bytes of its storage.
+
+    A storage can shrink while tensors still use it, as happens to FSDP's parameters.
+    """
     last = Layout(tuple(tensor.shape), tensor.stride(), 1, 0).span[1]
     if last and (end := (tensor.storage_offset() + last) * tensor.itemsize) > held:
         raise ValueError(
@@ -90,16 +93,17 @@ def check_storage(tensor: Any, held: int, name: str) -> None:
 
 
 def overlap(x: Layout, y: Layout, distance: int) -> bool:
-    """Whether x and y may share a byte when y's address is `distance` past x's."""
-    return _may_share(_stand_in(x, 0), _stand_in(y, distance))
+    """Returns whether x and y may share a byte, if y starts `distance` bytes after x."""
+    return _may_share(_dummy_array(x, 0), _dummy_array(y, distance))
 
 
 def overlaps_itself(layout: Layout) -> bool:
-    """Whether two elements may share a byte."""
+    """Returns whether two elements of the array may share a byte."""
     if _is_nested(layout):
         return False
-    rest = _stand_in(layout, 0)
-    # Two colliding elements can be moved until one is at 0 on the first axis where they differ.
+    rest = _dummy_array(layout, 0)
+    # Two colliding elements can be shifted together until one of them has index 0 on the first axis
+    # where they differ, so one test for each axis is enough.
     while rest.ndim and rest.size:
         if _may_share(rest[:1], rest[1:]):
             return True
@@ -108,7 +112,7 @@ def overlaps_itself(layout: Layout) -> bool:
 
 
 def _is_nested(layout: Layout) -> bool:
-    """Whether each axis steps over all the faster ones. This spares most arrays the solver."""
+    """Returns whether each stride spans all the faster axes. Most arrays then need no solver."""
     reach = layout.itemsize
     for stride, n in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
         if n > 1 and stride < reach:
@@ -117,8 +121,8 @@ def _is_nested(layout: Layout) -> bool:
     return True
 
 
-def _stand_in(layout: Layout, offset: int) -> NDArray[Any]:
-    """An array at a made-up address, for NumPy's solver. Nothing may read it."""
+def _dummy_array(layout: Layout, offset: int) -> NDArray[Any]:
+    """Returns an array at a fictitious address, for NumPy's solver. It must never be read."""
     interface = {
         "version": 3,
         "shape": tuple(map(int, layout.shape)),

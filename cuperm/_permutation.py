@@ -38,7 +38,7 @@ class Permutation(Reordering):
     array([10, 20, 30])
     """
 
-    __module__ = "cuperm"  # pickles name the public path
+    __module__ = "cuperm"  # Pickles refer to the class by its public path.
 
     @untraced
     def __init__(self, indices: Any, *, specialize: bool = True) -> None:
@@ -47,11 +47,11 @@ class Permutation(Reordering):
             indices = indices.indices
         self._adopt(shared_indices(checked_indices(indices), specialize), False)
 
-    def _adopt(self, order: StaticIndices, inverted: bool) -> "Permutation":
-        # An inverse is the same order and a flag, so that torch.compile can trace making one.
-        self._static = order
+    def _adopt(self, static: StaticIndices, inverted: bool) -> "Permutation":
+        # An inverse is the same indices plus a flag, so that torch.compile can trace its creation.
+        self._static = static
         self._inverted = inverted
-        self._ops = Ops(partial(StaticPermute, order, inverse=inverted))
+        self._ops = Ops(partial(StaticPermute, static, inverse=inverted))
         self._inverse: Permutation | None = None
         return self
 
@@ -62,7 +62,7 @@ class Permutation(Reordering):
     @property
     def inverse(self) -> "Permutation":
         """The permutation that undoes this one."""
-        if is_compiling():  # where a write to `self` would cause a second compilation
+        if is_compiling():  # Writing to `self` here would cause a recompilation.
             return self._flipped()
         if self._inverse is None:
             self._inverse = self._flipped()
@@ -102,7 +102,7 @@ class Permutation(Reordering):
             if not -(2**63) <= (seed := checked_integer(seed, "seed")) < 2**64:
                 raise ValueError(f"seed is {seed}; it must fit in 64 bits")
             generator = torch.Generator().manual_seed(seed)
-        with outside_modes():  # such as that of fake tensors
+        with outside_modes():  # A mode such as FakeTensorMode must not apply here.
             drawn = torch.randperm(checked_length(n), generator=generator, device="cpu").numpy()
         return cls._of(drawn)
 
@@ -167,7 +167,7 @@ class Permutation(Reordering):
         _files.save(_checked_path(path), self._applied.indices)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Stored data: see "Pickles" in docs/api.md before changing this.
+        # This is a stored format. See "Pickles" in docs/api.md before changing it.
         return {"indices": self._stored("<u4"), "specialize": self._static.specialize}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What Permutation and IndexMap share."""
+"""The base class of `Permutation` and `IndexMap`."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ from cuperm._indices.validation import checked_integer
 
 
 class Reordering:
-    # While tracing `inverse`, torch 2.11 hashes and measures an instance that is not initialised.
+    # While it traces `inverse`, torch 2.11 calls `hash` and `len` on an uninitialised instance.
     _static = StaticIndices(np.empty(0, np.int64), specialize=True)
     _inverted = _is_map = False
     _ops: Ops
-    _shown: NDArray[np.int64] | None = None
+    _public_indices: NDArray[np.int64] | None = None
 
     @property
     def _applied(self) -> StaticIndices:
@@ -37,18 +37,17 @@ class Reordering:
     @untraced
     def indices(self) -> NDArray[np.int64]:
         """The indices, counted from the front, as a read-only int64 array."""
-        # A copy, since the flag can be lifted: torch.compile does so to any array that it meets.
-        if self._shown is None or self._shown.flags.writeable:
-            self._shown = np.maximum(self._applied.indices, 0)
-            self._shown.flags.writeable = False
-        return self._shown
+        # This is a copy because the read-only flag can be cleared, which torch.compile does to
+        # every array that it sees.
+        if self._public_indices is None or self._public_indices.flags.writeable:
+            self._public_indices = np.maximum(self._applied.indices, 0)
+            self._public_indices.flags.writeable = False
+        return self._public_indices
 
     @untraced
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if self._static.stats and self._static.stats.fills:
-            raise TypeError(
-                "no one array can stand for a map with a mask; use its indices and mask"
-            )
+            raise TypeError("a map with a mask is not a single array; use its indices and mask")
         return np.array(self.indices, dtype, copy=copy)
 
     def __len__(self) -> int:
@@ -64,7 +63,7 @@ class Reordering:
         return self._applied.hashed
 
     def __repr__(self) -> str:
-        if is_compiling():  # vmap asks for it, to name the function in its errors
+        if is_compiling():  # vmap calls `repr` to name the function in its error messages.
             return type(self).__name__
         option = "" if self._static.specialize else ", specialize=False"
         return f"{type(self).__name__}({self._arguments()}{option})"
@@ -73,7 +72,7 @@ class Reordering:
         return self._listed(np.maximum(self._applied.indices[:40], 0), "indices")
 
     def _stored(self, dtype: str) -> bytes | bytearray:
-        # torch.load refuses the way that empty bytes are pickled.
+        # `torch.load` rejects the pickled form of empty `bytes`, but accepts an empty bytearray.
         return self._applied.indices.astype(dtype).tobytes() or bytearray()
 
     def _listed(self, values: NDArray[Any], noun: str) -> str:

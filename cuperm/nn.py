@@ -1,6 +1,7 @@
 """A permutation as a torch module.
 
-Importing this tells torch of cuperm's operators, and of the classes that `torch.load` may make.
+Importing this module registers cuperm's operators with torch, and allows `torch.load` to create
+`Permutation` and `IndexMap` objects.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,8 @@ _NEVER_FILLED = (
     "it, or build the module from indices with values"
 )
 
-torch.serialization.add_safe_globals([Permutation, IndexMap])  # which check what they are given
+# These classes are safe to unpickle, because they validate their state.
+torch.serialization.add_safe_globals([Permutation, IndexMap])
 
 
 class Permute(torch.nn.Module):
@@ -68,7 +70,7 @@ class Permute(torch.nn.Module):
             raise ValueError(
                 f"name is {name!r}, which cannot be a buffer's: {error.args[0]}"
             ) from None
-        # The buffer has been without values, and no order is known to have been written since.
+        # This is True if the buffer has lacked values and is not known to have been filled since.
         self._may_be_unfilled = not has_values(buffer)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,11 +92,11 @@ class Permute(torch.nn.Module):
         return f"{len(getattr(self, self._name))}, axis={self.axis}{name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Stored data: see "Pickles" in docs/api.md before changing this.
+        # This is a stored format. See "Pickles" in docs/api.md before changing it.
         super().__setstate__({"_may_be_unfilled": False} | state)  # type: ignore[no-untyped-call]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` and `to_empty` look alike from here, so the order is carried over after both."""
+        """Preserves the permutation across `to` and `to_empty`, which look the same from here."""
         old = self._buffers.get(self._name)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         new = self._buffers.get(self._name)
@@ -105,8 +107,9 @@ class Permute(torch.nn.Module):
         elif not has_values(old):
             self._may_be_unfilled = True
             if new.dtype == torch.int64:
-                new.fill_(buffers.UNFILLED)  # the memory may hold some other layer's order
-            Permute.reset_parameters(self)  # a subclass's may do more
+                # The new memory may still hold another layer's permutation.
+                new.fill_(buffers.UNFILLED)
+            Permute.reset_parameters(self)  # A subclass's override might reset other state too.
         elif new.shape == old.shape and type(new) is type(old):
             new.copy_(old, non_blocking=True)
         return self
@@ -125,8 +128,11 @@ class Permute(torch.nn.Module):
 
 
 def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
-    """Calling a module costs the host a tenth of `index_select`, so this takes the shortest way."""
-    # An attribute would be looked for among the buffers only after Python's own search has failed.
+    """Applies the layer by the shortest path.
+
+    Calling a module already takes a tenth of the host time of `index_select`.
+    """
+    # `getattr` is slower, because it searches the buffers only after the normal lookup has failed.
     if (indices := layer._buffers.get(layer._name)) is None:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
@@ -137,15 +143,18 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
 
 
 def _filled(layer: Permute, indices: Tensor) -> Tensor:
-    """A loader may have written to the buffer directly, or nothing may have."""
-    is_order, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
-    if is_order is False:
+    """Returns the buffer, after checking it and filling it if necessary.
+
+    A loader may have written to the buffer directly, or it may never have been written at all.
+    """
+    is_permutation, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
+    if is_permutation is False:
         if layer._initial is None or is_traced:
             raise ValueError(_NEVER_FILLED)
         indices = layer._buffers[layer._name] = buffers.placed_like(indices, layer._initial.indices)
-    if is_order is not None and not is_traced:
+    if is_permutation is not None and not is_traced:
         layer._may_be_unfilled = False
     elif (is_traced or not has_values(indices)) and not indices.is_meta:
-        # The graph may go on to serve a buffer that was not seen here.
+        # The graph may later run with a buffer that was not checked here.
         assert_on_device((indices[:1] != buffers.UNFILLED).all(), _NEVER_FILLED)
     return indices

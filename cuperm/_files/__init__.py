@@ -1,4 +1,7 @@
-"""Permutation files: .npy, .json or text, by suffix. docs/files.md lists the forms."""
+"""Reads and writes permutation files. The suffix selects .npy, JSON or text.
+
+docs/files.md lists the accepted forms.
+"""
 
 import os
 import shutil
@@ -16,9 +19,9 @@ from cuperm._files.found import Found, UnreadableError
 from cuperm._indices.validation import BadIndexError, OneBasedError, checked_indices, from_floats
 
 MAX_TEXT_BYTES = 256 * 2**20
-BATCH = 2**16  # indices that are written at once
+BATCH = 2**16  # The number of indices that are written at once
 
-# Text under one of these names would open nowhere else.
+# No other program could open a text file that had one of these suffixes.
 _OTHER_FORMATS = {
     *(".npz", ".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".pickle", ".mat", ".h5", ".hdf5"),
     *(".parquet", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".gz", ".bz2", ".xz", ".zst"),
@@ -27,17 +30,17 @@ _OTHER_FORMATS = {
 
 def load(path: Path, one_based: bool) -> NDArray[np.int64]:
     suffix = path.suffix.lower()
-    with path.open("rb") as file, _blaming(str(path)):
+    with path.open("rb") as file, _reporting_errors(str(path)):
         if suffix == ".npy":
             return _checked(npy.read(file), one_based)
-        source = text.decoded(_limited(file))
+        source = text.decoded(_read_limited(file))
         reader = json_list if suffix == ".json" or json_list.is_object(source) else text
         return _checked(reader.read(source), one_based)
 
 
 def parse(listed: str, one_based: bool, name: str) -> NDArray[np.int64]:
-    """As `load` would read a text file."""
-    with _blaming(name):
+    """Parses a string as `load` parses a text file. Error messages call the string `name`."""
+    with _reporting_errors(name):
         return _checked(text.read(listed), one_based)
 
 
@@ -62,14 +65,17 @@ def save(path: Path, indices: NDArray[np.int64]) -> None:
 
 
 def printable(message: str) -> str:
-    """A file's name may hold a line feed, or an escape code that a terminal would obey."""
+    """Escapes unprintable characters.
+
+    A file name may contain a line feed, or an escape code that a terminal would obey.
+    """
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
 
 
-def _limited(file: BinaryIO) -> bytes:
+def _read_limited(file: BinaryIO) -> bytes:
     size = os.fstat(file.fileno()).st_size
     if size <= MAX_TEXT_BYTES:
-        data = file.read(size or MAX_TEXT_BYTES + 1)  # a pipe tells no size
+        data = file.read(size or MAX_TEXT_BYTES + 1)  # A pipe reports a size of 0.
         if len(data) <= MAX_TEXT_BYTES:
             return data
     raise UnreadableError(
@@ -93,7 +99,8 @@ def _checked(found: Found, one_based: bool) -> NDArray[np.int64]:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _reporting_errors(name: str) -> Iterator[None]:
+    """Turns an UnreadableError into a ValueError that gives the file's name and the line."""
     try:
         yield
     except UnreadableError as error:
@@ -103,8 +110,8 @@ def _blaming(name: str) -> Iterator[None]:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+    """Opens a temporary file that replaces `path` only after it has been written completely."""
+    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         with path.open("wb") as file:
             yield file
         return
@@ -112,7 +119,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".cuperm-{uuid.uuid4().hex}")
     try:
         if target.exists():
-            target.open("ab").close()  # refuses a read-only file
+            target.open("ab").close()  # This raises for a read-only file.
         with partial.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, partial)

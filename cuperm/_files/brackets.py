@@ -1,18 +1,18 @@
-"""Takes a list out of what a language prints or wants around it."""
+"""Extracts a list from the brackets and other syntax that a language puts around it."""
 
 import re
 
 from cuperm._files import cells
 from cuperm._files.found import TABLE, UnreadableError
 
-# As in `p = np.array([`, `p <- c(`, `{` and `(`, but not `(zero-based)`
+# This matches openings such as `p = np.array([`, `p <- c(`, `{` and `(`, but not `(zero-based)`.
 OPENING = re.compile(
     r"""(?:\w++\ *+(?:[=:]|<-)\ *+)?+ (?P<call>[\w.]++\(\s*+(?=\[))?+ (?P<r>c(?=\())?+
         (?P<bracket>[\[({]) (?=[\s\[]*+(?:[-+'"\d\].]|[\w.]++\())""",
     re.VERBOSE,
 )
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
-# As in `, np.int32)` and `, device=torch.device('cuda'))`
+# This matches trailing arguments such as `, np.int32)` and `, device=torch.device('cuda'))`.
 _KEYWORDS = re.compile(
     r"""(?: \s*+,\s*+ [a-z][\w.]*+ (?: \ *+=\ *+ [\w.:'"<>]++ (?:\([\w:'"]*+\))?+ )?+ )*+
         [\s,]*+\)""",
@@ -22,11 +22,12 @@ _SCALAR = re.compile(r"(?:np\.u?int\d{1,2}|np\.float\d\d|tensor)\(")
 _SCALAR_END = re.compile(r"(?:, \w++=[\w.:']++){0,2}+\)")
 # MATLAB continues a line with `...`.
 _CONTINUATION = re.compile(r"(?<!, )\.\.\.(?=[ \t]*+\n\s*+\])|\.\.\.(?=[ \t]*+\n\s*+[-+\d])")
-_POSITION = re.compile(r"^ *+\[([1-9][0-9]{0,9})\](?= ++\d)", re.MULTILINE)  # R's
+# R prints a position such as `[1]` at the start of each line.
+_POSITION = re.compile(r"^ *+\[([1-9][0-9]{0,9})\](?= ++\d)", re.MULTILINE)
 
 
 def unwrapped(body: str) -> str | None:
-    """The items, on the lines where they stood; None if nothing is around them."""
+    """Returns the list's items, each on its original line, or None if nothing encloses them."""
     start = len(body) - len(body.lstrip())
     if _POSITION.match(body, body.rfind("\n", 0, start) + 1):
         return _without_positions(body)
@@ -46,7 +47,7 @@ def _refuse_ellipsis(body: str) -> None:
 
 
 def _without_positions(body: str) -> str:
-    """R starts each line with the position of its first item."""
+    """Checks and removes the position that R prints before the first item of each line."""
     count = end = 0
     for marker in _POSITION.finditer(body):
         count += len(body[end : marker.start()].split())
@@ -79,7 +80,7 @@ def _inside(body: str, opening: re.Match[str]) -> str:
         if scalars == bare.count(")"):
             inside = _SCALAR_END.sub(" ", bare)
     if opening["r"]:
-        inside = re.sub(r"(?<=[0-9])L\b", " ", inside)  # which marks an integer
+        inside = re.sub(r"(?<=[0-9])L\b", " ", inside)  # R marks an integer with the suffix L.
     if opening["bracket"] == "(" and "," not in inside and cells.TWO_CELLS.search(inside):
         cause = "this may be cycle notation; list the indices themselves, bare or in [ ]"
         raise UnreadableError(cause, cells.line_at(body, start))
@@ -87,7 +88,7 @@ def _inside(body: str, opening: re.Match[str]) -> str:
 
 
 def flattened(inside: str) -> str:
-    """Of a matrix with one row or one column."""
+    """Removes the inner brackets of a matrix, which must have only one row or one column."""
     one_row, one_column = r"\s*+\[[^\[\]]*+\][\s,]*+", r"(?:\s*+\[\s*+[^\s,;\[\]]++\s*+\],?+)++\s*+"
     if not (re.fullmatch(one_row, inside) or re.fullmatch(one_column, inside)):
         raise UnreadableError(TABLE, cells.line_at(inside, inside.index("[")))

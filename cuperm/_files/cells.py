@@ -1,4 +1,4 @@
-"""Converts cells that only white space separates, a block at a time so that memory stays small."""
+"""Converts whitespace-separated cells to integers, one block at a time to limit memory use."""
 
 import re
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from cuperm._files.found import UnreadableError
 from cuperm._indices.validation import MAX_LENGTH, are_whole
 
-BLOCK = 2**20  # characters
+BLOCK = 2**20  # In characters
 
 _CELL, _SPACE = re.compile(r"\S+"), re.compile(r"\s")
 LINE = re.compile(r"[^\s,;][^\n]*+")
-TWO_CELLS = re.compile(r"[^\S\n](?<=\S.)[^\S\n]*+\S")  # on one line
+TWO_CELLS = re.compile(r"[^\S\n](?<=\S.)[^\S\n]*+\S")  # Two cells on the same line
 NUMBER = re.compile(r"[-+]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?+[0-9]++)?+")
 
 
@@ -28,7 +28,7 @@ def line_at(source: str, offset: int) -> int:
 
 
 def line_of(cells: str, position: int) -> int | None:
-    """Of the cell with so many before it."""
+    """Returns the line number of the cell at this zero-based position."""
     for start, end in _blocks(cells):
         if position < (count := len(cells[start:end].split())):
             cell = next(islice(_CELL.finditer(cells, start, end), position, None))
@@ -50,7 +50,7 @@ def _converted(cells: str, start: int, end: int) -> NDArray[np.int64]:
     block = cells[start:end]
     try:
         values = np.fromiter(map(float, block.split()), np.float64)
-        is_plain = "_" not in block  # which `float` would skip
+        is_plain = "_" not in block  # `float` would ignore underscores.
         if is_plain and are_whole(values).all():
             return values.astype(np.int64)
     except ValueError:

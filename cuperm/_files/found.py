@@ -1,4 +1,4 @@
-"""What a file's reader answers."""
+"""The result type and the error type that all the file readers share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ TABLE = "this is a table of several rows and columns; keep one row or one column
 
 @dataclass(frozen=True)
 class Found:
-    """Whole numbers, which may not be a permutation. The rest is for the message that says so."""
+    """The numbers that a reader found, which may not be a permutation.
+
+    If they are not, `line_of` and `remark` supply the line number and a hint for the error message.
+    """
 
     values: NDArray[Any]
     line_of: Callable[[int], int | None] = lambda position: None

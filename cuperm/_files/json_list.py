@@ -1,4 +1,4 @@
-"""Reads a .json file: one list of whole numbers, as a row, a column or one key's value."""
+"""Reads one JSON list of whole numbers, which may be a row, a column or the only key's value."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def read(source: str) -> Found:
     if not re.match(r"\s*+\[", source):
         raise UnreadableError("it must hold a plain JSON list, such as [2, 0, 1]")
     try:
-        json.loads(source, parse_int=len, parse_float=len)  # for its syntax alone
+        json.loads(source, parse_int=len, parse_float=len)  # This only checks the syntax.
     except json.JSONDecodeError as error:
         raise UnreadableError(f"it is not valid JSON ({error.msg})", error.lineno) from None
     except RecursionError:

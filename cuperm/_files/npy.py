@@ -1,4 +1,4 @@
-"""Reads a .npy file, trusting nothing in its header."""
+"""Reads a .npy file, and validates everything that its header claims."""
 
 import os
 from math import prod
@@ -20,7 +20,7 @@ def read(file: BinaryIO) -> Found:
             shape, _, dtype = npy_format.read_array_header_1_0(file)
         else:
             shape, _, dtype = npy_format.read_array_header_2_0(file)
-    except Exception:  # the header is parsed as Python, which fails in many ways
+    except Exception:  # The header is parsed as Python, which can raise many kinds of error.
         raise UnreadableError(
             "it has no valid .npy header; numpy.save writes one, and a pickle is never loaded"
         ) from None

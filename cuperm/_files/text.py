@@ -1,7 +1,8 @@
-"""Reads indices from text, as people type, export and paste them.
+"""Reads indices from text, in the forms that people type, export and paste.
 
-Each step blanks out what it has understood and keeps the line feeds, so that a message can name its
-line. Whatever is left must be a number. The patterns never backtrack, so time is linear.
+Each step blanks out the syntax that it recognises but keeps the line feeds, so that an error
+message can give the line number. Whatever remains must be numbers. The regular expressions never
+backtrack, so parsing takes linear time.
 """
 
 import codecs
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from cuperm._files import brackets, cells, titles
 from cuperm._files.found import TABLE, Found, UnreadableError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+# The little-endian byte-order mark of UTF-32 starts with that of UTF-16, so it is tested first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,13 +29,15 @@ _SIGNATURES = {
     b"\x1f\x8b": "compressed; unpack it first",
 }
 
-# A spreadsheet's errors, such as #N/A and #REF!, are no comments: an index is missing there.
+# Spreadsheet errors such as #N/A and #REF! are not comments, because they stand for a missing
+# index.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
-# A header whose first cell is empty, above a row whose first is 0 or 1
+# A header whose first cell is empty, above a row whose first cell is 0 or 1
 _LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n++"?+[01]"?+\1)')
-# A header with no name in it, as pandas and R write for a table without columns
+# A header without any names, which pandas and R write for a table that has no columns
 _NAMELESS = re.compile(r'(?m)^[ \t]*+""[,;\t "]*+$')
-_JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")  # by something other than a semicolon
+# Two cells whose separator is not a semicolon
+_JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")
 _EMPTY_CELL = re.compile(r"[,;][ \t]*+[,;]")
 _EMPTY_INNER_CELL = re.compile(r"[\d.][ \t]*+[,;][ \t]*+[,;][,; \t]*+\S")
 _EMPTY_FIRST_CELL = re.compile(
@@ -46,11 +49,12 @@ _ONLY_LABELS = "it holds the rows' labels, but no indices"
 
 
 def decoded(data: bytes) -> str:
-    """With every line ending in a line feed."""
+    """Decodes the bytes of a text or JSON file, and converts all line endings to line feeds."""
     for signature, kind in _SIGNATURES.items():
         if data.startswith(signature):
             raise UnreadableError(f"it is not text, but {kind}")
-    # Any code page has ASCII's digits. What does not decode is in a title, or is refused later.
+    # Every code page encodes digits as ASCII does. Bytes that do not decode are either in a title
+    # or rejected later.
     text = data.decode(_encoding(data), errors="replace").removesuffix("\x1a")
     if "\0" in text:
         raise UnreadableError("it is not text; save the indices as .npy, .json or text")
@@ -61,7 +65,8 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    if len(data) % 2 == 0 and b"\0" in data[-2:]:  # UTF-16 with no mark, ending in ASCII
+    # UTF-16 without a byte-order mark is recognised by its final ASCII character.
+    if len(data) % 2 == 0 and b"\0" in data[-2:]:
         return "utf-16-le" if data[-1] == 0 else "utf-16-be"
     return "utf-8-sig"
 
@@ -83,7 +88,7 @@ def read(source: str) -> Found:
         is_first = is_bare and has_lines and error.line == cells.line_of(body, 0)
         hint = "; if this line is a title, start it with #" if is_first else ""
         raise UnreadableError(f"{error}{hint}", error.line) from None
-    if is_bare:  # within brackets, lines may wrap
+    if is_bare:  # Only a list in brackets may wrap over several lines.
         if not len(values):
             raise UnreadableError("it is empty, or holds nothing but comments")
         if has_lines and (pair := cells.TWO_CELLS.search(body)):
@@ -102,7 +107,10 @@ def _are_labels(values: NDArray[np.int64]) -> bool:
 
 
 def _without_labels(source: str, header: re.Match[str]) -> Found | None:
-    """pandas and R number the rows in a first column. None if that is not what this is."""
+    """Reads a table whose first column holds the row numbers that pandas and R write.
+
+    Returns None if the text is not such a table.
+    """
     try:
         headings = next(csv.reader([header[0].rstrip(",;\t ")], delimiter=header[1]))
     except csv.Error:
@@ -116,7 +124,8 @@ def _without_labels(source: str, header: re.Match[str]) -> Found | None:
         raise UnreadableError(_ONLY_LABELS, line)
     if rows == 1 and len(values) < width > 2 and source.rstrip(" \n").endswith(header[1]):
         raise UnreadableError("the row has an empty cell", cells.line_of(body, 0))
-    is_pair = len(values) == 2 and values[0] != values[1]  # two indices below an indented title
+    # Two different values are really two indices below an indented title.
+    is_pair = len(values) == 2 and values[0] != values[1]
     if is_pair or len(values) != rows * width or (rows > 1 and width > 2):
         return None
     table = values.reshape(rows, width)
@@ -132,6 +141,7 @@ def _without_separators(body: str) -> str:
     )
     if gap:
         raise UnreadableError("the row has an empty cell", cells.line_at(body, gap.end()))
-    if ";" in body.strip(",; \t\n") and (pair := _JOINED_CELLS.search(body)):  # MATLAB's rows
+    # MATLAB separates the rows of a matrix with semicolons.
+    if ";" in body.strip(",; \t\n") and (pair := _JOINED_CELLS.search(body)):
         raise UnreadableError(TABLE, cells.line_at(body, pair.start()))
     return body.replace(",", " ").replace(";", " ")

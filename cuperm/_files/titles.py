@@ -1,4 +1,4 @@
-"""Lines of words above the numbers. None may hide an index."""
+"""Finds the title lines above the numbers, and makes sure that none of them hides an index."""
 
 import re
 from itertools import groupby
@@ -17,8 +17,8 @@ _NO_TITLE = re.compile(
     re.VERBOSE,
 )
 _LAST_NUMBER = re.compile(rf"(?P<label>.*?)(?P<number>{cells.NUMBER.pattern})[\s,;\"']*+")
-# A name for indices may stand before the first, as may a row's label or a garbled byte-order mark.
-# After any other word, a number that equals the length most likely is that.
+# The first index may follow a usual name for indices, a row label or a garbled byte-order mark.
+# After any other word, a number that equals the length most likely just states the length.
 _LEAD_IN = re.compile(
     r"""(?ix) (?:.*\W)? (?:p|x|perm|permutation|order|idx|index|indices|values|data) \W+
         | \D*[,;\t]\W* | [^a-z\s:=\uff1a]+ | [^a-z\s:=\uff1a]{3}\ +"""
@@ -27,7 +27,7 @@ _COUNT = re.compile(r"(?i)\b(?:n|num|number|count|length|size)\b")
 
 
 def split(source: str) -> tuple[dict[int, str], str]:
-    """The lines of words above the numbers, by line number, and the text without them."""
+    """Returns the title lines by line number, and the text with those lines blanked out."""
     titles: dict[int, str] = {}
     start, line = 0, cells.LINE.search(source)
     while line and len(titles) < MAX_TITLES:
@@ -41,8 +41,10 @@ def split(source: str) -> tuple[dict[int, str], str]:
 
 
 def check(titles: dict[int, str], values: NDArray[Any], is_bare: bool) -> str:
-    """Refuses a title that holds a permutation, or the indices that would make a longer one.
-    Answers a remark for messages."""
+    """Rejects a title that holds a permutation, or indices that would extend this one.
+
+    Returns a remark to append to later error messages.
+    """
     remark, length = "", len(values)
     if is_bare and titles and _may_lead(titles[last := max(titles)], values):
         cause = "the number that ends this line may be the first index; put it on a line of its own"
@@ -62,13 +64,17 @@ def check(titles: dict[int, str], values: NDArray[Any], is_bare: bool) -> str:
 
 
 def _is_shuffled(numbers: list[int]) -> bool:
-    """Numbers that only count up may be the names of columns."""
+    """Tests for a permutation other than the identity, which could just be column names."""
     counted = list(range(first := min(numbers), first + len(numbers)))
     return first in (0, 1) and numbers != counted == sorted(numbers)
 
 
 def _may_lead(title: str, values: NDArray[Any]) -> bool:
-    """Whether it ends in the one index that the others can do without: the highest."""
+    """Returns whether the title may end in the first index.
+
+    That can only be the highest index, because without any other the rest would not be a
+    permutation.
+    """
     found = _LAST_NUMBER.fullmatch(title[-80:])
     if not (found and len(values) and _LEAD_IN.fullmatch(found["label"])):
         return False

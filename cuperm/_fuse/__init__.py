@@ -1,4 +1,8 @@
-"""The `fuse` decorator."""
+"""The `fuse` decorator, and its policy for when to learn a function.
+
+To *learn* a function is to run a sandboxed copy of it on example arrays, and so find the input
+position that each output element comes from. Later calls then apply that mapping in one pass.
+"""
 
 import inspect
 import warnings
@@ -13,18 +17,20 @@ import numpy as np
 from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling
 from cuperm._functions import copy
-from cuperm._fuse.examples import Examples, RefusedError, UnvouchedError, examples_for
-from cuperm._fuse.learned import Learned, Way
+from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, examples_for
+from cuperm._fuse.learned import Learned, Runner
 from cuperm._reordering import Reordering
 
 MAX_LEARNED = 256
 
-# Learning takes as long as hundreds of calls save, so calls that reuse it must pay for it. The unit
-# is one learning. A new shape that finds no credit runs the function itself.
+# Learning costs as much time as hundreds of fused calls save, so it is rationed by a credit.
+# Learning one shape costs 1, and each call that reuses the result earns some of that back. Without
+# credit, a new shape runs unfused.
 CREDIT, FIRST_REUSE, REUSE = 16.0, 3 / 4, 1 / 256
-SIGHTINGS = 64  # after which a shape is learned even so
-EVICTING = 4096  # calls that must have gone unfused, before one shape takes another's place
-# After so many misses in a row, calls are skipped between look-ups, which cost a small one 15%.
+SIGHTINGS = 64  # A shape that has been seen this often is learned even without credit.
+EVICTING = 4096  # This many calls must run unfused before one shape may evict another.
+# A cache lookup adds 15% to a small call. After STREAK misses in a row, each further miss therefore
+# makes the next SKIPS calls skip the lookup.
 STREAK, SKIPS = 64, 22
 
 _ABSENT = object()
@@ -33,7 +39,7 @@ _NO_METHOD = (
     "fuse takes neither a bound method nor a Module, since what it reads of self may change; "
     "fuse a function or a staticmethod, and pass it those values"
 )
-_kinds: dict[type, type[Examples]] = {}
+_by_type: dict[type, type[Examples]] = {}  # This caches `examples_for`.
 
 
 def fuse(fn: Callable[..., Any]) -> "Fused":
@@ -62,7 +68,7 @@ def fuse(fn: Callable[..., Any]) -> "Fused":
     if inspect.ismethod(inner) or hasattr(type(inner), "register_buffer"):
         raise TypeError(_NO_METHOD)
     parameters: Any = ()
-    with suppress(ValueError):  # a built-in function may have no signature
+    with suppress(ValueError):  # A built-in function may have no signature.
         parameters = inspect.signature(fn).parameters
     if "out" in parameters:
         raise TypeError("fn has a parameter called out, which the fused function needs itself")
@@ -70,7 +76,7 @@ def fuse(fn: Callable[..., Any]) -> "Fused":
 
 
 def _frozen(value: Any) -> Any:
-    """A key that tells 1 from True, 0.0 from -0.0, and a list from a tuple."""
+    """Returns a cache key that distinguishes 1 from True, 0.0 from -0.0, and lists from tuples."""
     if (kind := type(value)) in _PLAIN or isinstance(value, Reordering):
         return kind, value
     if isinstance(value, tuple | list):
@@ -84,41 +90,44 @@ def _frozen(value: Any) -> Any:
 
 
 class Fused:
-    """A function, and all that it has been found to do."""
+    """The callable that `fuse` returns. It holds a function and what has been learned about it."""
 
     def __init__(self, fn: Callable[..., Any], first: str | None) -> None:
         update_wrapper(self, fn)
         self._fn, self._first, self._name = fn, first, getattr(fn, "__name__", "the function")
         self._learned, self._sightings, self._credit = Cache(MAX_LEARNED), Cache(), CREDIT
-        self._skips = self._streak = self._unfused = 0
+        self._skips = self._misses = self._unfused = 0
         self._due_warning, self._has_warned = "", False
-        self._is_pure = True  # which is presumed of a new shape, until any has been doubted
-        # A checkpoint counts the tensors that each of its two runs saves, so the first call decides
-        # for good: hooks see all of them and nothing is fused under a hook, or they see none.
+        # A new shape is presumed to have no side effects, until the proof has failed for any shape.
+        self._is_pure = True
+        # Activation checkpointing needs both of its runs to save the same number of tensors, so the
+        # first call settles this permanently. If it is True, saved-tensor hooks see every saved
+        # tensor and nothing is fused under such a hook. If it is False, they see none.
         self._shows_saved: bool | None = None
 
-    def __call__(self, x: Any = _ABSENT, /, *further: Any, out: Any = None, **options: Any) -> Any:
+    def __call__(self, x: Any = _ABSENT, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if x is _ABSENT:
-            if self._first is None or self._first not in options:
+            if self._first is None or self._first not in kwargs:
                 raise TypeError(f"{self._name} needs an array as its first argument")
-            x = options.pop(self._first)
+            x = kwargs.pop(self._first)
         if is_compiling():
-            y = examples_for(x).itself((self._fn, further, options), x, False)
+            y = examples_for(x).run_unfused((self._fn, args, kwargs), x, False)
             return y if out is None else copy(y, out=out)
-        examples = _kinds.get(type(x)) or _kinds.setdefault(type(x), examples_for(x))
+        examples = _by_type.get(type(x)) or _by_type.setdefault(type(x), examples_for(x))
         is_pure = self._is_pure
         if self._skips > 0:
             self._skips -= 1
-        elif situation := examples.situation(x):
-            learned, way = self._way(x, situation, further, options)
-            if way and not (self._shows_saved and examples.has_hooks()):
-                return way.apply(way.how, x, (), out)
-            is_pure = not learned.doubt if learned else is_pure
+        elif signature := examples.signature(x):
+            learned, runner = self._runner(x, signature, args, kwargs)
+            if runner and not (self._shows_saved and examples.has_hooks()):
+                return runner.apply(runner.op, x, (), out)
+            is_pure = not learned.unfused_reason if learned else is_pure
         else:
             is_pure = False
         why, self._due_warning, self._shows_saved = self._due_warning, "", bool(self._shows_saved)
-        y = examples.itself((self._fn, further, options), x, is_pure, self._shows_saved)
-        if why and not self._has_warned:  # only now, since a call that raises is no cause for one
+        y = examples.run_unfused((self._fn, args, kwargs), x, is_pure, self._shows_saved)
+        # The warning comes after the call, because a call that raises should not also warn.
+        if why and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"{self._name} runs without being fused, since {why}", stacklevel=2)
         return y if out is None else copy(y, out=out)
@@ -127,7 +136,7 @@ class Fused:
         return self if instance is None else _refuse_method
 
     def __reduce__(self) -> Any:
-        """Stored data: see "Pickles" in docs/api.md before changing this."""
+        """This is a stored format. See "Pickles" in docs/api.md before changing it."""
         name = getattr(self, "__qualname__", "")
         with suppress(AttributeError, ImportError, ValueError):
             if resolve_name(f"{self.__module__}:{name}") is self:
@@ -136,37 +145,40 @@ class Fused:
 
     @cached_property
     def _alias(self) -> Any:
-        """A script's function under another name. pickle stores that, and cloudpickle its code."""
+        """The function under a second name, for a function that is defined in `__main__`.
+
+        pickle stores that name, whereas cloudpickle stores the code.
+        """
         fn = self._fn
-        alias = wraps(fn)(lambda *arguments, **options: fn(*arguments, **options))
+        alias = wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs))
         alias.__qualname__ += "._alias"
         return alias
 
-    def explain(self, x: Any, *further: Any, out: Any = None, **options: Any) -> str:
+    def explain(self, x: Any, *args: Any, out: Any = None, **kwargs: Any) -> str:
         """Says what was learned for such a call, and what runs."""
-        if (situation := examples_for(x).situation(x)) is None:
-            return "nothing is learned: x is watched or has no values, so the function itself runs"
-        learned, way = self._way(x, situation, further, options, must_learn=True)
+        if (signature := examples_for(x).signature(x)) is None:
+            return "nothing is learned: x is traced or has no values, so the function itself runs"
+        learned, runner = self._runner(x, signature, args, kwargs, must_learn=True)
         if not learned:
             return "nothing is learned: there is too little memory, so the function itself runs"
-        return learned.explain(x, way)
+        return learned.explain(x, runner)
 
-    def _way(
-        self, x: Any, situation: Any, further: Any, options: Any, must_learn: bool = False
-    ) -> tuple[Learned | None, Way | None]:
-        """Without a way, the function itself must run."""
-        key, strides, differentiates = situation
-        if further or options:
-            key = key, _frozen(further), *[(name, _frozen(v)) for name, v in options.items()]
+    def _runner(
+        self, x: Any, signature: Any, args: Any, kwargs: Any, must_learn: bool = False
+    ) -> tuple[Learned | None, Runner | None]:
+        """Finds or learns the runner for a call. If that is None, the function must run unfused."""
+        key, strides, needs_grad = signature
+        if args or kwargs:
+            key = key, _frozen(args), *[(name, _frozen(v)) for name, v in kwargs.items()]
         learned: Any = self._learned.get(key)
         if is_known := learned and learned.still_holds():
             self._credit += learned.refund
-            learned.refund, self._streak = REUSE, 0
-            if (way := learned.ways.get((strides, differentiates), _ABSENT)) is not _ABSENT:
-                return learned, way
+            learned.refund, self._misses = REUSE, 0
+            if (runner := learned.runners.get((strides, needs_grad), _ABSENT)) is not _ABSENT:
+                return learned, runner
         elif not (must_learn or self._may_learn(key, is_stale=bool(learned))):
             return None, None
-        arrays, way = examples_for(x)(x), None
+        arrays, runner = examples_for(x)(x), None
         if arrays.is_capturing():
             raise RuntimeError(
                 f"fuse cannot learn {self._name} during a CUDA graph capture; call it once before "
@@ -174,51 +186,53 @@ class Fused:
             )
         learned = learned if is_known else Learned(arrays)
         try:
-            with arrays.apart():
-                way = learned.prepare((self._fn, further, options), strides, differentiates)
+            with arrays.isolated():
+                runner = learned.prepare((self._fn, args, kwargs), strides, needs_grad)
         except RefusedError as refusal:
             raise RefusedError(refusal.args[0], self._name) from None
         except Exception as error:
             if arrays.is_out_of_memory(error):
                 self._sightings.add(key, 0)
-                self._warn("there is too little memory to learn it")
+                self._warn_later("there is too little memory to learn it")
                 if not is_known:
                     return None, None
-            elif isinstance(error, UnvouchedError):
-                learned.doubt, self._is_pure = str(error), False
-                self._warn(f"it {error}")
+            elif isinstance(error, UnprovenError):
+                learned.unfused_reason, self._is_pure = str(error), False
+                self._warn_later(f"it {error}")
             else:
                 raise
         if not is_known:
-            learned.refund, self._skips, self._streak, self._unfused = FIRST_REUSE, 0, 0, 0
+            learned.refund, self._skips, self._misses, self._unfused = FIRST_REUSE, 0, 0, 0
             self._credit = max(0, min(self._credit, CREDIT) - 1)
             self._learned.add(key, learned)
         if self._shows_saved is None:
-            self._shows_saved = bool(learned.doubt)
-        return learned, learned.ways.add((strides, differentiates), way)
+            self._shows_saved = bool(learned.unfused_reason)
+        return learned, learned.runners.add((strides, needs_grad), runner)
 
     def _may_learn(self, key: Any, is_stale: bool) -> bool:
+        """Decides whether to learn after a cache miss, and counts the miss if not."""
         if is_stale:
             if self._credit < 1:
-                self._warn("what it reads keeps changing")
+                self._warn_later("what it reads keeps changing")
             return self._credit >= 1
         has_room, seen = len(self._learned) < MAX_LEARNED, self._sightings.get(key)
         if has_room and seen is None and self._credit >= 1:
             return True
-        self._skips = SKIPS if self._streak >= STREAK else 0
-        self._streak += (calls := 1 + self._skips)
+        self._skips = SKIPS if self._misses >= STREAK else 0
+        self._misses += (calls := 1 + self._skips)
         self._unfused += calls
         if seen is None:
             self._sightings.add(key, calls)
-            self._warn("its shapes keep changing without being reused")
+            self._warn_later("its shapes keep changing without being reused")
             return False
         is_due = seen + calls >= SIGHTINGS and (has_room or self._unfused >= EVICTING)
         self._sightings[key] = 0 if is_due else seen + calls
         return bool(is_due)
 
-    def _warn(self, why: str) -> None:
+    def _warn_later(self, why: str) -> None:
+        """Schedules a warning for the end of the next unfused call."""
         self._due_warning = self._due_warning or why
 
 
-def _refuse_method(*arguments: object, **options: object) -> None:
+def _refuse_method(*args: object, **kwargs: object) -> None:
     raise TypeError(_NO_METHOD)

@@ -1,4 +1,4 @@
-"""The operation that `fuse` learns: a view of x, with up to two of its axes looked up."""
+"""The operation that `fuse` learns: a strided view of x, with index tables on up to two axes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from cuperm._ops.epilogue import number_type, summing
 from cuperm._ops.op import Array, Caller, Calls, Dtypes, Op, Primitives, Shape
 from cuperm._task import IDENTITY, Lookup, Task, Views
 
-Axes = tuple[tuple[int, int], ...]  # an extent and a stride in items for each
+Axes = tuple[tuple[int, int], ...]  # The extent of each axis, and its stride in elements
 
 _SUM = "the backward pass of a chain with repeats"
 
@@ -26,56 +26,68 @@ _numbers = count()
 
 @dataclass(eq=False)
 class Route:
-    """How one layout of an input reaches a C-contiguous result. Its calls live as long as it."""
+    """The views and index tables that take one input layout to a C-contiguous result.
+
+    The route owns its cached calls, so they are freed with it.
+    """
 
     x: Axes
     y: Axes
-    origin: int = 0  # the item of the input at which `x` starts
+    origin: int = 0  # The offset in the input, in elements, at which the view `x` starts
     lookup: Lookup | None = None
     static: StaticIndices | None = None
-    is_dense: bool = True  # the input must be C-contiguous, and is first copied if it is not
+    is_dense: bool = True  # The input must be C-contiguous, and is copied first if it is not.
     calls: Calls = field(default_factory=Calls)
 
 
 class Chain:
-    """What a function does to a C-contiguous input of one shape, and the routes for such arrays."""
+    """The mapping that a function applies to a C-contiguous input of one shape, and its routes."""
 
     def __init__(self, shapes: tuple[Shape, Shape], factors: Factors, forward: Route) -> None:
-        self.shapes, self.size = shapes, prod(shapes[0])  # the input's and the result's
+        # `shapes` holds the shape of the input and then that of the result.
+        self.shapes, self.size = shapes, prod(shapes[0])
         self.factors, self.forward = factors, forward
-        self.backward: Route | None = None  # until a gradient is required
-        # By which a compiled backward pass names it. Such a graph may be cached on disk, and all
-        # that it knows of a chain are the shapes.
+        self.backward: Route | None = None  # This is None until a gradient is required.
+        # A compiled backward pass refers to the chain by this key. The key includes the shapes,
+        # because such a graph may be cached on disk, and they are all that it knows about the
+        # chain.
         self.key = f"chain:{next(_numbers)}:{shapes}"
         by_name[self.key] = self
 
     @cached_property
     def as_take(self) -> tuple[tuple[int, int, int], Offsets]:
-        """For where no kernel runs: a shape for the input, and indices along its second axis."""
+        """The chain as a take, for when no kernel runs.
+
+        This is a 3-D shape for the input, and the indices to take along its second axis.
+        """
         base, (*each,) = self.factors
         if 0 in self.shapes[1]:
             return (1, self.size, 1), np.empty(0, np.int64)
         rows = run = 1
         if each and each[0].table is None and 0 < each[0].stride * each[0].steps == self.size:
-            is_apart = base + sum(factor.reach for factor in each[1:]) < each[0].stride
-            rows = each.pop(0).steps if is_apart else 1
+            is_batch_axis = base + sum(factor.reach for factor in each[1:]) < each[0].stride
+            rows = each.pop(0).steps if is_batch_axis else 1
         if each and each[-1].table is None and each[-1].stride == 1:
             offsets = Factors(base, tuple(each[:-1])).offsets()
-            is_whole = not (offsets[offsets != FILL] % each[-1].steps).any()
-            if is_whole and self.size // rows % each[-1].steps == 0:
+            is_aligned = not (offsets[offsets != FILL] % each[-1].steps).any()
+            if is_aligned and self.size // rows % each[-1].steps == 0:
                 run = each.pop().steps
         offsets = Factors(base, tuple(each)).offsets()
-        return (rows, self.size // rows // run, run), offsets // run  # which leaves a FILL as it is
+        # Floor division leaves FILL, which is -1, unchanged.
+        return (rows, self.size // rows // run, run), offsets // run
 
     @cached_property
-    def undoing(self) -> Offsets:
-        """The inverse of those indices, if none repeats."""
+    def inverse_take(self) -> Offsets:
+        """The inverse of the indices in `as_take`, which must not repeat."""
         (_, size, _), indices = self.as_take
         return inverse_indices(indices, size)
 
 
 class ChainOp(Op):
-    """Its inverse is the adjoint. A `route` stands for the chain's own, for another layout."""
+    """Applies a chain or, with `inverse`, its adjoint.
+
+    For an input of another layout, `route` replaces the chain's own route.
+    """
 
     is_exportable = False
 
@@ -119,7 +131,7 @@ class ChainOp(Op):
         elif self.sums:
             y = library.add_at(x.reshape(rows, len(indices), run), indices, size, 1)
         else:
-            y = library.take_or_fill(x.reshape(rows, len(indices), run), self.chain.undoing, 1)
+            y = library.take_or_fill(x.reshape(rows, len(indices), run), self.chain.inverse_take, 1)
         return y.reshape(self.chain.shapes[not self.inverse])
 
     def adjoint(self, shape: Sequence[int]) -> Op:

@@ -1,4 +1,7 @@
-"""Factors a list of offsets where it lies. A guess is made from a few, and verified on all."""
+"""Factors a flat array of offsets into strides and tables, on the device that holds it.
+
+Each candidate digit is tested on a few samples, and then verified against all the offsets.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -7,31 +10,34 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._fuse.examples import CHUNK, Examples, chunks, position_type
+from cuperm._fuse.examples import CHUNK, Examples, chunks, index_dtype
 from cuperm._fuse.factors import Factor, Factors, Offsets, summed
 from cuperm._fuse.routes import MAX_ENTRIES
 from cuperm._indices.statistics import FILL
 
-HOST_LENGTH = 2**18  # from here down, the host is quicker than waiting for a device
-SECTIONED_LENGTH = 2**14  # a shorter table is not worth taking apart
-SAMPLES = 2**16  # in all, for the guesses of one step
+HOST_LENGTH = 2**18  # Up to this length, the host is faster than waiting for a device.
+SECTIONED_LENGTH = 2**14  # A shorter table is not worth splitting into sections.
+SAMPLES = 2**16  # The total number of samples for all the candidates of one step
 
 _HOST = Examples(np.empty(0))
 
 
 def factored(offsets: Any, arrays: Examples) -> Factors | None:
-    """None if what does not factor is too large for a table."""
+    """Splits off the smallest separable last digit, repeatedly.
+
+    Returns None if the part that does not factor is too large for a table.
+    """
     found: list[Factor] = []
-    base, first = 0, _first_place(offsets, arrays)
+    base, first = 0, _find_unfilled(offsets, arrays)
     if not len(offsets):
         return Factors(0, (Factor(0),))
-    if first is None:  # nothing is read
+    if first is None:  # The whole result is zero.
         return Factors(0, (Factor(len(offsets)), Factor(table=np.array([[FILL]]))))
     while len(offsets) > 1:
         if len(offsets) <= HOST_LENGTH and arrays is not _HOST:
             offsets, arrays = arrays.download(offsets), _HOST
-        guesses = [(extent, 1) for extent in _divisors(len(offsets))[1:-1]]
-        extent, _ = next(_separable(offsets, first, guesses, arrays), (len(offsets), 1))
+        candidates = [(extent, 1) for extent in _divisors(len(offsets))[1:-1]]
+        extent, _ = next(_separable(offsets, first, candidates, arrays), (len(offsets), 1))
         rows, (first, column) = offsets.reshape(-1, extent), divmod(first, extent)
         if (split := _factor_of(rows[first], column, arrays)) is None:
             return None
@@ -48,33 +54,36 @@ def factored(offsets: Any, arrays: Examples) -> Factors | None:
 
 
 def expanded(factors: Factors, arrays: Examples, size: int) -> Any:
-    """The offsets that were factored."""
-    dtype = position_type(size)
+    """Undoes `factored`. The offsets get a dtype that can count `size` elements."""
+    dtype = index_dtype(size)
     terms = [arrays.upload(np.array([factors.base], dtype))]
     for factor in factors.each:
         if factor.table is None:
-            terms.append(arrays.counting(0, factor.steps, dtype) * factor.stride + factor.lead)
+            terms.append(arrays.arange(0, factor.steps, dtype) * factor.stride + factor.lead)
         else:
             terms.append(arrays.upload(factor.terms().astype(dtype)))
     return summed(terms, arrays.xp.where)
 
 
-def _first_place(offsets: Any, arrays: Examples) -> int | None:
-    """One that is not filled."""
+def _find_unfilled(offsets: Any, arrays: Examples) -> int | None:
+    """Returns the position of an offset that is not FILL, or None if there is none."""
     for part in chunks(len(offsets)):
-        if offsets[place := part.start + int(offsets[part].argmax())] != FILL:
-            return int(place)
+        if offsets[position := part.start + int(offsets[part].argmax())] != FILL:
+            return int(position)
     return None
 
 
 def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int] | None:
-    """For offsets of which no last digit is separable; and the least of them."""
+    """Returns one factor for offsets that have no separable last digit, and the least offset.
+
+    Returns None if the table would be too large.
+    """
     length, steps, stride, inner = len(offsets), 1, 0, len(offsets)
     if length > SECTIONED_LENGTH:
         divisors = _divisors(length)[1:-1]
         pairs = product(divisors[::-1], divisors)
-        guesses = [(n, d) for n, d in pairs if length % (n * d) == 0 and n * d < length]
-        for n, d in _separable(offsets, first, guesses[: SAMPLES // 8], arrays):
+        candidates = [(n, d) for n, d in pairs if length % (n * d) == 0 and n * d < length]
+        for n, d in _separable(offsets, first, candidates[: SAMPLES // 8], arrays):
             box = offsets.reshape(-1, n, d)
             middle = arrays.download(box[first // (n * d), :, first % d])
             if _is_stride(middle):
@@ -91,7 +100,7 @@ def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int]
 
 
 def _long_stride(offsets: Any, arrays: Examples) -> tuple[Factor, int] | None:
-    """A large prime extent."""
+    """Recognises a single stride whose extent is a prime that is too large for a table."""
     first, second, last = (int(offsets[at]) for at in (0, 1, -1))
     if min(first, last) != FILL and (offsets[1:] - offsets[:-1] == second - first).all():
         return Factor(len(offsets), second - first), min(first, last)
@@ -103,23 +112,30 @@ def _is_stride(offsets: Offsets) -> bool:
 
 
 def _separable(
-    offsets: Any, first: int, guesses: list[tuple[int, int]], arrays: Examples
+    offsets: Any, first: int, candidates: list[tuple[int, int]], arrays: Examples
 ) -> Iterator[tuple[int, int]]:
-    """The digits, each an extent and its step in the list, that add a term of their own."""
-    if not guesses:
+    """Yields the candidate digits whose term does not depend on the other digits.
+
+    A candidate is the digit's extent and its step in `offsets`. `first` is the position of an
+    offset that is not FILL, which serves as the reference point.
+    """
+    if not candidates:
         return
-    extents, steps = np.array(guesses).T[:, :, None]
-    count = max(8, min(256, SAMPLES // len(guesses)))
-    places = np.random.default_rng(0).integers(len(offsets), size=(len(guesses), count))
-    moved = (places // steps % extents - first // steps % extents) * steps
-    corners = np.stack([places, places - moved, first + moved, np.full_like(places, first)])
+    extents, steps = np.array(candidates).T[:, :, None]
+    count = max(8, min(256, SAMPLES // len(candidates)))
+    positions = np.random.default_rng(0).integers(len(offsets), size=(len(candidates), count))
+    moved = (positions // steps % extents - first // steps % extents) * steps
+    corners = np.stack(
+        [positions, positions - moved, first + moved, np.full_like(positions, first)]
+    )
     got, rest, own, start = arrays.download(offsets[arrays.upload(corners)])
     for at in np.flatnonzero(_agrees(got, rest, own, start, np.where).all(1)):
-        if _holds(offsets, first, *guesses[at], arrays):
-            yield guesses[at]
+        if _is_separable(offsets, first, *candidates[at], arrays):
+            yield candidates[at]
 
 
-def _holds(offsets: Any, first: int, extent: int, step: int, arrays: Examples) -> bool:
+def _is_separable(offsets: Any, first: int, extent: int, step: int, arrays: Examples) -> bool:
+    """Verifies against all the offsets that one digit is separable."""
     box = offsets.reshape(-1, extent, step)
     outer, digit, inner = map(int, np.unravel_index(first, tuple(box.shape)))
     own, start = box[outer, :, inner, None], offsets[first]
@@ -130,7 +146,10 @@ def _holds(offsets: Any, first: int, extent: int, step: int, arrays: Examples) -
 
 
 def _agrees(got: Any, rest: Any, own: Any, start: Any, where: Any) -> Any:
-    """A sum that happens to be -1 is no FILL."""
+    """Tests that each offset `got` is the `rest` plus the digit's `own` term.
+
+    A sum that happens to be -1 must not count as FILL.
+    """
     is_fill = (rest == FILL) | (own == FILL)
     return where(got == FILL, is_fill, ~is_fill & (got == rest + (own - start)))
 

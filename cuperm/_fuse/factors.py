@@ -1,4 +1,8 @@
-"""Where each element of a result comes from, as a sum with one term for each digit of its place."""
+"""A compact form for the input offset that each element of a result comes from.
+
+An element's flat position in the result is written as a mixed-radix number. Each digit of that
+number contributes one term to the offset, and a `Factor` describes those terms.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,15 +16,15 @@ Offsets = NDArray[np.int64]
 
 
 class Factor(NamedTuple):
-    """One digit, whose term is a multiple of a stride or an entry of a table.
+    """One digit, whose term is either a multiple of a stride or an entry of a table.
 
-    A table with several sections stands for three digits: the section, then `steps` of the stride,
-    and then the entry.
+    A table with several rows, called sections, covers three digits. From slowest to fastest, they
+    select the section, one of `steps` multiples of the stride, and the entry within the section.
     """
 
     steps: int = 1
     stride: int = 0
-    table: Offsets | None = None  # a row for each section; its least entry is 0, but for FILL
+    table: Offsets | None = None  # One row for each section. The least entry other than FILL is 0.
 
     @property
     def extent(self) -> int:
@@ -28,7 +32,7 @@ class Factor(NamedTuple):
 
     @property
     def lead(self) -> int:
-        """What a negative stride starts from, so that no term is negative."""
+        """The term at which a negative stride starts, so that no term is negative."""
         return max(0, (1 - self.steps) * self.stride)
 
     @property
@@ -53,10 +57,14 @@ class Factor(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """An element is zero if any term is FILL. Otherwise it lies `base` and all terms into x."""
+    """The factors of a whole result.
+
+    An output element is zero if any of its terms is FILL. Otherwise its offset in x is `base` plus
+    the sum of its terms.
+    """
 
     base: int
-    each: tuple[Factor, ...]  # slowest first
+    each: tuple[Factor, ...]  # Slowest digit first
 
     @property
     def tables(self) -> list[Offsets]:
@@ -71,7 +79,10 @@ class Factors(NamedTuple):
 
 
 def summed(terms: Sequence[Any], where: Any = np.where) -> Any:
-    """Each place's offset, from each digit's terms, in the library of `where`."""
+    """Returns every element's offset, given the terms of each digit.
+
+    `where` must come from the same array library as the terms.
+    """
     total, *others = terms
     for inner in others:
         outer = total[:, None]

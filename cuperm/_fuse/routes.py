@@ -1,4 +1,4 @@
-"""From factors to the views and tables that the planners take."""
+"""Converts factors to the views and index tables that the planners take."""
 
 from itertools import pairwise
 from math import gcd, inf, prod
@@ -13,20 +13,25 @@ from cuperm._layout import dense_strides
 from cuperm._ops.static import SEARCHED_LENGTH
 from cuperm._task import Lookup, Outer
 
-MAX_ENTRIES = 2**22  # of a table that the host handles, so that learning stays under a second
-# Up to here two tables become one. That is as fast while a plane fits in shared memory, and for
-# longer unless the inner one is scattered along both arrays, since more kernels take one table.
+# This limits the tables that the host handles, so that learning stays under a second.
+MAX_ENTRIES = 2**22
+# Two tables are merged into one if that has at most MERGED_ENTRIES entries, because more kernels
+# accept a single table. If the inner table is scattered along both arrays, the merged table is only
+# as fast while a plane fits in shared memory, so the limit is MERGED_ROWS.
 MERGED_ROWS, MERGED_ENTRIES = 2**14, 2**18
 MERGED_FRAGMENTS = 2**15
 
 
 def forward_route(factors: Factors, origin: int = 0, is_dense: bool = True) -> Route | None:
-    """None if a table would be too large. The offsets count from the input's item `origin`."""
+    """Returns the route for these factors, or None if a table would be too large.
+
+    The offsets count from element `origin` of the input.
+    """
     if (each := _with_few_tables(list(factors.each))) is None:
         return None
     x: list[tuple[int, int]] = []
     extents: list[int] = []
-    tables: list[tuple[int, Offsets]] = []  # each with its axis
+    tables: list[tuple[int, Offsets]] = []  # Each table with its axis
     outer = None
     for factor in each:
         if factor.table is not None and len(factor.table) > 1:
@@ -42,8 +47,8 @@ def forward_route(factors: Factors, origin: int = 0, is_dense: bool = True) -> R
     if not tables:
         return Route(tuple(x), y, origin, is_dense=is_dense)
 
-    # The inner table is the one with the shorter steps, and they divide the other's. One that only
-    # fills has no steps, and takes the inner one's.
+    # The inner table is the one with the smaller unit, and its unit must divide that of the outer
+    # table. A table that only fills has no unit, and takes that of the inner table.
     tables.sort(key=lambda pair: _unit(pair[1]) or inf)
     units = [gcd(*(_unit(table) for _, table in tables)) or 1]
     units += [_unit(table) or units[0] for _, table in tables[1:]]
@@ -53,24 +58,25 @@ def forward_route(factors: Factors, origin: int = 0, is_dense: bool = True) -> R
     axis, size = tables[0][0], x[tables[0][0]][0]
     if max(x[at][0] for at, _ in tables) >= 2**31:
         return None
-    order = StaticIndices(np.concatenate(indices), False, max(x[at][0] for at, _ in tables))
+    static = StaticIndices(np.concatenate(indices), False, max(x[at][0] for at, _ in tables))
     if outer := outer or (Outer(tables[1][0], "picks") if len(tables) > 1 else None):
         stats = stats_of(indices[0][: extents[axis]])
-        stats = stats._replace(fills=bool((order.indices == FILL).any()))
+        stats = stats._replace(fills=bool((static.indices == FILL).any()))
         lookup = Lookup(axis, stats=stats, outer=outer)
-    elif order.stats:
-        lookup = Lookup(axis, stats=order.stats)
+    elif static.stats:
+        lookup = Lookup(axis, stats=static.stats)
     else:
-        lookup = Lookup(axis, order.structure if size > SEARCHED_LENGTH else None)
-    return Route(tuple(x), y, origin, lookup, order, is_dense)
+        lookup = Lookup(axis, static.structure if size > SEARCHED_LENGTH else None)
+    return Route(tuple(x), y, origin, lookup, static, is_dense)
 
 
 def _unit(table: Offsets) -> int:
+    """Returns a table's unit, which is the greatest common divisor of its entries."""
     return int(np.gcd.reduce(table[table != FILL]))
 
 
 def _with_few_tables(each: list[Factor]) -> list[Factor] | None:
-    """Merges tables, with what lies between them, until the kernels can take what is left."""
+    """Merges tables, and the strides between them, until the kernels can handle what is left."""
     while len(at := [a for a, factor in enumerate(each) if factor.table is not None]) > 1:
         pairs = (each[a : b + 1] for a, b in pairwise(at))
         sizes = [prod(factor.extent for factor in pair) for pair in pairs]
@@ -88,10 +94,11 @@ def _with_few_tables(each: list[Factor]) -> list[Factor] | None:
 
 
 def summing_route(factors: Factors, size: int) -> Route | None:
-    """The adjoint of a chain with repeats, whose input has `size` elements. None if too large.
+    """Returns the adjoint's route for a chain that repeats elements, or None if it is too large.
 
-    The strides that walk one digit of the input, which no other term touches, stay strides. All
-    else is the core: one map, from one axis of the input.
+    The chain's input has `size` elements. A digit of the result is *free* if its stride walks one
+    digit of the input that no other term touches. Free digits remain strides. All the other digits
+    are combined into one map, which reads one axis of the input.
     """
     digits = _digits(factors)
     extents = [digit.steps for digit in digits]
@@ -107,9 +114,9 @@ def summing_route(factors: Factors, size: int) -> Route | None:
             free -= between
         else:
             break
-    places, unit = (*gaps, (1, 1))[0]
+    map_size, unit = (*gaps, (1, 1))[0]
     counts = [prod(extents[at] for at in group) for group in groups]
-    if max(places, prod(counts)) > MAX_ENTRIES:
+    if max(map_size, prod(counts)) > MAX_ENTRIES:
         return None
     terms, at = [np.array([factors.base])], 0
     for factor in factors.each:
@@ -119,20 +126,23 @@ def summing_route(factors: Factors, size: int) -> Route | None:
         elif is_sectioned:
             terms.append(factor._replace(steps=1).terms())
         at += 3 if is_sectioned else 1
-    order = StaticIndices(summed(terms) // unit, False, places)
-    assert order.stats
+    static = StaticIndices(summed(terms) // unit, False, map_size)
+    assert static.stats
 
     x = [(extents[at], y_strides[at]) for at in sorted(free)]
     y = [(extents[at], digits[at].stride) for at in sorted(free)]
     x += [(count, y_strides[group[-1]]) for count, group in zip(counts, groups, strict=True)]
-    y += [(1, 0)] * (len(groups) - 1) + [(places, unit)]
+    y += [(1, 0)] * (len(groups) - 1) + [(map_size, unit)]
     outer = Outer(len(x) - 2, "fragments") if len(groups) > 1 else None
-    lookup = Lookup(len(x) - 1, inverse=True, stats=order.stats.inverted(places), outer=outer)
-    return Route(tuple(x), tuple(y), 0, lookup, order)
+    lookup = Lookup(len(x) - 1, inverse=True, stats=static.stats.inverted(map_size), outer=outer)
+    return Route(tuple(x), tuple(y), 0, lookup, static)
 
 
 def _digits(factors: Factors) -> list[Factor]:
-    """Of the result. One of a table has its extent for `steps`, and that table."""
+    """Returns one factor for each digit of the result.
+
+    A digit that indexes a table has its extent in `steps`, and keeps that table.
+    """
     digits = []
     for factor in factors.each:
         if factor.table is None:
@@ -155,13 +165,13 @@ def _is_free(at: int, digits: list[Factor], factors: Factors, size: int) -> bool
         if other.table is None and other.stride % period:
             other_period = other.steps * other.stride
             if other.stride > 0 and stride % other_period and size % other_period == 0:
-                return False  # the two could not both be digits
+                return False  # The two could not both be digits of the input.
             below += (other.steps - 1) * abs(other.stride)
     return below < stride
 
 
 def _gaps(free: list[Factor], size: int) -> list[tuple[int, int]]:
-    """The extent and stride of each run of the input's digits that are not free, fastest first."""
+    """Returns each run of input digits that are not free, as extent and stride, fastest first."""
     gaps, reached = [], 1
     for steps, stride, _ in [*sorted(free, key=lambda digit: digit.stride), Factor(1, size)]:
         if stride > reached:
@@ -171,7 +181,7 @@ def _gaps(free: list[Factor], size: int) -> list[tuple[int, int]]:
 
 
 def _groups(count: int, free: set[int]) -> list[list[int]]:
-    """The runs of the result's digits that are not free."""
+    """Returns the runs of consecutive digits of the result that are not free."""
     groups: list[list[int]] = []
     for at in sorted(set(range(count)) - free):
         if not groups or groups[-1][-1] + 1 < at:

@@ -1,1 +1,1 @@
-"""Indices on the host, with NumPy alone."""
+"""Validation and analysis of indices on the host, using only NumPy."""

@@ -1,4 +1,7 @@
-"""Indices that come with a call, checked on the host. A GPU only says whether they are right."""
+"""Checks on the host for indices that are passed with each call.
+
+A kernel only reports whether device indices are valid. These functions also say which one is not.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from cuperm._indices.validation import BadIndexError, checked_indices
 
 
 def check_places(indices: NDArray[Any], size: int, pad: int | None) -> None:
+    """Raises BadIndexError for the first index that is neither in range nor equal to `pad`."""
     indices = indices[stored_part(indices.strides)]
     if not indices.size or (-size <= int(indices.min()) and int(indices.max()) < size):
         return
@@ -24,26 +28,26 @@ def check_places(indices: NDArray[Any], size: int, pad: int | None) -> None:
 
 
 def check_orders(perm: NDArray[Any], axis: int) -> None:
-    """Each row along the axis must be a permutation."""
+    """Raises ValueError unless each row along the axis is a permutation."""
     if perm.ndim == 1:
         checked_indices(perm.tolist() if perm.dtype.hasobject else perm, "perm")
         return
     n, axis = perm.shape[axis], axis % perm.ndim
     rows = np.moveaxis(perm[stored_part(perm.strides, axis)], axis, -1)
     used, is_in_range = np.zeros((*rows.shape[:-1], n + 1), bool), (rows >= -n) & (rows < n)
-    places = np.where(is_in_range, rows, 0).astype(np.int64) % max(n, 1)
-    np.put_along_axis(used, np.where(is_in_range, places, n), True, -1)
+    positions = np.where(is_in_range, rows, 0).astype(np.int64) % max(n, 1)
+    np.put_along_axis(used, np.where(is_in_range, positions, n), True, -1)
     if len(wrong := np.argwhere(~used[..., :n].all(-1))):
         row = tuple(wrong[0])
 
-        def place(at: Any) -> str:
+        def label(at: Any) -> str:
             return _named("perm", (*row[:axis], at, *row[axis:]))
 
-        checked_indices(rows[row].tolist(), place(":"), place=place)
+        checked_indices(rows[row].tolist(), label(":"), label=label)
 
 
 def stored_part(strides: tuple[int, ...], whole: int | None = None) -> tuple[Any, ...]:
-    """What selects one place of each axis that is broadcast, except for one that must stay."""
+    """Returns an index that cuts each broadcast axis down to one element, except axis `whole`."""
     return (*(slice(None if s or a == whole else 1) for a, s in enumerate(strides)), ...)
 
 

@@ -1,4 +1,4 @@
-"""Fixed indices, which are already checked, and the names that traced programs give them."""
+"""Validated static indices, and the strings by which traced programs refer to them."""
 
 import base64
 import hashlib
@@ -20,9 +20,10 @@ by_name: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class StaticIndices:
-    """What the layers below `Permutation` and `IndexMap` work with.
+    """The form in which the layers below `Permutation` and `IndexMap` see static indices.
 
-    Without a `size` the indices are a permutation. With one they may be, and may hold FILL.
+    Without a `size`, the indices must be a permutation. With one, they may also drop or repeat
+    elements and contain FILL. `stats` is None exactly when they are a permutation.
     """
 
     def __init__(self, indices: NDArray[np.int64], specialize: bool, size: int | None = None):
@@ -30,16 +31,16 @@ class StaticIndices:
         self.indices.flags.writeable = False
         self.length, self.specialize = len(indices), specialize
         self.size = self.length if size is None else size
-        self.stats = None if size is None else stats_of(self.indices)  # None for a permutation
+        self.stats = None if size is None else stats_of(self.indices)
         if self.stats and self.stats.used == self.length == size:
             self.stats = None
-        # Two ways for a traced program to name this order; see `named`.
+        # A traced program can refer to these indices by `key` or by `text`; see `named`.
         digest = hashlib.sha256(self.indices.data).hexdigest()[:32]
         self.key = f"key:{int(specialize)}{digest}:{self.size}"
         self.text = ""
-        self.calls = Cache()  # of each operation that uses them
-        # What the launcher makes of the indices. An inverse shares this rather than the whole
-        # order, which would make a cycle.
+        self.calls = Cache()  # The cached calls of each operation that uses these indices
+        # The tables that the runtime builds from the indices. An inverse shares this cache instead
+        # of referring to this whole object, which would create a reference cycle.
         self.tables = _tables.setdefault(self.key, Cache())
 
     @cached_property
@@ -52,18 +53,25 @@ class StaticIndices:
 
     @cached_property
     def inverse(self) -> "StaticIndices":
-        """Of indices with no repeats. It holds no way back, so that tables are freed without
-        waiting for the collector."""
+        """The inverse, for indices that do not repeat.
+
+        It has no reference back to this object, so tables are freed without waiting for the garbage
+        collector.
+        """
         inverse = inverse_indices(self.indices, self.size)
         return StaticIndices(inverse, self.specialize, self.length if self.stats else None)
 
     @cached_property
     def of_runs(self) -> "StaticIndices":
+        """The same permutation, with one index for each run of consecutive indices."""
         run = self.structure.run
         return StaticIndices(self.indices[::run] // run, self.specialize)
 
     def spell_out(self) -> str:
-        """Stored data: see "Exported programs" in docs/torch.md before changing this."""
+        """Returns a string that encodes all the indices, so that another process can read them.
+
+        This is a stored format. See "Exported programs" in docs/torch.md before changing it.
+        """
         if not self.text:
             dtype = "i4" if self.stats else "u2" if self.length <= 2**16 else "u4"
             encoded = base64.b64encode(self.indices.astype(f"<{dtype}").tobytes()).decode()
@@ -83,15 +91,18 @@ def inverse_indices(indices: NDArray[np.int64], size: int) -> NDArray[np.int64]:
 def shared_indices(
     indices: NDArray[np.int64], specialize: bool, size: int | None = None
 ) -> StaticIndices:
-    """The one live Order with these indices, so that equal permutations share their calls."""
-    order = StaticIndices(indices, specialize, size)
-    return by_name.setdefault(order.key, order)  # type: ignore[no-any-return]
+    """Returns the one live object for these indices, so that equal ones share cached calls."""
+    static = StaticIndices(indices, specialize, size)
+    return by_name.setdefault(static.key, static)  # type: ignore[no-any-return]
 
 
 def named(name: str) -> Any:
-    """The order with this `key`, which must be alive, or this `text`, which stands for itself."""
-    if order := by_name.get(name):
-        return order
+    """Returns the object that a traced program refers to by this name.
+
+    A `key` works only while its object is alive. A `text` holds the indices, so it always works.
+    """
+    if static := by_name.get(name):
+        return static
     if name.startswith("key:"):
         raise ValueError(
             "this graph names a Permutation of another process; save models with torch.export"
@@ -99,7 +110,7 @@ def named(name: str) -> Any:
     return _parsed(name)
 
 
-@lru_cache(maxsize=256)  # in place of an owner, which a loaded program cannot be
+@lru_cache(maxsize=256)  # A loaded program cannot own its indices, so this keeps them alive.
 def _parsed(text: str) -> StaticIndices:
     match text.split(":"):
         case ["v1", "constant" | "table" as kind, "u2" | "u4" as dtype, encoded]:

@@ -1,39 +1,45 @@
-"""What a planner may be told about indices that drop, repeat or pad."""
+"""Statistics of indices that drop, repeat or pad. Planners see these instead of the indices."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-FILL = -1  # the index of a place that gets zero
-MAX_SEGMENT = 32  # terms that one thread adds in a row; this is part of a sum's result
-NEAR = 64  # places between neighbours that still tend to share a cache line or two
+FILL = -1  # The index of an output element that is filled with zero
+# The number of terms that one thread adds in sequence. Changing it changes how sums are rounded.
+MAX_SEGMENT = 32
+NEAR = 64  # Indices at most this far apart still tend to fall within a cache line or two.
 
 
 class IndexStats(NamedTuple):
     fills: bool
     repeats: bool
-    used: int  # places that are read
-    read: tuple[int, ...]  # blocks of 1, 2, 4, ... 64 places that hold one; none for an inverse
-    is_local: bool  # most indices are near the one before
-    levels: tuple[int, ...] = ()  # of the adjoint's partial sums: how many each has
-    is_in_runs: bool = False  # few repeat, and most are one past the one before
+    used: int  # The number of distinct input positions that are read
+    # For aligned blocks of 1, 2, 4, ... 64 input positions, the number of blocks that are read.
+    # This is empty for an adjoint.
+    read: tuple[int, ...]
+    is_local: bool  # Most indices are near the previous index.
+    levels: tuple[int, ...] = ()  # The number of partial sums at each level of the adjoint
+    is_in_runs: bool = False  # Few indices repeat, and most are the previous index plus one.
 
     def inverted(self, size: int) -> "IndexStats":
-        """Of the adjoint, which is a map too if nothing repeats. It reads all of its input."""
+        """Returns the statistics of the adjoint, which reads all of its input.
+
+        If no index repeats, the adjoint is a map too.
+        """
         return self._replace(fills=self.used < size, read=())
 
     def __str__(self) -> str:
-        does = [word for word, holds in (("repeats", self.repeats), ("pads", self.fills)) if holds]
+        traits = ["repeats"] * self.repeats + ["pads"] * self.fills
         kind = "neighbouring" if self.is_local else "scattered"
-        return " and ".join([f"a map that reads {self.used:,} {kind} places", *does])
+        return " and ".join([f"a map that reads {self.used:,} {kind} places", *traits])
 
 
 def stats_of(indices: NDArray[np.int64]) -> IndexStats:
     taken = indices[indices != FILL]
-    rising = np.sort(taken)
-    firsts = np.flatnonzero(np.diff(rising, prepend=FILL))
-    used, counts = rising[firsts], np.diff(firsts, append=len(rising))
+    ascending = np.sort(taken)
+    starts = np.flatnonzero(np.diff(ascending, prepend=FILL))
+    used, counts = ascending[starts], np.diff(starts, append=len(ascending))
     steps, levels = np.diff(taken), []
     while len(counts := -(-counts[counts > MAX_SEGMENT] // MAX_SEGMENT)):
         levels.append(int(counts.sum()))

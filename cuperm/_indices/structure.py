@@ -1,4 +1,7 @@
-"""Finds structure in indices. Each guess is made from a few, and then verified on every one."""
+"""Finds regular structure in a permutation.
+
+Each candidate structure is guessed from a few indices, and then verified against all of them.
+"""
 
 from dataclasses import dataclass
 from math import gcd, prod
@@ -9,10 +12,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Strided:
-    """Indices that walk a strided view: `first`, plus a stride for each step along each axis."""
+    """Indices that follow a strided view: `first`, plus one stride for each step on each axis."""
 
     first: int
-    axes: tuple[tuple[int, int], ...]  # extent and stride, fastest first
+    axes: tuple[tuple[int, int], ...]  # The extent and stride of each axis, fastest first
 
     @property
     def length(self) -> int:
@@ -28,10 +31,14 @@ class Strided:
 
 @dataclass(frozen=True)
 class Structure:
-    """With the defaults there is none, but the indices last long enough to plan tables from."""
+    """The structure that was found in a permutation.
 
-    views: tuple[Strided, ...] = ()  # that give all the indices, one after the other
-    run: int = 1  # the indices come in runs of this many neighbours
+    The default value means that there is none. It still tells a planner that the indices live long
+    enough to be worth planning tables for.
+    """
+
+    views: tuple[Strided, ...] = ()  # Concatenated, these views give all the indices.
+    run: int = 1  # The indices come in runs of this many consecutive values.
 
     def __str__(self) -> str:
         match self.views:
@@ -53,8 +60,8 @@ class Structure:
         return f"{len(self.views)} stretches of neighbours"
 
 
-MAX_STRETCHES = 4  # each takes a launch
-BATCH = 2**16  # indices that are compared at once
+MAX_RANGES = 4  # Each range of consecutive indices takes one launch.
+BATCH = 2**16  # The number of indices that are compared at once
 IndexArray = NDArray[np.int64]
 
 
@@ -63,13 +70,17 @@ def structure_of(indices: IndexArray) -> Structure:
         return Structure()
     if view := _one_view(indices):
         return Structure(views=(view,))
-    if stretches := _stretches(indices):
-        return Structure(views=stretches)
+    if ranges := _ranges(indices):
+        return Structure(views=ranges)
     return Structure(run=_run_length(indices))
 
 
 def _one_view(indices: IndexArray) -> Strided | None:
-    """An axis ends where its stride first fails: one that went on would have merged with it."""
+    """Returns the single strided view that gives all the indices, if there is one.
+
+    An axis ends where its stride first fails. An outer axis that continued the same stride would
+    simply be part of it.
+    """
     axes, corners = [], indices
     while len(corners) > 1:
         stride = int(corners[1] - corners[0])
@@ -89,10 +100,10 @@ def _one_view(indices: IndexArray) -> Strided | None:
     return Strided(int(indices[0]), tuple(axes))
 
 
-def _stretches(indices: IndexArray) -> tuple[Strided, ...]:
-    """A few stretches of rising or falling neighbours, as in a roll; or nothing."""
+def _ranges(indices: IndexArray) -> tuple[Strided, ...]:
+    """Splits the indices into a few ascending or descending ranges, as in a roll, if possible."""
     found: list[Strided] = []
-    while len(indices) and len(found) < MAX_STRETCHES:
+    while len(indices) and len(found) < MAX_RANGES:
         extent, stride = max((_progression(indices, stride), stride) for stride in (1, -1))
         found.append(Strided(int(indices[0]), ((extent, stride),)))
         indices = indices[extent:]
@@ -100,18 +111,18 @@ def _stretches(indices: IndexArray) -> tuple[Strided, ...]:
 
 
 def _run_length(indices: IndexArray) -> int:
-    """The greatest that divides the length, and every place where neighbours part."""
+    """Returns the greatest common divisor of the length and of every position where a run ends."""
     run = len(indices)
     for start in range(0, len(indices), BATCH):
-        partings = start + 1 + np.flatnonzero(np.diff(indices[start : start + BATCH + 1]) != 1)
-        run = gcd(run, int(np.gcd.reduce(partings, initial=0)))
+        run_ends = start + 1 + np.flatnonzero(np.diff(indices[start : start + BATCH + 1]) != 1)
+        run = gcd(run, int(np.gcd.reduce(run_ends, initial=0)))
         if run == 1:
             break
     return run
 
 
 def _progression(indices: IndexArray, stride: int) -> int:
-    """How many of the first indices are each `stride` past the one before."""
+    """Counts the leading indices that form an arithmetic progression with this stride."""
     for start in range(0, len(indices), BATCH):
         misses = np.diff(indices[start : start + BATCH + 1]) != stride
         if misses.any():

@@ -1,4 +1,4 @@
-"""From whatever a user calls indices to checked int64 indices."""
+"""Validates indices and other arguments from the user, and converts indices to int64 arrays."""
 
 import operator
 import sys
@@ -16,34 +16,40 @@ from cuperm._layout import check_storage
 MAX_LENGTH = 2**31 - 1
 
 _TORCH_KINDS = {f"torch.{name}": name[0] for name in ("bool", "int", "uint", "float", "complex")}
-_NONZERO = ". For the places where a mask is True, pass what nonzero gives"
+_NONZERO = ". For the positions where a mask is True, pass what nonzero gives"
 
 
-Place = Callable[[Any], str]  # what a message calls the index at a position
+# Gives the name that an error message uses for the index at a position
+Label = Callable[[Any], str]
 
 
 class BadIndexError(ValueError):
+    """An index is invalid. `position` lets a file reader report the line that holds it."""
+
     def __init__(self, message: str, position: int = 0) -> None:
         super().__init__(message)
         self.position = position
 
 
 class OneBasedError(ValueError):
-    """The indices count from 1, and nobody said so."""
+    """The indices count from 1, but the caller did not say so."""
 
 
 @untraced
 def checked_indices(
-    indices: object, name: str = "indices", *, one_based: bool = False, place: Place | None = None
+    indices: object, name: str = "indices", *, one_based: bool = False, label: Label | None = None
 ) -> NDArray[np.int64]:
-    """A new array that holds each of 0..n-1 once. `name` is the argument's, for messages."""
-    given = _on_host(indices, name)
-    n, place = len(given), place or (lambda at: f"{name}[{at}]")
+    """Validates a permutation, and returns a new array that holds each of 0 to n - 1 once.
+
+    `name` is the name of the argument, for error messages.
+    """
+    raw = _on_host(indices, name)
+    n, label = len(raw), label or (lambda at: f"{name}[{at}]")
     lowest, highest = (1, n) if one_based else (-n, n - 1)
-    least = int(given.min()) if n else 0
-    if n and not (lowest <= least and int(given.max()) <= highest):
-        raise _out_of_range(given, lowest, highest, name, place)
-    checked = given.astype(np.int64)
+    least = int(raw.min()) if n else 0
+    if n and not (lowest <= least and int(raw.max()) <= highest):
+        raise _out_of_range(raw, lowest, highest, name, label)
+    checked = raw.astype(np.int64)
     if one_based:
         checked -= 1
     if least < 0:
@@ -51,23 +57,23 @@ def checked_indices(
     used = np.zeros(n, dtype=bool)
     used[checked] = True
     if np.count_nonzero(used) < n:
-        raise _repeated(given, checked, int(used.argmin()) + one_based, place)
+        raise _repeated(raw, checked, int(used.argmin()) + one_based, label)
     return checked
 
 
 def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
-    """A new array of places from 0 to size - 1, with FILL where the mask is False."""
-    given = _on_host(indices.data if isinstance(indices, np.ma.MaskedArray) else indices, "indices")
-    is_kept = np.ones(len(given), bool) if mask is None else _on_host(mask, "mask", "b")
-    if len(is_kept) != len(given):
-        raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(given)}, one an index")
+    """Validates a map, and returns new indices from 0 to size - 1, or FILL where masked."""
+    raw = _on_host(indices.data if isinstance(indices, np.ma.MaskedArray) else indices, "indices")
+    is_kept = np.ones(len(raw), bool) if mask is None else _on_host(mask, "mask", "b")
+    if len(is_kept) != len(raw):
+        raise ValueError(f"mask has {len(is_kept)} flags; it must have {len(raw)}, one per index")
     if isinstance(indices, np.ma.MaskedArray):
         refuse_masked(indices[is_kept], "indices")
-    if (is_wrong := is_kept & ((given < -size) | (given >= size))).any():
+    if (is_wrong := is_kept & ((raw < -size) | (raw >= size))).any():
         at, allowed = int(is_wrong.argmax()), f"each is from {-size} to {size - 1}"
         allowed = allowed if size else "each must be masked"
-        raise BadIndexError(f"indices[{at}] is {given[at]}; with size {size}, {allowed}", at)
-    checked = np.where(is_kept, given, 0).astype(np.int64)
+        raise BadIndexError(f"indices[{at}] is {raw[at]}; with size {size}, {allowed}", at)
+    checked = np.where(is_kept, raw, 0).astype(np.int64)
     np.add(checked, size, out=checked, where=checked < 0)
     checked[~is_kept] = FILL
     return checked
@@ -75,19 +81,22 @@ def checked_map(indices: object, size: int, mask: object) -> NDArray[np.int64]:
 
 @untraced
 def on_host(indices: Any, name: str) -> NDArray[Any]:
-    """Integers of any shape. Python's may be too large for any dtype, and then stay objects."""
+    """Converts integer indices of any shape to a NumPy array.
+
+    If some Python integers are too large for int64, the array has dtype object.
+    """
     if isinstance(indices, int | np.generic):
         return _from_sequence([indices], name).reshape(())
     if not (isinstance(indices, list | tuple) and indices and has_rows(indices[0])):
         return _on_host(indices, name, is_flat=False)
     rows = [on_host(row, f"{name}[{at}]") for at, row in enumerate(indices)]
     if len(shapes := {row.shape for row in rows}) > 1:
-        raise ValueError(f"{name} has rows of shapes {sorted(shapes)}; they must be alike")
+        raise ValueError(f"{name} has rows of shapes {sorted(shapes)}; they must all be the same")
     return np.stack(rows)
 
 
 def from_floats(values: NDArray[Any], name: str, dtype: object, eps: float) -> NDArray[np.int64]:
-    """A permutation's indices that were stored as `dtype`, a float whose precision is `eps`."""
+    """Converts a permutation that was stored as the float `dtype`, whose epsilon is `eps`."""
     if len(values) - 1 > 2 / eps:
         raise BadIndexError(
             f"{name} has dtype {dtype}, which rounds whole numbers above {2 / eps:,.0f}, and "
@@ -113,8 +122,8 @@ def checked_flag(value: object, name: str) -> bool:
 
 
 def checked_integer(value: Any, name: str) -> int:
-    # torch lets a bool tensor pass for an index, as Python does a bool.
     refuse_masked(value, name)
+    # `operator.index` would accept both a Python bool and a torch bool tensor.
     if not _is_boolean(value):
         try:
             return operator.index(value)
@@ -131,7 +140,7 @@ def checked_length(n: object, name: str = "n") -> int:
 
 
 def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) -> NDArray[Any]:
-    """An array whose dtype is of one of NumPy's `kinds`: integers, or booleans."""
+    """Converts to a NumPy array of one of the dtype `kinds`: "iu" (integers) or "b" (booleans)."""
     if isinstance(values, range):
         checked_length(max(0, -((values.start - values.stop) // values.step)), f"len({name})")
         if kinds != "b" and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**62:
@@ -164,13 +173,13 @@ def _on_host(values: Any, name: str, kinds: str = "iu", is_flat: bool = True) ->
     if not is_torch:
         refuse_masked(values, name)
         return np.asarray(values.get() if is_cupy else values)
-    with suppress(NotImplementedError):  # torch.func's wrappers show no storage
+    with suppress(NotImplementedError):  # torch.func's wrapper tensors expose no storage.
         check_storage(values, values.untyped_storage().nbytes(), name)
     return np.asarray(values.numpy(force=True))
 
 
 def refuse_masked(values: Any, name: str) -> None:
-    """What lies under a NumPy mask is no index, and a conversion would pass it off as one."""
+    """Rejects masked entries, which a conversion would silently turn into ordinary indices."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(
             f"{name} is a masked array, and its mask hides some entries; pass {name}.filled(n) "
@@ -199,8 +208,11 @@ def _from_sequence(indices: Sequence[Any], name: str) -> NDArray[Any]:
 
 
 def has_values(tensor: Any) -> bool:
-    """A fake tensor names a real device, but its storage does not."""
-    with suppress(RuntimeError):  # torch.func's wrappers show no storage
+    """Returns False for meta and fake tensors.
+
+    A fake tensor reports a real device, but its storage is on the meta device.
+    """
+    with suppress(RuntimeError):  # torch.func's wrapper tensors expose no storage.
         return bool(tensor.untyped_storage().device.type != "meta")
     return not tensor.is_meta
 
@@ -214,28 +226,28 @@ def _is_boolean(value: object) -> bool:
 
 
 def _out_of_range(
-    given: NDArray[Any], lowest: int, highest: int, name: str, place: Place
+    raw: NDArray[Any], lowest: int, highest: int, name: str, label: Label
 ) -> ValueError:
-    n = len(given)
-    if given.min() == 1 and int(given.max()) == n and len(np.unique(given)) == n:
+    n = len(raw)
+    if raw.min() == 1 and int(raw.max()) == n and len(np.unique(raw)) == n:
         return OneBasedError(
             f"{name} holds 1 to {n}, so it is one-based; subtract 1 from each index"
         )
-    at = int(((given < lowest) | (given > highest)).argmax())
+    at = int(((raw < lowest) | (raw > highest)).argmax())
     return BadIndexError(
-        f"{place(at)} is {given[at]}; with {n} indices, each is from {lowest} to {highest}", at
+        f"{label(at)} is {raw[at]}; with {n} indices, each is from {lowest} to {highest}", at
     )
 
 
 def _repeated(
-    given: NDArray[Any], checked: NDArray[np.int64], missing: int, place: Place
+    raw: NDArray[Any], checked: NDArray[np.int64], missing: int, label: Label
 ) -> ValueError:
     positions = np.arange(len(checked))
     first_use = np.full(len(checked), len(checked))
     np.minimum.at(first_use, checked, positions)
     at = int((first_use[checked] != positions).argmax())
     return BadIndexError(
-        f"{place(at)} is {given[at]}, already used at {place(first_use[checked[at]])}; "
+        f"{label(at)} is {raw[at]}, already used at {label(first_use[checked[at]])}; "
         f"{missing} is missing",
         at,
     )

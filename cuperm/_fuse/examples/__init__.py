@@ -1,4 +1,7 @@
-"""What `fuse` needs of an array library: for NumPy, and for the others as far as they agree."""
+"""The array operations that `fuse` needs in order to build and run examples.
+
+The base class serves NumPy, and the torch and CuPy subclasses override what differs.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -11,22 +14,28 @@ from cuperm._backends import backend_for
 from cuperm._dynamo import untraced
 from cuperm._ops import rules
 
-# A function, and its arguments after the array
-Called = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+# The user's function, with the positional and keyword arguments that follow the array
+UserCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
-CHUNK = 2**25  # elements that are worked on at once, which bounds the temporaries
+CHUNK = 2**25  # The number of elements processed at once, which limits the size of temporaries
 
 
 class RefusedError(ValueError):
-    """A function does more than move elements. The cause goes on from "it"."""
+    """The function was seen to do more than move elements.
+
+    The first argument completes a sentence that starts with "it". The second names the function.
+    """
 
     def __str__(self) -> str:
         cause, name = (*self.args, "the function")[:2]
         return f"{name} cannot be fused: it {cause}"
 
 
-class UnvouchedError(Exception):
-    """A function may do more than move elements, so it must run. The message goes on from "it"."""
+class UnprovenError(Exception):
+    """The function cannot be proven to only move elements, so it must run unfused.
+
+    The message completes a sentence that starts with "it".
+    """
 
 
 def refuse_result(y: object) -> NoReturn:
@@ -36,8 +45,8 @@ def refuse_result(y: object) -> NoReturn:
     raise RefusedError(f"returns {what}; it must return one array like its input, on its device")
 
 
-def position_type(count: int) -> str:
-    """The dtype that counts so many places, from 0 or from 1."""
+def index_dtype(count: int) -> str:
+    """Returns an integer dtype that can number `count` elements, starting from either 0 or 1."""
     return "int32" if count < 2**31 - 1 else "int64"
 
 
@@ -47,13 +56,15 @@ def chunks(length: int, each: int = 0) -> Iterator[slice]:
 
 
 class Examples:
-    """Makes arrays like a given one, and runs a user's function on them."""
+    """Creates arrays like a given array, and runs the user's function on them."""
 
     xp: Any = np
     has_kernels = False
-    has_hooks: Any = staticmethod(bool)  # whether anybody is told of what autograd saves
+    # Returns whether autograd's saved-tensor hooks are active. Here that is `bool()`, which is
+    # False.
+    has_hooks: Any = staticmethod(bool)
     without_autocast: Any = nullcontext
-    unhooked: Any = nullcontext  # within which autograd tells nobody of what it saves
+    unhooked: Any = nullcontext  # A context that hides saved tensors from those hooks
 
     def __init__(self, like: Any) -> None:
         if isinstance(like.dtype, np.dtype):
@@ -61,12 +72,15 @@ class Examples:
         self.shape, self.dtype, self.kind = tuple(like.shape), like.dtype, type(like)
         self.dtype_name = str(like.dtype).removeprefix("torch.")
         self.backend = backend_for(like)
-        self._on: dict[str, Any] = {}  # what says where a new array is made
+        self._on: dict[str, Any] = {}  # The keyword arguments that select a new array's device
 
     @classmethod
-    def situation(cls, x: Any) -> tuple[Any, ...] | None:
-        """All of x that is learned apart; its strides, unless it is to count as contiguous; and
-        whether it needs a gradient. None where the function itself must run."""
+    def signature(cls, x: Any) -> tuple[Any, ...] | None:
+        """Returns what learning depends on, or None if the function must run unfused for `x`.
+
+        The result holds the cache key of `x`, its strides or None if it counts as contiguous, and
+        whether it needs a gradient.
+        """
         if x.__class__ != cls.xp.ndarray:
             return None
         is_dense = x.flags.c_contiguous or any(stride % x.itemsize for stride in x.strides)
@@ -76,19 +90,20 @@ class Examples:
 
     @classmethod
     @untraced
-    def itself(cls, called: Called, x: Any, is_pure: bool, shows_saved: bool = False) -> Any:
-        """The function's own result, but fresh and C-contiguous.
+    def run_unfused(cls, call: UserCall, x: Any, is_pure: bool, shows_saved: bool = False) -> Any:
+        """Runs the original function, and returns its result as a new C-contiguous array.
 
-        Unless it `is_pure`, it may write to its input, or return an array that it keeps.
+        Unless `is_pure` is set, the function may write to its input or keep a reference to its
+        result.
         """
-        (function, further, options), xp = called, cls.xp
-        given = x if x.flags.c_contiguous else x.copy()
-        may_write = given is not x and not (is_pure or 0 in x.strides or x.dtype.hasobject)
-        before = given.copy() if may_write and getattr(x.flags, "writeable", True) else None
-        y = function(given, *further, **options)
-        if before is not None:  # what it wrote to the copy was meant for x
-            old, new = (xp.asarray(each)[..., None].view("uint8") for each in (before, given))
-            xp.copyto(x, given, where=(old != new).any(-1))
+        (function, args, kwargs), xp = call, cls.xp
+        argument = x if x.flags.c_contiguous else x.copy()
+        may_write = argument is not x and not (is_pure or 0 in x.strides or x.dtype.hasobject)
+        before = argument.copy() if may_write and getattr(x.flags, "writeable", True) else None
+        y = function(argument, *args, **kwargs)
+        if before is not None:  # Anything that the function wrote to the copy belongs in x.
+            old, new = (xp.asarray(each)[..., None].view("uint8") for each in (before, argument))
+            xp.copyto(x, argument, where=(old != new).any(-1))
         y = xp.asanyarray(y if hasattr(y, "dtype") else refuse_result(y))
         is_fresh = y.flags.c_contiguous and not xp.may_share_memory(x, y)
         return y if is_fresh and is_pure else y.copy(order="C")
@@ -102,25 +117,28 @@ class Examples:
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self.xp.empty(shape, dtype=self._dtype(dtype), **self._on)
 
-    def counting(self, start: int, stop: int, dtype: str) -> Any:
+    def arange(self, start: int, stop: int, dtype: str) -> Any:
         return self.xp.arange(start, stop, dtype=self._dtype(dtype), **self._on)
 
     def cast(self, array: Any, dtype: str) -> Any:
         return self.xp.asarray(array, dtype=self._dtype(dtype), **self._on)
 
     def dense(self, array: Any) -> Any:
-        """A new C-contiguous copy."""
+        """Returns a new C-contiguous copy."""
         copy = self.empty(tuple(array.shape), array.dtype)
         copy[...] = array
         return copy
 
     def bits(self, dense: Any, dtype: str = "uint8") -> Any:
-        """The memory of an array from `empty`, flat."""
+        """Returns a flat view, with this dtype, of the memory of an array that `empty` created."""
         flat = dense.reshape(-1)
         return flat.view(self._dtype(dtype)) if len(flat) else self.empty((0,), dtype)
 
     def filled(self, pattern: NDArray[Any]) -> Any:
-        """An example through which these bytes repeat. They are a whole number of any items."""
+        """Returns an example that is filled by repeating these bytes.
+
+        The pattern must hold a whole number of elements of every size.
+        """
         memory = self.bits(x := self.empty(self.shape, self.dtype))
         block = self.upload((pattern & 1 if self.dtype_name == "bool" else pattern)[: len(memory)])
         if whole := len(memory) - len(memory) % len(pattern):
@@ -129,17 +147,17 @@ class Examples:
         memory[whole:] = block[: len(memory) - whole]
         return x
 
-    def apart(self) -> AbstractContextManager[Any]:
-        """Within this, learning neither sees nor disturbs the modes that the caller is in."""
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Returns a context in which learning neither sees nor disturbs the caller's modes."""
         return nullcontext()
 
     def call(self, function: Callable[[Any], Any], x: Any) -> Any:
-        with np.errstate(all="ignore"):  # an example holds all kinds of values
+        with np.errstate(all="ignore"):  # An example holds arbitrary bit patterns.
             y = function(x)
         return np.asarray(y) if isinstance(y, np.generic) else y
 
     def is_like(self, y: Any) -> bool:
-        """Whether it is an array of the same library, on the same device."""
+        """Returns whether `y` is an array of the same library, on the same device."""
         return type(y) is self.kind
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -149,10 +167,10 @@ class Examples:
         return False
 
     def wait(self) -> None:
-        """Until the device has done what it was given."""
+        """Waits for the work that is queued on the current stream."""
 
     def note_use(self, array: Any) -> None:
-        """The current stream reads an array that may be dropped before it has."""
+        """Records that the current stream reads an array that may be freed before it finishes."""
 
     def _dtype(self, dtype: Any) -> Any:
         return getattr(self.xp, dtype) if isinstance(dtype, str) else dtype

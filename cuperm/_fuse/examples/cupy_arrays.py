@@ -1,4 +1,4 @@
-"""What `fuse` needs of CuPy."""
+"""The CuPy version of the array operations that `fuse` needs."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,7 +19,7 @@ class CupyExamples(Examples):
     def download(self, integers: Any) -> Any:
         return super().download(integers.get())
 
-    def apart(self) -> AbstractContextManager[Any]:
+    def isolated(self) -> AbstractContextManager[Any]:
         return self._device.current()
 
     def is_capturing(self) -> bool:

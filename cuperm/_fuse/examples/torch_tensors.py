@@ -1,4 +1,4 @@
-"""What `fuse` needs of torch."""
+"""The torch version of the array operations that `fuse` needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cuperm._backends.torch import checks, internals, tensors
 from cuperm._backends.torch.linear import linear_operator
 from cuperm._fuse.chain import ChainOp
-from cuperm._fuse.examples import Called, Examples, RefusedError, UnvouchedError, refuse_result
+from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall, refuse_result
 
-# It serves compiled autograd alone, and names a chain of this process.
+# Only compiled autograd uses this operator. Its key names a chain of the current process.
 linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
 
 
@@ -25,8 +25,8 @@ def _autocast(kind: str) -> torch.dtype | bool:
     return is_on and torch.get_autocast_dtype(kind)
 
 
-def _counting_writes(x: Tensor) -> Tensor:
-    """A contiguous copy. An inference tensor would have no version counter."""
+def _versioned_copy(x: Tensor) -> Tensor:
+    """Returns a contiguous copy that has a version counter, which an inference tensor lacks."""
     if not torch.is_inference_mode_enabled():
         return x.contiguous()
     with torch.inference_mode(False), torch.no_grad():
@@ -34,8 +34,11 @@ def _counting_writes(x: Tensor) -> Tensor:
 
 
 def _unhooked() -> Any:
-    """A checkpoint must count as many saved tensors in its second run as in its first, though only
-    one of them may learn, or be fused. So it is shown none."""
+    """Returns a context that hides saved tensors from saved-tensor hooks.
+
+    Activation checkpointing must count as many saved tensors in its second run as in its first,
+    although only one of the runs may learn or be fused. It is therefore shown none.
+    """
     if not internals.has_saving_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -53,8 +56,8 @@ class TorchExamples(Examples):
         self.has_kernels = tensors.library.has_kernels(like)
 
     @classmethod
-    def situation(cls, x: Tensor) -> tuple[Any, ...] | None:
-        """torch's own state, such as autocast, is learned apart too."""
+    def signature(cls, x: Tensor) -> tuple[Any, ...] | None:
+        """The key also includes torch's own state, such as autocast and the default dtype."""
         if not internals.is_plain(x) or x.is_meta or internals.has_function_mode():
             return None
         try:
@@ -67,21 +70,24 @@ class TorchExamples(Examples):
         return key, None if is_dense else x.stride(), x.requires_grad and torch.is_grad_enabled()
 
     @classmethod
-    def itself(cls, called: Called, x: Tensor, is_pure: bool, shows_saved: bool = False) -> Any:
-        """Hooks are told of the tensors that the function saves only if it `shows_saved`."""
-        function, further, options = called
+    def run_unfused(
+        cls, call: UserCall, x: Tensor, is_pure: bool, shows_saved: bool = False
+    ) -> Any:
+        """Saved-tensor hooks see what the function saves only if `shows_saved` is set."""
+        function, args, kwargs = call
         if is_dynamo_compiling() or not internals.is_plain(x):
-            y = function(x.contiguous(), *further, **options)
+            y = function(x.contiguous(), *args, **kwargs)
             return y.clone(memory_format=torch.contiguous_format)
-        given = x if x.is_contiguous() else _counting_writes(x)
-        version = given is not x and internals.version(given)
+        argument = x if x.is_contiguous() else _versioned_copy(x)
+        version = argument is not x and internals.version(argument)
         if x.requires_grad and not shows_saved:
             with _unhooked():
-                y = function(given, *further, **options)
+                y = function(argument, *args, **kwargs)
         else:
-            y = function(given, *further, **options)
-        if given is not x and internals.version(given) != version:  # that write was meant for x
-            (x.detach() if x.is_leaf else x).copy_(given.reshape(x.shape))
+            y = function(argument, *args, **kwargs)
+        # Anything that the function wrote to the copy belongs in x.
+        if argument is not x and internals.version(argument) != version:
+            (x.detach() if x.is_leaf else x).copy_(argument.reshape(x.shape))
         if not isinstance(y, Tensor):
             refuse_result(y)
         if y.is_contiguous() and not internals.share_storage(x, y) and is_pure:
@@ -95,8 +101,9 @@ class TorchExamples(Examples):
         return integers.cpu().numpy().astype(np.int64)
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        # Importing CuPy can hold on to its callers' arrays, so it comes before any example.
+    def isolated(self) -> Iterator[None]:
+        # Importing CuPy can keep arrays in the calling frames alive, so it must happen before any
+        # example exists.
         if self._device.type == "cuda" and not torch.version.hip:
             tensors.library.device(self._device.index)
         with torch.inference_mode(False), torch.enable_grad(), _unhooked():
@@ -115,15 +122,16 @@ class TorchExamples(Examples):
     def is_like(self, y: Any) -> bool:
         return isinstance(y, Tensor) and checks.is_dense(y) and y.device == self._device
 
-    def gradient(self, function: Callable[[Any], Any], x: Tensor, of_result: Tensor) -> Tensor:
+    def gradient(self, function: Callable[[Any], Any], x: Tensor, grad_y: Tensor) -> Tensor:
         y = function(leaf := x.detach().requires_grad_())
         if not y.requires_grad:
             return torch.zeros_like(x)
-        return torch.autograd.grad(y, leaf, of_result, materialize_grads=True)[0]
+        return torch.autograd.grad(y, leaf, grad_y, materialize_grads=True)[0]
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        is_hosts = "DefaultCPUAllocator" in str(error)  # which has no type of its own
-        return is_hosts or isinstance(error, MemoryError | torch.OutOfMemoryError)
+        # Running out of host memory has no exception type of its own.
+        is_on_host = "DefaultCPUAllocator" in str(error)
+        return is_on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
     def is_capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -138,9 +146,11 @@ class TorchExamples(Examples):
 
 
 class RefusingDraws(TorchDispatchMode):
+    """A dispatch mode that stops any operator from drawing random numbers."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or its first use would take seconds to import the compiler."""
+        """Otherwise the first use of this mode would spend seconds importing Dynamo."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,6 +158,6 @@ class RefusingDraws(TorchDispatchMode):
             sizes = (getattr(each, "shape", each) for each in args)
             is_empty = any(isinstance(size, list | tuple) and 0 in size for size in sizes)
             if is_empty or ("randperm" in func.__name__ and args[0] < 2):
-                raise UnvouchedError(f"calls {func.__name__}, though there is nothing to draw")
+                raise UnprovenError(f"calls {func.__name__}, though there is nothing to draw")
             raise RefusedError("draws from torch's global random generator")
         return func(*args, **kwargs or {})

@@ -1,1 +1,1 @@
-"""Shows what a user's function does, without letting it reach or leave anything outside."""
+"""Traces a user's function, without letting it read mutable state or cause side effects."""

@@ -1,4 +1,4 @@
-"""Stand-ins for the arrays of any library, which note what becomes of one input's values."""
+"""Proxies for the arrays of any library, which track what happens to the input's values."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -11,78 +11,81 @@ from typing import Any
 import numpy as np
 
 from cuperm._dynamo import is_imported
-from cuperm._fuse.examples import Examples, RefusedError, UnvouchedError
+from cuperm._fuse.examples import Examples, RefusedError, UnprovenError
 from cuperm._fuse.tracing import moves
 
 
 class Trace:
-    """What a function has been seen to do. `admit` vets any result that is no array."""
+    """A record of what a function has done. `admit` checks any result that is not an array."""
 
     def __init__(self, arrays: Examples, admit: Callable[[Any, str], Any]) -> None:
         self._arrays, self._admit = arrays, admit
-        self.suspects: dict[str, None] = {}  # the calls that may have done more than move values
+        self.suspects: dict[str, None] = {}  # The calls that may have done more than move values
         self.overwrites = self.detaches = False
-        self._tainted: set[object] = {self}  # the origins whose memory may hold those values
+        # An origin identifies a block of memory. These are the ones that may hold the input's
+        # values.
+        self._tainted: set[object] = {self}
 
     def input(self, x: Any) -> "Traced":
         return Traced(self, x, frozenset([self]))
 
-    def call(self, name: str, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        """`name` is as `moves.name_of` gives it."""
+    def call(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs and records one library call. `name` has the form that `moves.name_of` returns."""
         roles = moves.roles_of(name, function)
-        moved, others = _by_role(roles or "", arguments, options)
+        moved, others = _by_role(roles or "", args, kwargs)
         arrays = [each for each in moved + others if isinstance(each, Traced)]
         if roles is None and (not arrays or moves.UNSAFE.search(name.rpartition(".")[2])):
-            raise UnvouchedError(f"calls {name}, which may have or depend on state")
+            raise UnprovenError(f"calls {name}, which may have or depend on state")
         if any(callable(each) and not isinstance(each, Traced | type) for each in moved + others):
-            raise UnvouchedError(f"passes a function to {name}")
+            raise UnprovenError(f"passes a function to {name}")
         if data := [each._array for each in arrays if self._holds_data(each)]:
-            self._judge(name, bool(moved), others, options)
+            self._check_call(name, bool(moved), others, kwargs)
 
         with nullcontext() if roles or not is_imported("torch") else _refusing_draws():
-            result = function(*mapped(unwrapped, arguments), **mapped(unwrapped, options))
+            result = function(*mapped(unwrapped, args), **mapped(unwrapped, kwargs))
         if data and (roles or "").count("m") > 1 and isinstance(target := moved[0], Traced):
             self.overwrites = True
             if result is None or result is target._array:
                 self._tainted |= target._origins
-                self._note(target._array, data, name)
+                self._check_result(target._array, data, name)
         return mapped(partial(self._wrapped, name, arrays, data), result)
 
-    def _judge(self, name: str, is_move: bool, others: list[Any], options: Any) -> None:
-        """A call that meets the input's values. `others` are the arguments that are not moved."""
-        steering = [each._array for each in others if self._holds_data(each)]
-        # An example's values would make indices that are out of range.
-        if is_move and any("bool" not in str(each.dtype) for each in steering):
+    def _check_call(self, name: str, is_move: bool, others: list[Any], kwargs: Any) -> None:
+        """Checks a call that receives the input's values. `others` are its unmoved arguments."""
+        controls = [each._array for each in others if self._holds_data(each)]
+        # Used as indices, the values of an example would be out of range.
+        if is_move and any("bool" not in str(each.dtype) for each in controls):
             if moves.LOOKUPS.match(name.rpartition(".")[2]):
                 raise RefusedError(f"depends on the values, which it gives {name} as indices")
-            raise UnvouchedError(f"lets its input's values steer {name}")
+            raise UnprovenError(f"lets its input's values control {name}")
         words = {each for each in others if isinstance(each, str)}
         has_other_mode = moves.WITH_MODES.search(name) and not words.issubset(moves.MODES)
         stats = name == "IndexMap.adjoint" and others[0]._array._static.stats
         sums = stats and stats.repeats
-        # An offset, after the sizes and strides, counts from the start of x's whole storage.
+        # An offset that follows the sizes and strides counts from the start of x's whole storage.
         has_offset = name.endswith("as_strided") and len(others) % 2
-        if steering or has_other_mode or has_offset or "out" in options or sums:
+        if controls or has_other_mode or has_offset or "out" in kwargs or sums:
             self.suspects[name] = None
 
-    def _wrapped(self, name: str, given: list["Traced"], data: list[Any], result: Any) -> Any:
+    def _wrapped(self, name: str, inputs: list["Traced"], data: list[Any], result: Any) -> Any:
         if not (hasattr(result, "__dlpack__") or (data and isinstance(result, np.generic))):
             return self._admit(result, f"the result of {name}")
         if data:
-            self._note(result, data, name)
+            self._check_result(result, data, name)
         elif getattr(result, "requires_grad", False):
-            raise UnvouchedError("makes a tensor that requires grad")
-        for each in given:
+            raise UnprovenError("makes a tensor that requires grad")
+        for each in inputs:
             if each._array is result:
                 return each
-        # A constant may be a view of any that it was made from.
-        origins = [self] if data else [object(), *(o for each in given for o in each._origins)]
+        # A constant array may be a view of any array that it was made from.
+        origins = [self] if data else [object(), *(o for each in inputs for o in each._origins)]
         return Traced(self, result, frozenset(origins))
 
     def _holds_data(self, value: object) -> bool:
         return isinstance(value, Traced) and not self._tainted.isdisjoint(value._origins)
 
-    def _note(self, result: Any, data: list[Any], name: str) -> None:
+    def _check_result(self, result: Any, data: list[Any], name: str) -> None:
+        """Records whether a result was cast, moved to another device or library, or detached."""
         is_like = isinstance(result, np.generic) or self._arrays.is_like(result)
         if not is_like or result.dtype != self._arrays.dtype:
             self.suspects[name] = None
@@ -90,10 +93,10 @@ class Trace:
             self.detaches |= not result.requires_grad
 
 
-def _by_role(roles: str, arguments: Any, options: Any) -> tuple[list[Any], list[Any]]:
-    """What is moved, and all else of which more than the shape is read."""
+def _by_role(roles: str, args: Any, kwargs: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the moved arguments, and the other arguments of which more than the shape is read."""
     moved, others = list[Any](), list[Any]()
-    for key, value in (*enumerate(arguments), *options.items()):
+    for key, value in (*enumerate(args), *kwargs.items()):
         keyword_role = roles[-1:] if key in moves.ARRAY_KEYWORDS else ""
         role = roles[key : key + 1] if isinstance(key, int) else keyword_role
         if role != "s":
@@ -102,10 +105,10 @@ def _by_role(roles: str, arguments: Any, options: Any) -> tuple[list[Any], list[
 
 
 class Traced:
-    """An array, a `Permutation` or an `IndexMap`. All that is done with it goes by its trace."""
+    """A proxy for an array, a `Permutation` or an `IndexMap`. Every use goes through its trace."""
 
     __slots__ = ("_array", "_origins", "_trace")
-    __array_ufunc__ = None  # so that NumPy's scalars leave their operators to it
+    __array_ufunc__ = None  # This makes NumPy scalars defer to the proxy's operators.
 
     def __init__(self, trace: Trace, array: Any, origins: frozenset[object] = frozenset()) -> None:
         self._trace, self._array, self._origins = trace, array, origins
@@ -115,7 +118,7 @@ class Traced:
         if isroutine(value := getattr(self._array, name)) or isinstance(value, MethodWrapperType):
             return partial(self._trace.call, full_name, getattr(type(self._array), name), self)
         if name not in moves.ATTRIBUTES:
-            raise UnvouchedError(f"reads {full_name}")
+            raise UnprovenError(f"reads {full_name}")
         return self._trace.call(full_name, attrgetter(name), self)
 
     def __iter__(self) -> Iterator[Any]:
@@ -123,8 +126,8 @@ class Traced:
 
 
 def _forward(name: str) -> None:
-    def method(self: Traced, /, *arguments: Any, **options: Any) -> Any:
-        return self.__getattr__(name)(*arguments, **options)
+    def method(self: Traced, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__(name)(*args, **kwargs)
 
     setattr(Traced, name, method)
 
@@ -141,7 +144,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """With the function applied to all that is in its containers."""
+    """Applies the function to every leaf of nested slices, dictionaries, tuples and lists."""
     if isinstance(value, slice):
         return slice(*mapped(function, (value.start, value.stop, value.step)))
     if type(value) is dict:

@@ -1,6 +1,7 @@
-"""Runs a function where it can reach nothing that may change, and can leave nothing behind.
+"""Runs a function so that it can neither read mutable state nor leave side effects.
 
-What runs is a copy, whose globals, closure and defaults are stand-ins, and whose arrays are traced.
+What runs is a copy of the function, with proxies for its globals, closure and defaults, and with
+traced arrays.
 """
 
 import dis
@@ -12,44 +13,47 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from cuperm._functions import copy
-from cuperm._fuse.examples import Called, Examples, RefusedError, UnvouchedError
+from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall
 from cuperm._fuse.tracing import moves
 from cuperm._fuse.tracing.arrays import Trace, Traced, mapped, unwrapped
 from cuperm._index_map import IndexMap
 from cuperm._permutation import Permutation
 
-MAX_SEGMENT = 64  # outside the function, since each call compares every item
+MAX_LIST_ITEMS = (
+    64  # This limits lists outside the function, because each call compares every item.
+)
 
 _ABSENT = object()
 
 
 class Sandbox:
-    def __init__(self, called: Called, arrays: Examples) -> None:
-        self.trace, self._called = Trace(arrays, self._admitted), called
+    def __init__(self, call: UserCall, arrays: Examples) -> None:
+        self.trace, self._user_call = Trace(arrays, self._admitted), call
         self._arrays = arrays
-        # How to read each thing that the function has reached, and what it was
+        # For each outside value that the function has read, a getter and the value that it returned
         self.guards: dict[object, tuple[Callable[[], object], object]] = {}
-        self._stand_ins: dict[int, _StandIn] = {}
-        self._lists: list[tuple[list[Any], list[Any]]] = []  # its copies, and what they held
+        self._proxies: dict[int, _Proxy] = {}
+        # The function's copies of outside lists, each with its original contents
+        self._lists: list[tuple[list[Any], list[Any]]] = []
 
     def __call__(self, x: Any) -> Any:
-        function, further, options = self._called
+        function, args, kwargs = self._user_call
         try:
             name = getattr(function, "__name__", "self")
-            further = self._admitted(further, "an argument", False)
-            options = {key: self._admitted(each, key, False) for key, each in options.items()}
-            y = self._admitted(function, name)(self.trace.input(x), *further, **options)
+            args = self._admitted(args, "an argument", False)
+            kwargs = {key: self._admitted(each, key, False) for key, each in kwargs.items()}
+            y = self._admitted(function, name)(self.trace.input(x), *args, **kwargs)
         except Exception as error:
-            is_known = isinstance(error, RefusedError | UnvouchedError)
+            is_known = isinstance(error, RefusedError | UnprovenError)
             if is_known or self._arrays.is_out_of_memory(error):
                 raise
-            raise UnvouchedError(f"raises {error!r} on an example") from None
+            raise UnprovenError(f"raises {error!r} on an example") from None
         if any([*map(id, copied)] != [*map(id, held)] for copied, held in self._lists):
-            raise UnvouchedError("changes a list outside itself")
+            raise UnprovenError("changes a list outside itself")
         return mapped(unwrapped, y)
 
     def _admitted(self, value: Any, name: str, is_guarded: bool = True) -> Any:
-        """What the function gets in place of a value from outside."""
+        """Returns what the function gets instead of an outside value. Raises if it is mutable."""
         admitted = partial(self._admitted, name=name, is_guarded=is_guarded)
         if moves.is_harmless(value):
             return value
@@ -57,7 +61,7 @@ class Sandbox:
             return slice(*admitted((value.start, value.stop, value.step)))
         if _is_plain_tuple(value):
             return getattr(value, "_make", tuple)(map(admitted, value))
-        if type(value) is list and (len(value) <= MAX_SEGMENT or not is_guarded):
+        if type(value) is list and (len(value) <= MAX_LIST_ITEMS or not is_guarded):
             if is_guarded:
                 value = [self._read(getitem, value, at) for at in range(self._read(len, value))]
             copied = [*map(admitted, value)]
@@ -67,10 +71,11 @@ class Sandbox:
             return Traced(self.trace, value)
         is_code = isinstance(value, ModuleType | type | partial) or isroutine(value)
         if is_code or moves.name_of(value):
-            return self._stand_ins.setdefault(id(value), _StandIn(self, value, name))
-        raise UnvouchedError(f"reads {name}, a {type(value).__name__} that may change")
+            return self._proxies.setdefault(id(value), _Proxy(self, value, name))
+        raise UnprovenError(f"reads {name}, a {type(value).__name__} that may change")
 
     def _read(self, getter: Any, owner: Any, *rest: Any) -> Any:
+        """Reads an outside value, and records a guard so that later calls can compare it."""
         read = partial(getter, owner, *rest)
         return self.guards.setdefault((getter, id(owner), rest), (read, read()))[1]
 
@@ -86,27 +91,28 @@ class Sandbox:
             raise AttributeError(name)
         return self._admitted(value, f"{owners_name}.{name}")
 
-    def call(self, function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    def call(self, function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is partial:
             inner, first = (self._admitted(each, name) for each in (function.func, function.args))
-            return inner(*first, *arguments, **self._entries(function.keywords) | options)
+            return inner(*first, *args, **self._entries(function.keywords) | kwargs)
         if type(function).__module__ == "cuperm._fuse":
-            y = self._admitted(function.__wrapped__, name)(*arguments, **options)
+            y = self._admitted(function.__wrapped__, name)(*args, **kwargs)
             return self.trace.call("cuperm.copy", copy, y)
         if function is isinstance:
-            value, kinds = mapped(lambda each: unwrapped(_itself(each)), arguments)
-            if "Parameter" not in repr(kinds):  # which x may be, and an example is not
+            value, kinds = mapped(lambda each: unwrapped(_unproxied(each)), args)
+            # The real x may be a Parameter, but an example never is.
+            if "Parameter" not in repr(kinds):
                 return isinstance(value, kinds)
         if function is __import__:
-            module, _, _, *rest = arguments
+            module, _, _, *rest = args
             return self._admitted(__import__(module, None, None, *rest), module)
-        if whose := moves.generator_of(function, *mapped(unwrapped, (arguments, options))):
+        if whose := moves.generator_of(function, *mapped(unwrapped, (args, kwargs))):
             raise RefusedError(f"draws from {whose} global random generator")
         if known := moves.name_of(function):
-            return self.trace.call(known, function, *arguments, **options)
+            return self.trace.call(known, function, *args, **kwargs)
         if type(function) is FunctionType and moves.home_of(function) not in moves.LIBRARIES:
-            return self._copied(function)(*arguments, **options)
-        raise UnvouchedError(f"calls {name}, which may have or depend on state")
+            return self._copied(function)(*args, **kwargs)
+        raise UnprovenError(f"calls {name}, which may have or depend on state")
 
     def _copied(self, function: Any) -> FunctionType:
         parts = "__code__", "__defaults__", "__kwdefaults__"
@@ -127,8 +133,8 @@ class Sandbox:
         return copied
 
 
-class _StandIn:
-    """For a module, a class or a function, which can only be read from or called."""
+class _Proxy:
+    """A proxy for a module, class or function. It only allows attribute reads and calls."""
 
     __slots__ = ("_name", "_sandbox", "_value")
 
@@ -138,36 +144,39 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return self._sandbox.attribute(self._value, self._name, name)
 
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return self._sandbox.call(self._value, self._name, *arguments, **options)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._sandbox.call(self._value, self._name, *args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self._value)
 
 
-def _itself(value: Any) -> Any:
-    return value._value if isinstance(value, _StandIn) else value
+def _unproxied(value: Any) -> Any:
+    return value._value if isinstance(value, _Proxy) else value
 
 
 def _is_plain_tuple(value: Any) -> bool:
-    """Or a named one, unless it has methods, which would run outside the sandbox."""
+    """Tests for a tuple, or a named tuple without methods, which would run outside the sandbox."""
     if (kind := type(value)).__bases__ != (tuple,) or not hasattr(kind, "_fields"):
         return kind is tuple
     return all(name[0] == "_" or name in kind._fields for name in vars(kind))
 
 
 def _globals_of(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
-    """Those that it or the functions in it read. `outer` has the names in its closure."""
+    """Yields the global names that this code and its nested functions read.
+
+    Raises for instructions that the sandbox cannot contain. `outer` holds the closure's names.
+    """
     for step in dis.get_instructions(code):
         kind, name = step.opname, step.argval
         action, _, target = kind.partition("_")
         is_outside = target in ("GLOBAL", "ATTR") or (target == "DEREF" and name in outer)
         if action in ("STORE", "DELETE") and is_outside:
-            raise UnvouchedError(f"assigns to {name}")
-        if kind == "PUSH_EXC_INFO":  # which could hide what a stand-in raises
-            raise UnvouchedError("has a try or with statement")
+            raise UnprovenError(f"assigns to {name}")
+        if kind == "PUSH_EXC_INFO":  # A handler could swallow an error that a proxy raises.
+            raise UnprovenError("has a try or with statement")
         if kind in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith("__") and name != "__name__":
-            raise UnvouchedError(f"reads {name}")
+            raise UnprovenError(f"reads {name}")
         if kind in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield name
         elif isinstance(name, CodeType):
