@@ -1,4 +1,13 @@
-"""Reorder GPU arrays at the speed of a copy."""
+"""Reorder GPU arrays at the speed of a copy.
+
+Use `Permutation` and `IndexMap` for static indices, which are known in advance. Use `permute`,
+`take` and `take_along_axis` for device indices, which may change at every call. `transpose`, `copy`
+and `add` work between memory layouts, and `fuse` runs a chain of such operations in one pass.
+`cuperm.nn.Permute` is a permutation as a torch module.
+
+torch tensors and CuPy arrays on an NVIDIA GPU run cuperm's kernels. NumPy arrays and other tensors
+get the same result from their own library.
+"""
 
 from cuperm._functions import add, copy, permute, take, take_along_axis, transpose
 from cuperm._fuse import fuse

@@ -29,22 +29,47 @@ def permute(
     inverse: bool = False,
     check: Check = True,
 ) -> Array:
-    """Reorders one axis of `x`, by default the last: ``y[..., j] = x[..., perm[j]]``.
+    """Reorders the elements along one axis, so that ``y[..., j] == x[..., perm[j]]``.
 
-    `perm` is a `Permutation`, or indices that may be new at each call and compile nothing. With
-    the rank of `x` they are one order for each row, as `argsort` gives. `inverse` undoes them.
+    Indices on the same device as `x` are read where they are, and new index values never cause a
+    compilation. Other indices are copied through the host at each call.
 
-    Indices on the device of `x` stay there. If they are no permutation, `check=True` waits for
-    the GPU and raises ValueError, `check="assert"` fails a device-side assertion without waiting,
-    and `check=False` gives an unspecified result.
+    Args:
+        x: A torch, CuPy or NumPy array.
+        perm: A `Permutation`, a 1-D permutation that all rows share, or an array of the same rank
+            as `x` that holds a permutation for each row, as `argsort` returns. Such an array
+            broadcasts to `x` on the other axes. Negative indices count from the end.
+        axis: The axis to reorder. None means the last axis.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the input.
+        inverse: Whether to undo the permutation instead of applying it.
+        check: How to handle indices that are not a permutation. True waits for the GPU and raises
+            ValueError. "assert" does not wait, and fails a device-side assertion; if the indices
+            are on the host or the call does not run on a GPU, it raises ValueError instead. False
+            gives a result with unspecified values.
 
-    >>> import numpy as np
-    >>> permute(np.array([[1, 2], [3, 4]]), [1, 0], axis=0)
-    array([[3, 4],
-           [1, 2]])
-    >>> permute(np.array([[5, 6, 7], [5, 6, 7]]), [[2, 0, 1], [0, 2, 1]], inverse=True)
-    array([[6, 7, 5],
-           [5, 7, 6]])
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array with the shape and dtype of
+        `x`.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: `perm` is not a permutation or does not match the shape of `x`, or `out` has the
+            wrong shape or device, is read-only or overlaps itself. This is also raised if `axis` is
+            None and `perm` looks like the axes of `torch.permute`: a flat tuple or list of
+            ``x.ndim`` items, where that is 3 or more.
+        numpy.exceptions.AxisError: `axis` is out of range.
+        RuntimeError: `out` is passed although a gradient is required, or a CUDA graph is being
+            captured and the call has ``check=True`` or indices that come from the host.
+
+    Example:
+        >>> import numpy as np
+        >>> permute(np.array([[1, 2], [3, 4]]), [1, 0], axis=0)
+        array([[3, 4],
+               [1, 2]])
+        >>> permute(np.array([[5, 6, 7], [5, 6, 7]]), [[2, 0, 1], [0, 2, 1]], inverse=True)
+        array([[6, 7, 5],
+               [5, 7, 6]])
     """
     if type(inverse) is not bool:
         inverse = checked_flag(inverse, "inverse")
@@ -101,17 +126,42 @@ def take(
     pad_index: int | None = None,
     check: Check = True,
 ) -> Array:
-    """As `numpy.take`: the indices, of any shape, stand in the place of `axis`.
+    """Selects elements along one axis, as `numpy.take` does.
 
-    `axis` may be left out only if `x` has one. An index equal to `pad_index` gives zero. Indices
-    on the device of `x` stay there. For one that is out of range, `check=True` waits for the GPU
-    and raises ValueError, `check="assert"` fails a device-side assertion without waiting, and
-    `check=False` gives zero. The backward pass adds in the same order on every run.
+    Indices on the same device as `x` are read where they are. Other indices are copied through the
+    host at each call. The backward pass adds in the same order on every run.
 
-    >>> import numpy as np
-    >>> take(np.array([10, 20, 30]), [[2, 2], [0, -1]], pad_index=-1)
-    array([[30, 30],
-           [10,  0]])
+    Args:
+        x: A torch, CuPy or NumPy array.
+        indices: Integers of any shape, as an array or as nested lists. They may drop or repeat
+            elements. Negative indices count from the end.
+        axis: The axis to select from. It may be None only if `x` is 1-D.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the input.
+        pad_index: An index value that gives zero in the result and passes no gradient back.
+        check: How to handle an index that is out of range. True waits for the GPU and raises
+            ValueError. "assert" does not wait, and fails a device-side assertion; if the indices
+            are on the host or the call does not run on a GPU, it raises ValueError instead. False
+            gives zero for that index.
+
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array. Its shape is that of `x`,
+        with `axis` replaced by the shape of `indices`.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: An index is out of range, `axis` is None although `x` is not 1-D, `pad_index`
+            does not fit in an int64, or `out` has the wrong shape or device, is read-only or
+            overlaps itself.
+        numpy.exceptions.AxisError: `axis` is out of range.
+        RuntimeError: `out` is passed although a gradient is required, or a CUDA graph is being
+            captured and the call has ``check=True`` or indices that come from the host.
+
+    Example:
+        >>> import numpy as np
+        >>> take(np.array([10, 20, 30]), [[2, 2], [0, -1]], pad_index=-1)
+        array([[30, 30],
+               [10,  0]])
     """
     if type(axis) is not int:
         if axis is None and _rank(x) is None:
@@ -133,14 +183,41 @@ def take_along_axis(
     pad_index: int | None = None,
     check: Check = True,
 ) -> Array:
-    """As `numpy.take_along_axis`: each row along `axis` has indices of its own.
+    """Selects elements by separate indices for each row, as `numpy.take_along_axis` does.
 
-    They have the rank of `x`, and on the other axes the two broadcast. All else is as in `take`.
+    The indices are read, and the backward pass adds, in the same way as for `take`.
 
-    >>> import numpy as np
-    >>> take_along_axis(np.array([[1, 2, 3], [4, 5, 6]]), [[2, 0], [1, 1]])
-    array([[3, 1],
-           [5, 5]])
+    Args:
+        x: A torch, CuPy or NumPy array.
+        indices: Integers with the same rank as `x`. The two arrays broadcast against each other on
+            all axes except `axis`. Negative indices count from the end.
+        axis: The axis to select from.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the input.
+        pad_index: An index value that gives zero in the result and passes no gradient back.
+        check: How to handle an index that is out of range. True waits for the GPU and raises
+            ValueError. "assert" does not wait, and fails a device-side assertion; if the indices
+            are on the host or the call does not run on a GPU, it raises ValueError instead. False
+            gives zero for that index.
+
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array. It has the length of
+        `indices` along `axis`, and the broadcast shape on the other axes.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: An index is out of range, the ranks differ, the shapes do not broadcast,
+            `pad_index` does not fit in an int64, or `out` has the wrong shape or device, is
+            read-only or overlaps itself.
+        numpy.exceptions.AxisError: `axis` is out of range.
+        RuntimeError: `out` is passed although a gradient is required, or a CUDA graph is being
+            captured and the call has ``check=True`` or indices that come from the host.
+
+    Example:
+        >>> import numpy as np
+        >>> take_along_axis(np.array([[1, 2, 3], [4, 5, 6]]), [[2, 0], [1, 1]])
+        array([[3, 1],
+               [5, 5]])
     """
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
@@ -172,13 +249,30 @@ def _take_with_pad(
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:
-    """Reorders the axes of `x` as `numpy.transpose` does, by default reversing them.
+    """Reorders the axes as `numpy.transpose` does, but moves the data instead of viewing it.
 
-    Unlike that, it moves the data: the result is C-contiguous.
+    Args:
+        x: A torch, CuPy or NumPy array.
+        axes: For each axis of the result, the axis of `x` that it comes from. Negative axes count
+            from the end. None reverses the axes.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the input.
 
-    >>> import numpy as np
-    >>> transpose(np.zeros((2, 3, 4)), (0, 2, 1)).shape
-    (2, 4, 3)
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: `axes` does not name each axis exactly once, or `out` has the wrong shape or
+            device, is read-only or overlaps itself.
+        numpy.exceptions.AxisError: One of `axes` is out of range.
+        RuntimeError: `out` is passed although a gradient is required.
+
+    Example:
+        >>> import numpy as np
+        >>> y = transpose(np.zeros((2, 3, 4)), (0, 2, 1))
+        >>> y.shape, y.flags.c_contiguous
+        ((2, 4, 3), True)
     """
     if axes is None:
         if (rank := _rank(x)) is None:
@@ -192,11 +286,25 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
 
 
 def copy(x: Array, *, out: Array | None = None) -> Array:
-    """Copies any view into a new C-contiguous array, or into the layout of `out`.
+    """Copies an array of any layout into C order, or into the layout of `out`.
 
-    >>> import numpy as np
-    >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
-    True
+    Args:
+        x: A torch, CuPy or NumPy array, with any strides.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the input.
+
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: `out` has the wrong shape or device, is read-only or overlaps itself.
+        RuntimeError: `out` is passed although a gradient is required.
+
+    Example:
+        >>> import numpy as np
+        >>> copy(np.eye(3)[::-1].T).flags.c_contiguous
+        True
     """
     if (rank := _rank(x)) is None:
         return _recorded(copy, x, out=out)
@@ -204,12 +312,27 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
 
 
 def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
-    """``a + b`` in one pass whatever their layouts. Both have one shape and one dtype.
+    """Computes ``a + b`` in one pass, even if the two arrays have different layouts.
 
-    >>> import numpy as np
-    >>> a = np.array([[1, 2], [3, 4]])
-    >>> add(a, a.T)
-    array([[2, 5],
-           [5, 8]])
+    Args:
+        a: A torch, CuPy or NumPy array of float16, bfloat16, float32, float64 or an integer type.
+        b: An array with the same shape, dtype, library and device as `a`. There is no broadcasting.
+        out: An array to write the result to. It must have the result's shape, dtype, library and
+            device, and it may overlap the inputs.
+
+    Returns:
+        `out` if it was passed, and otherwise a new C-contiguous array.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype, or the dtypes or libraries differ.
+        ValueError: The shapes or devices differ, or `out` is read-only or overlaps itself.
+        RuntimeError: `out` is passed although a gradient is required.
+
+    Example:
+        >>> import numpy as np
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> add(a, a.T)
+        array([[2, 5],
+               [5, 8]])
     """
     return _ADDS.apply(None, a, (b,), out)

@@ -16,17 +16,31 @@ from cuperm._reordering import Reordering
 
 
 class IndexMap(Reordering):
-    """Fixed indices that may drop, repeat or pad: ``m(x)[..., j] == x[..., m.indices[j]]``.
+    """Static indices that may drop elements, repeat them or pad with zeros.
 
-    `size` is the length of the axis that it reads. Where `mask` is False the result is zero,
-    whatever the index there. The indices are copied and compiled in as a `Permutation`'s are.
+    A map `m` computes ``m(x)[..., j] == x[..., m.indices[j]]``, except at masked positions. The
+    constructor checks and copies the indices, and the object is immutable. Equality and the hash
+    depend on the size, the mask and the indices.
 
-    >>> import numpy as np
-    >>> m = IndexMap([2, 2, 0, 0], size=3, mask=[True, True, True, False])
-    >>> m(np.array([10, 20, 30]))
-    array([30, 30, 10,  0])
-    >>> m.adjoint(np.array([1, 2, 3, 4]))
-    array([3, 0, 3])
+    Args:
+        indices: A list, tuple, range, or 1-D NumPy, torch or CuPy array of integers, or a
+            `Permutation`. It may have any length below 2**31. Negative indices count from the end.
+        size: The length of the input axis.
+        mask: One boolean for each index. Where it is False, the output element is zero and the
+            index may have any value. None masks nothing.
+        specialize: Whether up to 65,536 indices are compiled into the kernel on first use. If
+            False, the kernel reads them from a table, so a new map needs no kernel of its own.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: An unmasked index is out of range, `indices` or `mask` is not 1-D, their lengths
+            differ, or `size` is negative or is 2**31 or more.
+
+    Example:
+        >>> import numpy as np
+        >>> m = IndexMap([2, 2, 0, 0], size=3, mask=[True, True, True, False])
+        >>> m(np.array([10, 20, 30]))
+        array([30, 30, 10,  0])
     """
 
     __module__ = "cuperm"  # Pickles refer to the class by its public path.
@@ -46,10 +60,35 @@ class IndexMap(Reordering):
         return self
 
     def adjoint(self, y: Array, axis: int = -1, *, out: Array | None = None) -> Array:
-        """Each place gets the sum of the places of `y` that came from it, or zero.
+        """Applies the adjoint of the map, which is also its backward pass.
 
-        This is the map's backward pass. Without repeats it moves bits. With them it adds, in the
-        same order on every run, and 16-bit floats are added in float32 and rounded once.
+        Position `i` of the result is the sum of the elements of `y` whose index is `i`, or zero if
+        there are none. If no index repeats, this only moves bits. Otherwise it adds in the same
+        order on every run, and 16-bit floats are added in float32 and rounded once.
+
+        Args:
+            y: A torch, CuPy or NumPy array. If indices repeat, it must have a dtype that `add`
+                accepts, complex64 or complex128, and it must not be a NumPy masked array.
+            axis: The axis to reorder. Its length must be ``len(self)``.
+            out: An array to write the result to. It must have the result's shape, dtype, library
+                and device, and it may overlap the input.
+
+        Returns:
+            `out` if it was passed, and otherwise a new C-contiguous array. Its length along `axis`
+            is `size`.
+
+        Raises:
+            TypeError: An argument has an unsupported type or dtype.
+            ValueError: The axis has the wrong length, or `out` has the wrong shape or device, is
+                read-only or overlaps itself.
+            numpy.exceptions.AxisError: `axis` is out of range.
+            RuntimeError: `out` is passed although a gradient is required, or the first upload of an
+                index table happens during CUDA graph capture.
+
+        Example:
+            >>> import numpy as np
+            >>> IndexMap([2, 2, 0], size=3).adjoint(np.array([1, 2, 4]))
+            array([4, 0, 3])
         """
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
@@ -57,22 +96,37 @@ class IndexMap(Reordering):
 
     @untraced
     def then(self, other: Any) -> "IndexMap":
-        """One map equal to ``other(self(x))``, where `other` may be a `Permutation`.
+        """Composes this map with another reordering, which is applied second.
 
-        >>> IndexMap([3, 1], size=4).then(IndexMap([1, 1, 0], size=2))
-        IndexMap([1, 1, 3], size=4)
+        Args:
+            other: An `IndexMap` or a `Permutation`.
+
+        Returns:
+            One `IndexMap` that computes ``other(self(x))``. It is specialized only if both parts
+            are.
+
+        Raises:
+            TypeError: `other` is neither a `Permutation` nor an `IndexMap`.
+            ValueError: The input length of `other` is not ``len(self)``.
+
+        Example:
+            >>> IndexMap([3, 1], size=4).then(IndexMap([1, 1, 0], size=2))
+            IndexMap([1, 1, 3], size=4)
         """
         return composed(self, other)
 
     @property
     def size(self) -> int:
-        """The length of the axis that it reads."""
+        """The length of the input axis."""
         return self._static.size
 
     @property
     @untraced
     def mask(self) -> NDArray[np.bool_] | None:
-        """False where the result is zero and `indices` reads 0; None if there is no such place."""
+        """A read-only boolean NumPy array that is False where the result is padded with zero.
+
+        It is None if no position is masked.
+        """
         if not (self._static.stats and self._static.stats.fills):
             return None
         mask: NDArray[np.bool_] = self._static.indices != FILL

@@ -24,18 +24,32 @@ from cuperm._reordering import Reordering
 
 
 class Permutation(Reordering):
-    """A fixed reordering of one axis: ``p(x)[..., j] == x[..., p.indices[j]]``.
+    """A static permutation of one axis, such that ``p(x)[..., j] == x[..., p.indices[j]]``.
 
-    `indices` is a list, tuple, range, or one-dimensional NumPy, torch or CuPy array of integers.
-    They are checked and copied here, and compiled into a kernel on first use. With
-    ``specialize=False`` they stay a run-time table, so a new permutation compiles nothing.
+    The constructor checks and copies the indices, and the object is immutable. Equality and the
+    hash depend only on the indices.
 
-    >>> import numpy as np
-    >>> p = Permutation([2, 0, 1])
-    >>> p(np.array([10, 20, 30]))
-    array([30, 10, 20])
-    >>> p.inverse(_)
-    array([10, 20, 30])
+    Args:
+        indices: A list, tuple, range, or 1-D NumPy, torch or CuPy array of integers that names each
+            position once, or another `Permutation`. Negative indices count from the end.
+        specialize: Whether up to 65,536 indices are compiled into the kernel on first use. If
+            False, the kernel reads them from a table, so a new permutation needs no kernel of its
+            own.
+
+    Raises:
+        TypeError: `indices` has an unsupported type or does not hold integers, or `specialize` is
+            not a bool.
+        ValueError: The indices are not a permutation, are not 1-D, have no values (as in a meta
+            tensor), or number 2**31 or more.
+
+    Example:
+        >>> import numpy as np
+        >>> p = Permutation([2, 0, 1])
+        >>> y = p(np.array([10, 20, 30]))
+        >>> y
+        array([30, 10, 20])
+        >>> p.inverse(y)
+        array([10, 20, 30])
     """
 
     __module__ = "cuperm"  # Pickles refer to the class by its public path.
@@ -61,7 +75,7 @@ class Permutation(Reordering):
 
     @property
     def inverse(self) -> "Permutation":
-        """The permutation that undoes this one."""
+        """The `Permutation` that undoes this one. It is computed only once."""
         if is_compiling():  # Writing to `self` here would cause a recompilation.
             return self._flipped()
         if self._inverse is None:
@@ -77,10 +91,22 @@ class Permutation(Reordering):
     def then(self, other: IndexMap) -> IndexMap: ...
     @untraced
     def then(self, other: Any) -> Any:
-        """One permutation or `IndexMap` equal to ``other(self(x))``, specialized if both are.
+        """Composes this permutation with another reordering, which is applied second.
 
-        >>> Permutation([2, 0, 1]).then(Permutation.reverse(3))
-        Permutation([1, 0, 2])
+        Args:
+            other: A `Permutation` or an `IndexMap`.
+
+        Returns:
+            One reordering that computes ``other(self(x))``. It is a `Permutation` if `other` is
+            one, and otherwise an `IndexMap`. It is specialized only if both parts are.
+
+        Raises:
+            TypeError: `other` is neither a `Permutation` nor an `IndexMap`.
+            ValueError: The input length of `other` is not ``len(self)``.
+
+        Example:
+            >>> Permutation([2, 0, 1]).then(Permutation.reverse(3))
+            Permutation([1, 0, 2])
         """
         if not isinstance(other, Permutation):
             return composed(self, other)
@@ -92,7 +118,23 @@ class Permutation(Reordering):
     @classmethod
     @untraced
     def random(cls, n: int, seed: int | None = None) -> "Permutation":
-        """`torch.randperm` on the CPU, from a generator with this seed or from the global one."""
+        """Draws a random permutation by calling `torch.randperm` on the CPU.
+
+        Args:
+            n: The number of indices.
+            seed: The seed of a new generator. If it is None, torch's global generator is used.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `n` or `seed` is not an integer.
+            ValueError: `n` is negative or is 2**31 or more, or `seed` does not fit in 64 bits.
+
+        Example:
+            >>> Permutation.random(100, seed=0) == Permutation.random(100, seed=0)
+            True
+        """
         import torch
 
         from cuperm._backends.torch.internals import outside_modes
@@ -109,16 +151,44 @@ class Permutation(Reordering):
     @classmethod
     @untraced
     def reverse(cls, n: int) -> "Permutation":
-        """As `numpy.flip`."""
+        """Creates the permutation that reverses an axis, as `numpy.flip` does.
+
+        Args:
+            n: The number of indices.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `n` is not an integer.
+            ValueError: `n` is negative or is 2**31 or more.
+
+        Example:
+            >>> Permutation.reverse(4)
+            Permutation([3, 2, 1, 0])
+        """
         return cls._of(np.arange(checked_length(n))[::-1])
 
     @classmethod
     @untraced
     def roll(cls, n: int, shift: int) -> "Permutation":
-        """As `numpy.roll`.
+        """Creates the permutation that rotates an axis, as `numpy.roll` does.
 
-        >>> Permutation.roll(4, 1)
-        Permutation([3, 0, 1, 2])
+        Args:
+            n: The number of indices.
+            shift: The number of positions by which elements move towards the end. It may be
+                negative or larger than `n`.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `n` or `shift` is not an integer.
+            ValueError: `n` is negative or is 2**31 or more.
+
+        Example:
+            >>> Permutation.roll(4, 1)
+            Permutation([3, 0, 1, 2])
         """
         n, shift = checked_length(n), checked_integer(shift, "shift")
         return cls._of(np.roll(np.arange(n), shift % max(n, 1)))
@@ -126,10 +196,21 @@ class Permutation(Reordering):
     @classmethod
     @untraced
     def bit_reversal(cls, n: int) -> "Permutation":
-        """The order of a radix-2 FFT's input. `n` is a power of two.
+        """Creates the bit-reversal permutation, which is the input order of a radix-2 FFT.
 
-        >>> Permutation.bit_reversal(8)
-        Permutation([0, 4, 2, 6, 1, 5, 3, 7])
+        Args:
+            n: The number of indices, which must be a power of two or 0.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `n` is not an integer.
+            ValueError: `n` is neither 0 nor a power of two below 2**31.
+
+        Example:
+            >>> Permutation.bit_reversal(8)
+            Permutation([0, 4, 2, 6, 1, 5, 3, 7])
         """
         if (n := checked_length(n)) & (n - 1):
             raise ValueError(f"n is {n}; a bit reversal needs a power of two")
@@ -141,10 +222,25 @@ class Permutation(Reordering):
     @classmethod
     @untraced
     def interleave(cls, n: int, groups: int = 2) -> "Permutation":
-        """Takes one from each of `groups` equal parts in turn, as a channel shuffle does.
+        """Creates the permutation that torch's `channel_shuffle` applies.
 
-        >>> Permutation.interleave(6)
-        Permutation([0, 3, 1, 4, 2, 5])
+        It splits the axis into equal groups, and takes one element from each group in turn.
+
+        Args:
+            n: The number of indices.
+            groups: The number of groups.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `n` or `groups` is not an integer.
+            ValueError: `n` is negative or is 2**31 or more, or `groups` is not a positive divisor
+                of `n`.
+
+        Example:
+            >>> Permutation.interleave(6)
+            Permutation([0, 3, 1, 4, 2, 5])
         """
         n, groups = checked_length(n), checked_integer(groups, "groups")
         if groups < 1 or n % groups:
@@ -154,16 +250,46 @@ class Permutation(Reordering):
     @classmethod
     @untraced
     def load(cls, path: str | os.PathLike[str], *, one_based: bool = False) -> "Permutation":
-        """Reads a .npy file, a .json list, or text under any other suffix.
+        """Reads a permutation from a file. docs/files.md lists the accepted forms.
 
-        With `one_based`, the file counts from 1, as MATLAB, R, Julia and Fortran do. A file that is
-        not plainly one permutation raises ValueError with the cause and the line.
+        Args:
+            path: The file to read. The suffix .npy selects a NumPy array, .json selects a JSON
+                list, and any other suffix selects text.
+            one_based: Whether the file counts from 1, as MATLAB, R, Julia and Fortran do.
+
+        Returns:
+            A new `Permutation`.
+
+        Raises:
+            TypeError: `path` is not a string or a path, or `one_based` is not a bool.
+            OSError: The file cannot be opened or read.
+            ValueError: The file does not unambiguously hold one permutation, or is a text or JSON
+                file of more than 256 MiB. The message gives the cause and, where possible, the
+                line.
         """
         return cls._of(_files.load(_checked_path(path), checked_flag(one_based, "one_based")))
 
     @untraced
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .npy file, a .json list, or one index a line. A failure leaves the old file."""
+        """Writes the zero-based indices to a file. A failure leaves any old file intact.
+
+        Args:
+            path: The file to write. The suffix .npy selects an int64 array, .json selects a JSON
+                list, and any other suffix selects text with one index per line.
+
+        Raises:
+            TypeError: `path` is not a string or a path.
+            OSError: The file cannot be written.
+            ValueError: The suffix belongs to another format, such as .pt or .npz, or a text or JSON
+                file would be larger than 256 MiB.
+
+        Example:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     Permutation([2, 0, 1]).save(folder + "/perm.json")
+            ...     Permutation.load(folder + "/perm.json")
+            Permutation([2, 0, 1])
+        """
         _files.save(_checked_path(path), self._applied.indices)
 
     def __getstate__(self) -> dict[str, Any]:

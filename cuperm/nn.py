@@ -34,18 +34,30 @@ torch.serialization.add_safe_globals([Permutation, IndexMap])
 
 
 class Permute(torch.nn.Module):
-    """Reorders `axis` by an int64 buffer called `name`, which is saved and loaded with the model.
+    """A module that reorders one axis by a permutation that it keeps in an int64 buffer.
 
-    `perm` is a `Permutation` or anything that one is made from. The kernels read the buffer on
-    the device at every call, so the module follows whatever writes to it, and fails as
-    `check="assert"` does if that is no permutation. Unless the buffer is `persistent`, it is left
-    out of the state_dict.
+    The buffer is saved and loaded with the model. The kernels read it on the device at every call,
+    so anything that writes to it takes effect. Every call also asserts that it holds a permutation,
+    as `cuperm.permute` does with ``check="assert"``.
 
-    >>> layer = Permute([2, 0, 1])
-    >>> layer(torch.tensor([10, 20, 30]))
-    tensor([30, 10, 20])
-    >>> layer.inverse(_)
-    tensor([10, 20, 30])
+    Args:
+        perm: A `Permutation`, or any indices that `Permutation` accepts. It may also be a meta or
+            fake tensor, in which case the buffer must be filled before the first call.
+        axis: The axis to reorder.
+        name: The name of the buffer, and therefore its key in the state_dict.
+        persistent: Whether the buffer is part of the state_dict.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: `perm` is not a 1-D permutation, or `name` is not a valid name for a buffer.
+
+    Example:
+        >>> layer = Permute([2, 0, 1])
+        >>> y = layer(torch.tensor([10, 20, 30]))
+        >>> y
+        tensor([30, 10, 20])
+        >>> layer.inverse(y)
+        tensor([10, 20, 30])
     """
 
     def __init__(
@@ -74,20 +86,54 @@ class Permute(torch.nn.Module):
         self._may_be_unfilled = not has_values(buffer)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies the permutation.
+
+        Args:
+            x: A tensor whose length along the module's axis is that of the permutation.
+
+        Returns:
+            A new contiguous tensor with the shape and dtype of `x`.
+
+        Raises:
+            TypeError: The input is not a dense tensor.
+            ValueError: The axis has the wrong length, or the buffer was never filled. A buffer that
+                does not hold a permutation also raises this on a CPU, and fails a device-side
+                assertion on a GPU.
+            numpy.exceptions.AxisError: The module's axis is out of range.
+        """
         return _reordered(self, x, False)
 
     def inverse(self, y: Tensor) -> Tensor:
-        """Undoes `forward`."""
+        """Undoes `forward`.
+
+        Args:
+            y: A tensor whose length along the module's axis is that of the permutation.
+
+        Returns:
+            A new contiguous tensor with the shape and dtype of `y`.
+
+        Raises:
+            TypeError: The input is not a dense tensor.
+            ValueError: The axis has the wrong length, or the buffer was never filled. A buffer that
+                does not hold a permutation also raises this on a CPU, and fails a device-side
+                assertion on a GPU.
+            numpy.exceptions.AxisError: The module's axis is out of range.
+        """
         return _reordered(self, y, True)
 
     def reset_parameters(self) -> None:
-        """Writes the order given at construction, if that had values."""
+        """Writes the constructor's permutation to the buffer, unless that had no values."""
         if self._initial is not None:
             buffer = getattr(self, self._name)
             buffer.copy_(buffers.placed_like(buffer, self._initial.indices))
             self._may_be_unfilled = not has_values(buffer)
 
     def extra_repr(self) -> str:
+        """Describes the module for `repr`.
+
+        Returns:
+            The number of indices, the axis, and the buffer's name if that is not the default.
+        """
         name = "" if self._name == "indices" else f", name={self._name!r}"
         return f"{len(getattr(self, self._name))}, axis={self.axis}{name}"
 

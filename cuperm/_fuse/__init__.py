@@ -43,22 +43,35 @@ _by_type: dict[type, type[Examples]] = {}  # This caches `examples_for`.
 
 
 def fuse(fn: Callable[..., Any]) -> "Fused":
-    """Makes a function that only moves the elements of an array cost one pass over memory.
+    """Makes a function that only moves the elements of an array run in one pass over memory.
 
-    `fn` takes one array first and returns one of the same dtype, each element a copy of an input
-    element or zero. Further arguments are None, numbers, strings, a `Permutation` or an `IndexMap`,
-    and tuples or lists of them. The result is fresh and C-contiguous, or goes to `out=`.
+    The result and the side effects are always those of `fn`. For each input shape, the first call
+    traces `fn` on examples. If the trace shows only data movement, and everything that `fn` reads
+    from outside is immutable, the function is fused. If it is seen to compute, the call raises
+    ValueError. Any other function runs unfused, with one warning. The `explain` method of the
+    result says which case applies, and docs/fuse.md gives the full rules.
 
-    The result and the side effects are always those of `fn`. It is fused if a trace shows only
-    moves and all that it reads is immutable, and raises ValueError if it visibly computes. Any
-    other function runs as it is, with one warning. `explain` says which.
+    Args:
+        fn: A function that takes one array as its first argument and returns one array of the same
+            dtype. Each element of the result must be a copy of an input element or zero. Further
+            arguments may be None, numbers, strings, a `Permutation`, an `IndexMap`, or tuples or
+            lists of those.
 
-    >>> import numpy as np
-    >>> @fuse
-    ... def shifted(x, by=1):
-    ...     return np.pad(x[::-1], (by, 0))[:-by]
-    >>> shifted(np.array([1, 2, 3, 4]))
-    array([0, 4, 3, 2])
+    Returns:
+        A callable with the signature of `fn`, which also accepts `out`. It returns `out` if that
+        was passed, and otherwise a new C-contiguous array.
+
+    Raises:
+        TypeError: `fn` is not callable, is a bound method or a torch Module, or has a parameter
+            called `out`.
+
+    Example:
+        >>> import numpy as np
+        >>> @fuse
+        ... def shifted(x, by=1):
+        ...     return np.pad(x[::-1], (by, 0))[:-by]
+        >>> shifted(np.array([1, 2, 3, 4]))
+        array([0, 4, 3, 2])
     """
     inner = fn
     while isinstance(inner, partial):
@@ -106,6 +119,28 @@ class Fused:
         self._shows_saved: bool | None = None
 
     def __call__(self, x: Any = _ABSENT, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Computes the function's result, and first learns the function if necessary.
+
+        Args:
+            x: A torch, CuPy or NumPy array.
+            *args: The function's further positional arguments.
+            out: An array to write the result to. It must have the result's shape, dtype, library
+                and device, and it may overlap the input.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            `out` if it was passed, and otherwise a new C-contiguous array.
+
+        Raises:
+            TypeError: The array is missing, or an argument has an unsupported type or dtype.
+            ValueError: The function is seen to do more than move elements, or `out` has the wrong
+                shape or device, is read-only or overlaps itself.
+            RuntimeError: `out` is passed although a gradient is required, or the function would
+                have to be learned during CUDA graph capture.
+
+        Warns:
+            UserWarning: The function cannot be fused, and runs unfused. This warns only once.
+        """
         if x is _ABSENT:
             if self._first is None or self._first not in kwargs:
                 raise TypeError(f"{self._name} needs an array as its first argument")
@@ -155,7 +190,29 @@ class Fused:
         return alias
 
     def explain(self, x: Any, *args: Any, out: Any = None, **kwargs: Any) -> str:
-        """Says what was learned for such a call, and what runs."""
+        """Describes how a call would run, and first learns the function if necessary.
+
+        Args:
+            x: A torch, CuPy or NumPy array.
+            *args: The function's further positional arguments.
+            out: This is ignored. It is accepted so that `explain` takes the arguments of a call.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            Text that gives the learned strides and tables and the kernels that run, or the reason
+            why the function runs unfused.
+
+        Raises:
+            TypeError: An argument has an unsupported type or dtype.
+            ValueError: The function is seen to do more than move elements.
+            RuntimeError: The function would have to be learned during CUDA graph capture.
+
+        Example:
+            >>> import numpy as np
+            >>> print(fuse(lambda x: x[::-1]).explain(np.zeros((2, 3))))
+            learned: 2 steps of -3; 3 steps of 1
+            no kernel: x is on no NVIDIA GPU, so the function runs
+        """
         if (signature := examples_for(x).signature(x)) is None:
             return "nothing is learned: x is traced or has no values, so the function itself runs"
         learned, runner = self._runner(x, signature, args, kwargs, must_learn=True)
