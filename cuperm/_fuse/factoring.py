@@ -123,11 +123,9 @@ def _separable(
         return
     extents, steps = np.array(candidates).T[:, :, None]
     count = max(8, min(256, SAMPLES // len(candidates)))
-    positions = np.random.default_rng(0).integers(len(offsets), size=(len(candidates), count))
-    moved = (positions // steps % extents - first // steps % extents) * steps
-    corners = np.stack(
-        [positions, positions - moved, first + moved, np.full_like(positions, first)]
-    )
+    samples = np.random.default_rng(0).integers(len(offsets), size=(len(candidates), count))
+    moved = (samples // steps % extents - first // steps % extents) * steps
+    corners = np.stack([samples, samples - moved, first + moved, np.full_like(samples, first)])
     got, rest, own, start = arrays.download(offsets[arrays.upload(corners)])
     for at in np.flatnonzero(_agrees(got, rest, own, start, np.where).all(1)):
         if _is_separable(offsets, first, *candidates[at], arrays):

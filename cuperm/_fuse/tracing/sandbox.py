@@ -19,9 +19,7 @@ from cuperm._fuse.tracing.arrays import Trace, Traced, mapped, unwrapped
 from cuperm._index_map import IndexMap
 from cuperm._permutation import Permutation
 
-MAX_LIST_ITEMS = (
-    64  # This limits lists outside the function, because each call compares every item.
-)
+MAX_LIST_ITEMS = 64  # An outside list must be short, because each call compares every item.
 
 _ABSENT = object()
 
