@@ -1,6 +1,7 @@
 """A permutation as a torch module.
 
-Importing this tells torch of cuperm's operators, and of the classes that `torch.load` may make.
+Importing this module registers cuperm's operators with torch, and allows `torch.load` to create
+`Permutation` and `IndexMap` objects.
 """
 
 from collections.abc import Callable
@@ -28,22 +29,35 @@ _NEVER_FILLED = (
     "it, or build the module from indices with values"
 )
 
-torch.serialization.add_safe_globals([Permutation, IndexMap])  # which check what they are given
+# These classes are safe to unpickle, because they validate their state.
+torch.serialization.add_safe_globals([Permutation, IndexMap])
 
 
 class Permute(torch.nn.Module):
-    """Reorders `axis` by an int64 buffer called `name`, which is saved and loaded with the model.
+    """A module that reorders one axis by a permutation that it keeps in an int64 buffer.
 
-    `perm` is a `Permutation` or anything that one is made from. The kernels read the buffer on
-    the device at every call, so the module follows whatever writes to it, and fails as
-    `check="assert"` does if that is no permutation. Unless the buffer is `persistent`, it is left
-    out of the state_dict.
+    The buffer is saved and loaded with the model. The kernels read it on the device at every call,
+    so anything that writes to it takes effect. Every call also asserts that it holds a permutation,
+    as `cuperm.permute` does with ``check="assert"``.
 
-    >>> layer = Permute([2, 0, 1])
-    >>> layer(torch.tensor([10, 20, 30]))
-    tensor([30, 10, 20])
-    >>> layer.inverse(_)
-    tensor([10, 20, 30])
+    Args:
+        perm: A `Permutation`, or any indices that `Permutation` accepts. It may also be a meta or
+            fake tensor, in which case the buffer must be filled before the first call.
+        axis: The axis to reorder.
+        name: The name of the buffer, and therefore its key in the state_dict.
+        persistent: Whether the buffer is part of the state_dict.
+
+    Raises:
+        TypeError: An argument has an unsupported type or dtype.
+        ValueError: `perm` is not a 1-D permutation, or `name` is not a valid name for a buffer.
+
+    Example:
+        >>> layer = Permute([2, 0, 1])
+        >>> y = layer(torch.tensor([10, 20, 30]))
+        >>> y
+        tensor([30, 10, 20])
+        >>> layer.inverse(y)
+        tensor([10, 20, 30])
     """
 
     def __init__(
@@ -68,33 +82,67 @@ class Permute(torch.nn.Module):
             raise ValueError(
                 f"name is {name!r}, which cannot be a buffer's: {error.args[0]}"
             ) from None
-        # The buffer has been without values, and no order is known to have been written since.
+        # This is True if the buffer has lacked values and is not known to have been filled since.
         self._may_be_unfilled = not has_values(buffer)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies the permutation.
+
+        Args:
+            x: A tensor whose length along the module's axis is that of the permutation.
+
+        Returns:
+            A new contiguous tensor with the shape and dtype of `x`.
+
+        Raises:
+            TypeError: The input is not a dense tensor.
+            ValueError: The axis has the wrong length, or the buffer was never filled. A buffer that
+                does not hold a permutation also raises this on a CPU, and fails a device-side
+                assertion on a GPU.
+            numpy.exceptions.AxisError: The module's axis is out of range.
+        """
         return _reordered(self, x, False)
 
     def inverse(self, y: Tensor) -> Tensor:
-        """Undoes `forward`."""
+        """Undoes `forward`.
+
+        Args:
+            y: A tensor whose length along the module's axis is that of the permutation.
+
+        Returns:
+            A new contiguous tensor with the shape and dtype of `y`.
+
+        Raises:
+            TypeError: The input is not a dense tensor.
+            ValueError: The axis has the wrong length, or the buffer was never filled. A buffer that
+                does not hold a permutation also raises this on a CPU, and fails a device-side
+                assertion on a GPU.
+            numpy.exceptions.AxisError: The module's axis is out of range.
+        """
         return _reordered(self, y, True)
 
     def reset_parameters(self) -> None:
-        """Writes the order given at construction, if that had values."""
+        """Writes the constructor's permutation to the buffer, unless that had no values."""
         if self._initial is not None:
             buffer = getattr(self, self._name)
             buffer.copy_(buffers.placed_like(buffer, self._initial.indices))
             self._may_be_unfilled = not has_values(buffer)
 
     def extra_repr(self) -> str:
+        """Describes the module for `repr`.
+
+        Returns:
+            The number of indices, the axis, and the buffer's name if that is not the default.
+        """
         name = "" if self._name == "indices" else f", name={self._name!r}"
         return f"{len(getattr(self, self._name))}, axis={self.axis}{name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Stored data: see "Pickles" in docs/api.md before changing this.
+        # This is a stored format. See "Pickles" in docs/api.md before changing it.
         super().__setstate__({"_may_be_unfilled": False} | state)  # type: ignore[no-untyped-call]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` and `to_empty` look alike from here, so the order is carried over after both."""
+        """Preserves the permutation across `to` and `to_empty`, which look the same from here."""
         old = self._buffers.get(self._name)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         new = self._buffers.get(self._name)
@@ -105,8 +153,9 @@ class Permute(torch.nn.Module):
         elif not has_values(old):
             self._may_be_unfilled = True
             if new.dtype == torch.int64:
-                new.fill_(buffers.UNFILLED)  # the memory may hold some other layer's order
-            Permute.reset_parameters(self)  # a subclass's may do more
+                # The new memory may still hold another layer's permutation.
+                new.fill_(buffers.UNFILLED)
+            Permute.reset_parameters(self)  # A subclass's override might reset other state too.
         elif new.shape == old.shape and type(new) is type(old):
             new.copy_(old, non_blocking=True)
         return self
@@ -118,16 +167,18 @@ class Permute(torch.nn.Module):
         if isinstance(loaded, Tensor) and loaded.ndim == 1 and has_values(loaded):
             state_dict[key] = buffers.checked_checkpoint(loaded, key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if (
-            isinstance(loaded, Tensor)
-            and loaded.shape == (buffer := getattr(self, self._name)).shape
-        ):
-            self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
+        if isinstance(loaded, Tensor):
+            buffer = getattr(self, self._name)
+            if loaded.shape == buffer.shape:
+                self._may_be_unfilled = not (has_values(loaded) and has_values(buffer))
 
 
 def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
-    """Calling a module costs the host a tenth of `index_select`, so this takes the shortest way."""
-    # An attribute would be looked for among the buffers only after Python's own search has failed.
+    """Applies the layer by the shortest path.
+
+    Calling a module already takes a tenth of the host time of `index_select`.
+    """
+    # `getattr` is slower, because it searches the buffers only after the normal lookup has failed.
     if (indices := layer._buffers.get(layer._name)) is None:
         indices = getattr(layer, layer._name)
     if layer._may_be_unfilled:
@@ -138,15 +189,18 @@ def _reordered(layer: Permute, x: Tensor, inverse: bool) -> Tensor:
 
 
 def _filled(layer: Permute, indices: Tensor) -> Tensor:
-    """A loader may have written to the buffer directly, or nothing may have."""
-    is_order, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
-    if is_order is False:
+    """Returns the buffer, after checking it and filling it if necessary.
+
+    A loader may have written to the buffer directly, or it may never have been written at all.
+    """
+    is_permutation, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
+    if is_permutation is False:
         if layer._initial is None or is_traced:
             raise ValueError(_NEVER_FILLED)
         indices = layer._buffers[layer._name] = buffers.placed_like(indices, layer._initial.indices)
-    if is_order is not None and not is_traced:
+    if is_permutation is not None and not is_traced:
         layer._may_be_unfilled = False
     elif (is_traced or not has_values(indices)) and not indices.is_meta:
-        # The graph may go on to serve a buffer that was not seen here.
+        # The graph may later run with a buffer that was not checked here.
         assert_on_device((indices[:1] != buffers.UNFILLED).all(), _NEVER_FILLED)
     return indices
