@@ -159,7 +159,7 @@ def composed(first: Reordering, other: object) -> IndexMap:
         )
     before, after = first._applied, other._applied
     if after.size != before.length:
-        raise ValueError(f"other reads {after.size} places, and this gives {before.length}")
+        raise ValueError(f"other takes length {after.size}, but this gives length {before.length}")
     # FILL is -1, so a FILL in `after` selects the appended FILL.
     indices = np.append(before.indices, FILL)[after.indices]
     specialize = before.specialize and after.specialize

@@ -193,7 +193,7 @@ def _filled(layer: Permute, indices: Tensor) -> Tensor:
 
     A loader may have written to the buffer directly, or it may never have been written at all.
     """
-    is_permutation, is_traced = buffers.holds_an_order(indices), is_dynamo_compiling()
+    is_permutation, is_traced = buffers.holds_permutation(indices), is_dynamo_compiling()
     if is_permutation is False:
         if layer._initial is None or is_traced:
             raise ValueError(_NEVER_FILLED)

@@ -57,15 +57,15 @@ __device__ __forceinline__ Location<Int, RANK> locate(Int index, const Axis<Int>
 }
 
 // Gives each thread several rows along one axis, so that they share its index lookups. The rows are
-// `apart` coordinates and `step` bytes from each other, and `extent` is the axis's full extent. In
-// the kernel's `axes`, that axis counts only the first row of each thread.
+// `spacing` coordinates and `step` bytes from each other, and `extent` is the axis's full extent.
+// In the kernel's `axes`, that axis counts only the first row of each thread.
 template <class Int>
 struct Spread {
-  Int apart, extent;
+  Int spacing, extent;
   Offsets<Int> step;
 
   __device__ __forceinline__ bool has(Int first, int row) const {
-    return row == 0 || row * apart < extent - first;
+    return row == 0 || row * spacing < extent - first;
   }
 
   // Returns the offsets of a row from the thread's first. A row past the end repeats the first row,

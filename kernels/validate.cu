@@ -24,15 +24,15 @@ struct ValidateParams : IndexBounds {
   Axis<Int> axes[RANK];
 };
 
-// `error_flag` is in host memory, and `marks` is the bitmap in global memory. Both must be zero at
+// `error_flag` is in host memory, and `bitmap` is in global memory. Both must be zero at
 // the launch.
 template <class Word, class Lookup, class Int, int RANK, BitmapSpace BITMAP, bool PADS>
 __global__ void __launch_bounds__(1024)
     validate(const char* indices, char* error_flag, const void*,
-             const ValidateParams<Int, RANK> params, u32* marks) {
+             const ValidateParams<Int, RANK> params, u32* bitmap) {
   const Int threads = blockDim.x, begin = (Int)blockIdx.x * params.share;
   const Int count = min(params.share, params.count - begin);
-  const Bitmap seen{BITMAP == SHARED ? (u32*)shared_memory() : marks};
+  const Bitmap seen{BITMAP == SHARED ? (u32*)shared_memory() : bitmap};
   if constexpr (BITMAP == SHARED) {
     seen.clear(count);
     __syncthreads();

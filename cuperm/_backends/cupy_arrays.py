@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from cuperm._indices.device import stored_part
+from cuperm._indices.device import unbroadcast_index
 from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import rules
 from cuperm._ops.op import Op, Operands
@@ -72,7 +72,7 @@ def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
 
 
 def _uploaded(indices: Any, argument: str) -> Any:
-    stored = cupy.asarray(indices[stored_part(indices.strides)].copy())
+    stored = cupy.asarray(indices[unbroadcast_index(indices.strides)].copy())
     return cupy.broadcast_to(stored, indices.shape)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._dynamo import untraced
-from cuperm._indices.device import stored_part
+from cuperm._indices.device import unbroadcast_index
 from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
@@ -47,7 +47,7 @@ class _Primitives:
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")
 
     def positions(self, indices: NDArray[Any], size: int, pad: int | None) -> Any:
-        stored = indices[stored_part(indices.strides)]
+        stored = indices[unbroadcast_index(indices.strides)]
         is_valid = (stored >= -size) & (stored < size) & (True if pad is None else stored != pad)
         positions = np.where(is_valid, stored.astype(np.int64) % max(size, 1), FILL)
         return np.broadcast_to(positions, indices.shape)

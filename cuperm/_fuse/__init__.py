@@ -27,7 +27,7 @@ MAX_LEARNED = 256
 # Learning one shape costs 1, and each call that reuses the result earns some of that back. Without
 # credit, a new shape runs unfused.
 CREDIT, FIRST_REUSE, REUSE = 16.0, 3 / 4, 1 / 256
-SIGHTINGS = 64  # A shape that has been seen this often is learned even without credit.
+MISSES_TO_LEARN = 64  # A shape that has been seen this often is learned even without credit.
 EVICTING = 4096  # This many calls must run unfused before one shape may evict another.
 # A cache lookup adds 15% to a small call. After STREAK misses in a row, each further miss therefore
 # makes the next SKIPS calls skip the lookup.
@@ -282,7 +282,7 @@ class Fused:
             self._sightings.add(key, calls)
             self._warn_later("its shapes keep changing without being reused")
             return False
-        is_due = seen + calls >= SIGHTINGS and (has_room or self._unfused >= EVICTING)
+        is_due = seen + calls >= MISSES_TO_LEARN and (has_room or self._unfused >= EVICTING)
         self._sightings[key] = 0 if is_due else seen + calls
         return bool(is_due)
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from cuperm._indices.validation import BadIndexError, checked_indices
 
 
-def check_places(indices: NDArray[Any], size: int, pad: int | None) -> None:
+def check_in_range(indices: NDArray[Any], size: int, pad: int | None) -> None:
     """Raises BadIndexError for the first index that is neither in range nor equal to `pad`."""
-    indices = indices[stored_part(indices.strides)]
+    indices = indices[unbroadcast_index(indices.strides)]
     if not indices.size or (-size <= int(indices.min()) and int(indices.max()) < size):
         return
     is_wrong = ((indices < -size) | (indices >= size)) & (True if pad is None else indices != pad)
@@ -27,13 +27,13 @@ def check_places(indices: NDArray[Any], size: int, pad: int | None) -> None:
         )
 
 
-def check_orders(perm: NDArray[Any], axis: int) -> None:
+def check_permutations(perm: NDArray[Any], axis: int) -> None:
     """Raises ValueError unless each row along the axis is a permutation."""
     if perm.ndim == 1:
         checked_indices(perm.tolist() if perm.dtype.hasobject else perm, "perm")
         return
     n, axis = perm.shape[axis], axis % perm.ndim
-    rows = np.moveaxis(perm[stored_part(perm.strides, axis)], axis, -1)
+    rows = np.moveaxis(perm[unbroadcast_index(perm.strides, axis)], axis, -1)
     used, is_in_range = np.zeros((*rows.shape[:-1], n + 1), bool), (rows >= -n) & (rows < n)
     positions = np.where(is_in_range, rows, 0).astype(np.int64) % max(n, 1)
     np.put_along_axis(used, np.where(is_in_range, positions, n), True, -1)
@@ -46,7 +46,7 @@ def check_orders(perm: NDArray[Any], axis: int) -> None:
         checked_indices(rows[row].tolist(), label(":"), label=label)
 
 
-def stored_part(strides: tuple[int, ...], whole: int | None = None) -> tuple[Any, ...]:
+def unbroadcast_index(strides: tuple[int, ...], whole: int | None = None) -> tuple[Any, ...]:
     """Returns an index that cuts each broadcast axis down to one element, except axis `whole`."""
     return (*(slice(None if s or a == whole else 1) for a, s in enumerate(strides)), ...)
 

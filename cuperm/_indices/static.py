@@ -67,7 +67,7 @@ class StaticIndices:
         run = self.structure.run
         return StaticIndices(self.indices[::run] // run, self.specialize)
 
-    def spell_out(self) -> str:
+    def serialize(self) -> str:
         """Returns a string that encodes all the indices, so that another process can read them.
 
         This is a stored format. See "Exported programs" in docs/torch.md before changing it.

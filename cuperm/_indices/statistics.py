@@ -32,7 +32,7 @@ class IndexStats(NamedTuple):
     def __str__(self) -> str:
         traits = ["repeats"] * self.repeats + ["pads"] * self.fills
         kind = "neighbouring" if self.is_local else "scattered"
-        return " and ".join([f"a map that reads {self.used:,} {kind} places", *traits])
+        return " and ".join([f"a map that reads {self.used:,} {kind} elements", *traits])
 
 
 def stats_of(indices: NDArray[np.int64]) -> IndexStats:

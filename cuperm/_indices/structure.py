@@ -43,7 +43,7 @@ class Structure:
     def __str__(self) -> str:
         match self.views:
             case []:
-                return f"runs of {self.run:,} neighbours" if self.run > 1 else "none"
+                return f"runs of {self.run:,} consecutive indices" if self.run > 1 else "none"
             case [Strided(axes=[(_, stride)])]:
                 return "the identity" if stride > 0 else "a reversal"
             case [Strided(axes=[(half, 1), (2, _)])]:
@@ -57,7 +57,7 @@ class Structure:
                 return f"a transposition{' or flip' * is_flipped} of {shape}"
             case [Strided(axes=[(shift, 1)]), Strided(axes=[(_, 1)])]:
                 return f"a roll by {shift:,}"
-        return f"{len(self.views)} stretches of neighbours"
+        return f"{len(self.views)} ranges of consecutive indices"
 
 
 MAX_RANGES = 4  # Each range of consecutive indices takes one launch.

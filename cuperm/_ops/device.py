@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.device import check_orders, check_places
+from cuperm._indices.device import check_in_range, check_permutations
 from cuperm._indices.validation import MAX_LENGTH, on_host
 from cuperm._layout import Layout
 from cuperm._ops import rules
@@ -109,8 +109,8 @@ class DevicePermute(DeviceIndexed):
             return Frame(x, (1,) * axis + indices + (1,) * (len(x) - axis - 1), x, axis, x)
         if len(indices) != len(x):
             raise ValueError(
-                f"perm has shape {indices}; it must have one dimension, or for an order in each "
-                f"row, the {len(x)} of x"
+                f"perm has shape {indices}; it must have one dimension, or to permute each "
+                f"row by itself, the {len(x)} of x"
             )
         rules.check_axis(x, self.axis, indices[axis])
         if not all(map(must_broadcast, indices, x)):
@@ -170,7 +170,7 @@ class DevicePermute(DeviceIndexed):
 
     def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         try:
-            check_orders(indices, self.axis)
+            check_permutations(indices, self.axis)
         except ValueError as error:
             if self.check != "buffer":
                 raise
@@ -237,7 +237,7 @@ class Take(DeviceIndexed):
         return TakeAdjoint(self.axis, self.along, self.pad, shape)
 
     def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
-        check_places(indices, x[self.axis], self.pad)
+        check_in_range(indices, x[self.axis], self.pad)
 
 
 class TakeAdjoint(DeviceIndexed):

@@ -33,7 +33,7 @@ class Gpu:
         """The blocks per SM that keep an H100's `bytes_in_flight`, scaled to this bandwidth."""
         return max(2, round(bytes_in_flight * self.bandwidth_per_sm / block_bytes))
 
-    def claim(self, resident: int) -> int:
+    def smem_for(self, resident: int) -> int:
         """Asking for this much shared memory is the way to limit an SM to so many blocks."""
         return self.shared_bytes // resident - RESERVED_BYTES
 

@@ -98,11 +98,12 @@ def span(extremes: tuple[int, int]) -> Members:
 
 def spread(axis: Axis, rows: int, multiple: int) -> tuple[Axis, int, Members]:
     """The axis of each thread's first row, the number of rows per thread, and their `Spread`."""
-    apart = round_up(ceil_div(axis.extent, rows), multiple)
-    if (rows - 1) * apart >= axis.extent + apart // 2 or apart >= axis.extent:  # too many are spare
-        return axis, 1, dict(apart=0, extent=0, step=dict(x=0, y=0, z=0))
-    step = dict(zip("xyz", (apart * stride for stride in axis.strides), strict=True))
-    return replace(axis, extent=apart), rows, dict(apart=apart, extent=axis.extent, step=step)
+    spacing = round_up(ceil_div(axis.extent, rows), multiple)
+    # One row per thread is better if too many of the others would lie past the end.
+    if (rows - 1) * spacing >= axis.extent + spacing // 2 or spacing >= axis.extent:
+        return axis, 1, dict(spacing=0, extent=0, step=dict(x=0, y=0, z=0))
+    step = dict(zip("xyz", (spacing * stride for stride in axis.strides), strict=True))
+    return replace(axis, extent=spacing), rows, dict(spacing=spacing, extent=axis.extent, step=step)
 
 
 def axes(walked: Sequence[Axis], bits: int) -> list[Members]:

@@ -59,7 +59,7 @@ class Problem:
         return self.epilogue.kind == "add"
 
     @property
-    def has_row_orders(self) -> bool:
+    def has_per_row_indices(self) -> bool:
         """Whether the indices differ from row to row."""
         return not self.adds and any(axis.z_stride for axis in self.batch)
 

@@ -19,7 +19,7 @@ Run = Callable[[Any, int, Addresses], None]
 Bound = tuple[Run, Any]
 
 
-class RefusedError(Exception):
+class BadIndexError(Exception):
     """The check stage has found an invalid index. Any `out` is still untouched."""
 
 
@@ -159,11 +159,11 @@ def _after_checking(first: Bound, second: Bound, device: Device, is_fresh: bool)
         flag.record(stream)
         # Wrong indices can spoil only the result, so a fresh one is started before the wait.
         if not is_fresh and flag.is_set():
-            raise RefusedError
+            raise BadIndexError
         try:
             run(sizes[1], stream, addresses)
         finally:  # so that the flag is used again
             if is_fresh and flag.is_set():
-                raise RefusedError
+                raise BadIndexError
 
     return check_and_run, (first[1], second[1])

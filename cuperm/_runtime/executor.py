@@ -17,7 +17,7 @@ from cuperm._ops.op import Op, Operands
 from cuperm._planning.builders import Near, build_program
 from cuperm._planning.symbolic import ShapeEnv
 from cuperm._runtime import source
-from cuperm._runtime.binding import Binder, NoClusterError, RefusedError, Run
+from cuperm._runtime.binding import BadIndexError, Binder, NoClusterError, Run
 from cuperm._runtime.patterns import MAX_GUARDED_CALLS, Family, Key
 from cuperm._runtime.protocols import DeviceArrays, Signature
 from cuperm._task import Task
@@ -97,7 +97,7 @@ def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any
             call = op.calls.get(name) or op.calls.add(name, _planned(library, op, key, False))
             call.run(call.sizes, library.stream(call.device), addresses)
         return y
-    except RefusedError:
+    except BadIndexError:
         pass
     op.through_host(x, *operands)  # which raises, unless the indices have changed meanwhile
     return execute(library, op.unchecked, x, operands, y)

@@ -194,7 +194,7 @@ def test_a_permutation_runs_as_one(simulated):
 def test_explain_says_what_the_map_does(simulated):
     text = M.explain(numbered(2, 3))
     assert "Literal<2, 2, 0, -1>" in text
-    assert text.endswith("a map that reads 2 neighbouring places and repeats and pads")
+    assert text.endswith("a map that reads 2 neighbouring elements and repeats and pads")
     assert "reads little" in IndexMap(range(0, 8000, 80), 8000).explain(numbered(50, 8000))
 
 
@@ -248,8 +248,8 @@ def test_a_masked_index_may_be_anything(masked):
         (lambda: IndexMap([0], 2, mask=True), TypeError, "mask is of type bool"),
         (lambda: IndexMap([0], 2, specialize=0), TypeError, "specialize"),
         (lambda: M.then([0]), TypeError, "Permutation or an IndexMap"),
-        (lambda: M.then(M), ValueError, "reads 3 places, and this gives 4"),
-        (lambda: Permutation([1, 0]).then(M), ValueError, "reads 3 places"),
+        (lambda: M.then(M), ValueError, "takes length 3, but this gives length 4"),
+        (lambda: Permutation([1, 0]).then(M), ValueError, "takes length 3"),
         (lambda: Permutation(M), TypeError, "IndexMap"),
         (lambda: M.adjoint(np.ones(4), axis=0.0), TypeError, "axis"),
     ],

@@ -69,7 +69,7 @@ def test_shapes_that_keep_changing_are_not_learned(learnings):
         results = [(x := numbered(n), fused(x)) for n in range(1, 60)]
     assert len(caught) == 1
     assert all(torch.equal(x, y) and x.data_ptr() != y.data_ptr() for x, y in results)
-    for calls, wanted in ((1, 0), (2 * _fuse.SIGHTINGS, 1), (9, 0)):
+    for calls, wanted in ((1, 0), (2 * _fuse.MISSES_TO_LEARN, 1), (9, 0)):
         before = len(learnings)
         for _ in range(calls):
             fused(numbered(99))

@@ -28,7 +28,8 @@ pytestmark = pytest.mark.parametrize(
 def built(tables, targets, device):
     config, nbytes = build_tables.for_long_rows(tables)
     program, library = Program(), tensors.library
-    program.run.launch(IndexReader("PermuteIndices", "i64", 8, len(targets)).reading(config), X, Y)
+    reader = IndexReader("PermuteIndices", "i64", 8, len(targets))
+    program.run.launch(reader.as_lookup_of(config), X, Y)
     arrays = torch.tensor(targets, device=device), torch.zeros(nbytes, device=device).byte()
     ((*_, index, _), x, _), (_, y, _) = map(library.describe, arrays)
     binder = Binder(program, Transpose(()), library, library.device(index))

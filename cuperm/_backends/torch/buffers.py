@@ -37,7 +37,7 @@ def placed_like(buffer: Any, indices: NDArray[np.int64]) -> Tensor:
 
 
 @run_while_tracing
-def holds_an_order(buffer: Any) -> bool | None:
+def holds_permutation(buffer: Any) -> bool | None:
     """None if it only stands for a buffer, as a fake or batched tensor does."""
     if is_dtensor(buffer):
         buffer = buffer.full_tensor()

@@ -29,7 +29,7 @@ def guarded(op: Op, x: Tensor, operands: Operands) -> Operands:
 
     ONNX has no assertion, but a Gather that is out of range fails.
     """
-    if not op.check or (op.check == "buffer" and buffers.holds_an_order(*operands)):
+    if not op.check or (op.check == "buffer" and buffers.holds_permutation(*operands)):
         return operands
     is_wrong = (~checks.are_right(op, x, *operands)).long()[None]
     return op.map_indices(lambda each, _: each[None].index_select(0, is_wrong).squeeze(0), operands)

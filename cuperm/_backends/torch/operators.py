@@ -80,7 +80,7 @@ def _fresh(op: Op, x: Tensor, operands: Operands) -> Tensor:
 def _readable(op: Op, x: Tensor, indices: Any) -> Any:
     if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
         raise TypeError(
-            "take, take_along_axis and a permute with an order for each row do not take DTensors; "
+            "take, take_along_axis and a permute with indices for each row do not take DTensors; "
             "apply them to what to_local() or full_tensor() gives"
         )
     indices = indices.full_tensor() if is_dtensor(indices) else indices
@@ -91,7 +91,7 @@ def _readable(op: Op, x: Tensor, indices: Any) -> Any:
 def _name_of(constant: Any) -> Any:
     """A short key where the graph stays in this process; otherwise the indices themselves."""
     if not is_dynamo_compiling():
-        return constant.spell_out()
+        return constant.serialize()
     _prepare(constant.key, is_exporting := _is_exporting())
     return constant.text if is_exporting else constant.key
 
@@ -103,9 +103,9 @@ def _is_exporting() -> bool:
 
 
 @run_while_tracing
-def _prepare(key: str, spelled_out: bool) -> bool:
-    if spelled_out:
-        named(key).spell_out()
+def _prepare(key: str, is_serialized: bool) -> bool:
+    if is_serialized:
+        named(key).serialize()
     else:
         _compiled.add(named(key))
     return True

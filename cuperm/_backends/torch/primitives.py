@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cuperm._backends.torch.internals import is_plain
-from cuperm._indices.device import stored_part
+from cuperm._indices.device import unbroadcast_index
 from cuperm._indices.statistics import FILL
 
 
@@ -41,7 +41,7 @@ def add_at(x: Tensor, indices: Any, size: int, axis: int) -> Tensor:
 
 def positions(indices: Tensor, size: int, pad: int | None) -> Tensor:
     # A tracer must not take its example's strides for those of every input.
-    stored = (indices[stored_part(indices.stride())] if is_plain(indices) else indices).long()
+    stored = (indices[unbroadcast_index(indices.stride())] if is_plain(indices) else indices).long()
     # An unsigned index of 2^63 or more is negative by now.
     is_valid = (stored >= (-size if indices.is_signed() else 0)) & (stored < size)
     if pad is not None:

@@ -15,7 +15,7 @@ from cuperm._ops.op import Op, Operands
 
 def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
     operands = op.map_indices(lambda each, name: _as_argument(op.as_meant(each), name), operands)
-    y = call_operator(op, x, operands, op.constant.spell_out() if op.constant else "")
+    y = call_operator(op, x, operands, op.constant.serialize() if op.constant else "")
     if out is None:
         return y
     return (y if isinstance(y, Proxy) else out).tracer.create_proxy(

@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from cuperm._backends.torch import checks, internals, primitives
 from cuperm._backends.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
 from cuperm._backends.torch.threads import in_new_thread
-from cuperm._indices.device import stored_part
+from cuperm._indices.device import unbroadcast_index
 from cuperm._layout import VECTOR_BYTES, Layout
 from cuperm._ops import rules
 from cuperm._ops.op import Op, Operands
@@ -163,7 +163,7 @@ def uploaded(op: Op, x: Tensor, operands: Operands) -> Operands:
 
     def upload(values: Any, argument: str) -> Tensor:
         if 0 in values.strides and values.size:
-            stored = torch.from_numpy(values[stored_part(values.strides)].copy())
+            stored = torch.from_numpy(values[unbroadcast_index(values.strides)].copy())
             return stored.to(x.device, non_blocking=True).expand(values.shape)
         return torch.from_numpy(values.copy()).to(x.device, non_blocking=True)
 

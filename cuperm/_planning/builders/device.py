@@ -48,7 +48,7 @@ class DeviceBuilder(ProgramBuilder):
 
     def write_in_place(self) -> bool:
         problem, reader = self._problem(self.x, self.y)
-        if not problem.has_row_orders:
+        if not problem.has_per_row_indices:
             config = in_place(problem, self.gpu, may_plan=self.indices.permutes)
             if config and problem.permutes:
                 self._write_by_table(config, problem, reader, X, Y)
@@ -62,7 +62,7 @@ class DeviceBuilder(ProgramBuilder):
         if not problem.permutes:
             return self.copy(self.x, X, y, at)
         direct = replace(problem, scatters=self.inverse)
-        if problem.has_row_orders:
+        if problem.has_per_row_indices:
             config = None if is_small(problem, gpu) else self._staged(direct, reader)
             if slices.suits(direct, can_stage=config is not None):
                 config = None
@@ -102,7 +102,9 @@ class DeviceBuilder(ProgramBuilder):
         if slices.suits(problem, can_stage=False):
             return slices.plan(problem, self.gpu)
         # Word by word, a warp reads the indices in order, and one kernel serves every length.
-        may_vectorize = problem.permuted.extent > max(DIRECT_WORDS) and not problem.has_row_orders
+        may_vectorize = (
+            problem.permuted.extent > max(DIRECT_WORDS) and not problem.has_per_row_indices
+        )
         reason, keeps = "a table would not pay", self.indices.keeps
         return gather.plan(problem, self.gpu, reason, may_vectorize=may_vectorize, may_keep=keeps)
 
@@ -156,10 +158,10 @@ class DeviceBuilder(ProgramBuilder):
         self, config: KernelConfig, problem: Problem, reader: IndexReader, y: Ref
     ) -> None:
         reader = reader._replace(use="InverseIndices") if self.inverse else reader
-        config, reader = self._asserting(config, reader, self.y.nbytes, problem.has_row_orders)
+        config, reader = self._asserting(config, reader, self.y.nbytes, problem.has_per_row_indices)
         kept = KEPT_INDICES if config.template_args.get("KEEPS") else None
         self._owes_copy &= not kept
-        self.run.launch(reader.reading(config), X, y, INDICES, kept_indices=kept)
+        self.run.launch(reader.as_lookup_of(config), X, y, INDICES, kept_indices=kept)
 
     def _write_by_table(
         self, config: KernelConfig, problem: Problem, reader: IndexReader, x: Ref, y: Ref
@@ -174,7 +176,7 @@ class DeviceBuilder(ProgramBuilder):
             making, nbytes = build_tables.plain(length, entry.itemsize, inverse, threads)
             making, reader = self._asserting(making, reader)
             table = self.program.new_prepared(nbytes, inverse)  # its reader trusts every entry
-            self.prepare.launch(reader.reading(making), INDICES, table)
+            self.prepare.launch(reader.as_lookup_of(making), INDICES, table)
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
         self.run.launch(config.with_lookup(lookup), x, y, table)
 
@@ -188,7 +190,7 @@ class DeviceBuilder(ProgramBuilder):
             inverting, size = build_tables.plain(self.size, 4, True, bitmap_at=nbytes * asserts)
             targets, reader = self.prepare.new_scratch(size), reader._replace(asserts=asserts)
             zeroed = table if asserts else None
-            self.prepare.launch(reader.reading(inverting), INDICES, targets, zeroed=zeroed)
+            self.prepare.launch(reader.as_lookup_of(inverting), INDICES, targets, zeroed=zeroed)
             reader, self._owes_assertion = IndexReader("PermuteIndices", "u32", 4, self.size), False
-        self.prepare.launch(reader.reading(building), targets, table)
+        self.prepare.launch(reader.as_lookup_of(building), targets, table)
         return table

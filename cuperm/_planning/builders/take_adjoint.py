@@ -44,7 +44,7 @@ class TakeAdjointBuilder(ProgramBuilder):
         for position, a in enumerate(grouped):
             numbers[a] = prod(x.shape[inner] for inner in grouped[:position])
         groups = Layout(y.shape, tuple(numbers), 1, 0) if grouped else None
-        stats = worst_case_stats(sorting.places, size)
+        stats = worst_case_stats(sorting.positions, size)
         self._add(simplify(terms, y, axis, self.epilogue, stats, groups), sorting, source, at)
 
     def _terms(self, summed: list[int]) -> tuple[Layout, Ref]:
@@ -63,7 +63,7 @@ class TakeAdjointBuilder(ProgramBuilder):
         return x.with_axis(self.axis, flat.extent, flat.x_stride), source
 
     def _add(self, problem: Problem, sorting: Sorting, x: Ref, y: Ref) -> None:
-        count, size = sorting.places, sorting.size
+        count, size = sorting.positions, sorting.size
         levels: list[tuple[int, int]] = []
         while count > MAX_SEGMENT ** (level := len(levels) + 1):
             levels.append((count // (MAX_SEGMENT**level // 2), level))
@@ -83,10 +83,10 @@ class TakeAdjointBuilder(ProgramBuilder):
         arguments += params.of(64, starts_at=starts_at)
         lookup = f"SortedSegments<u{8 * sorting.word}, {str(has_starts).lower()}>", arguments
         if has_starts:
-            self.prepare.launch(sorting.finding_starts().with_lookup(*lookup), table, table)
+            self.prepare.launch(sorting.offsets_config().with_lookup(*lookup), table, table)
         else:
             self.run.cleared = self.y.nbytes
-            source = source._replace(lists=count, y_step=problem.permuted.y_stride)
+            source = source._replace(segments=count, y_step=problem.permuted.y_stride)
         self.sum(problem, source, x, y, table, staged, lookup)
 
     def _sort(self, sorting: Sorting, table: Ref) -> None:
@@ -97,7 +97,7 @@ class TakeAdjointBuilder(ProgramBuilder):
         reader, source = IndexReader.of(self.indices, 0, sorting.size), INDICES
         for number, configs in enumerate(passes):
             target = table if (len(passes) - number) % 2 else spare
-            for config in configs if number else map(reader.reading, configs):
+            for config in configs if number else map(reader.as_lookup_of, configs):
                 stage.launch(config, source, target, counts=counts)
             source = target
 

@@ -23,7 +23,7 @@ class IndexReader(NamedTuple):
         pad = NO_PAD if indices.pad is None else indices.pad
         return cls("PermuteIndices" if indices.permutes else "TakeIndices", entry, step, size, pad)
 
-    def reading(self, config: KernelConfig) -> KernelConfig:
+    def as_lookup_of(self, config: KernelConfig) -> KernelConfig:
         lookup = f"{self.use}<{self.entry}{', true' * self.asserts}>"
         bounds = params.of(64, step=self.step, size=self.size, pad=self.pad)
         return config.with_lookup(lookup, bounds)

@@ -37,7 +37,7 @@ class Source(NamedTuple):
     """What a launch needs to know about the segments and their table."""
 
     entry_bits: int
-    lists: int  # the segments per row whose sums are the output
+    segments: int  # per row, whose sums are the output
     levels: tuple[tuple[int, int], ...]  # each level's number of segments, and its `first_segment`
     units_at: int = 0
     y_step: int = 0  # y's stride, if a segment's key says which position of the output it is for
@@ -71,7 +71,7 @@ def plans(
         axes.append(replace(axis, z_stride=nbytes if source.levels else 0))
         nbytes *= partials if at == position else axis.extent
     z_step = axes[position].z_stride
-    axes[position] = Axis(source.lists, 0, 0 if source.y_step else axes[position].y_stride)
+    axes[position] = Axis(source.segments, 0, 0 if source.y_step else axes[position].y_stride)
     others = (a for a in range(len(inner), len(axes)) if a != position)
     along = 0 if tuned.within_slice else next(others)
 

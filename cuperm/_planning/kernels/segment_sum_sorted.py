@@ -15,7 +15,7 @@ MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread
 def plan(problem: Problem, gpu: Gpu, item_bits: int, partials: int) -> KernelConfig | None:
     """Returns None if rows are not contiguous or too long, or if segment_sum.cu would coalesce."""
     is_narrow = problem.slice_bytes < LINE and problem.permuted.extent <= 16 * problem.x_extent
-    if not is_narrow or problem.has_row_orders or not staging.suits(problem, gpu):
+    if not is_narrow or problem.has_per_row_indices or not staging.suits(problem, gpu):
         return None
     row_words, pitch = problem.row_bytes // problem.word, staging.pitch(problem)
     in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // problem.accumulator_bytes)

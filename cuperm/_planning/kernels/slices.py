@@ -53,7 +53,9 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
     # One load per thread is best, by 1%, unless the load is slow. It is slow if it has to be
     # shifted, if loads are scattered all over memory, or if it waits for an index that misses L1.
     is_scattered = problem.row_bytes > 2**26 and problem.slice_bytes < 2**20
-    misses_l1 = (problem.has_row_orders or problem.permuted.extent > 2**15) and not problem.scatters
+    misses_l1 = (
+        problem.has_per_row_indices or problem.permuted.extent > 2**15
+    ) and not problem.scatters
     items = 2 if problem.word < VECTOR_BYTES or is_scattered or misses_l1 else 1
     bits = params.integer_bits(total, *problem.spans, (0, problem.x_extent))
     return KernelConfig(

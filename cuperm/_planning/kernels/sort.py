@@ -15,36 +15,38 @@ THREADS, ITEMS = DIGITS, 8
 class Sorting:
     """The launches that sort indices that are below `size`.
 
-    Each of the `groups` is sorted separately, and `places` are the positions within a group. Both
+    Each of the `groups` is sorted separately, and `positions` are the positions within a group. Both
     are given as axes, fastest first, whose x strides are those of the indices.
     """
 
-    def __init__(self, places: Sequence[Axis], groups: Sequence[Axis], size: int, gpu: Gpu) -> None:
-        self.places, self.groups = (prod(a.extent for a in axes) for axes in (places, groups))
-        self.count, self.size = self.places * self.groups, size
-        self.position_bits, self._key_bits = (self.places - 1).bit_length(), size.bit_length()
-        self._axes = merged([*places, *groups]) or [UNIT_AXIS]
+    def __init__(
+        self, positions: Sequence[Axis], groups: Sequence[Axis], size: int, gpu: Gpu
+    ) -> None:
+        self.positions, self.groups = (prod(a.extent for a in axes) for axes in (positions, groups))
+        self.count, self.size = self.positions * self.groups, size
+        self.position_bits, self._key_bits = (self.positions - 1).bit_length(), size.bit_length()
+        self._axes = merged([*positions, *groups]) or [UNIT_AXIS]
         max_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else THREADS
-        self.is_whole = self.places <= ITEMS * max_threads
+        self.is_whole = self.positions <= ITEMS * max_threads
         self._threads, self._blocks, tile_bits = THREADS, 1, 0
         # While some SMs are idle, shorter tiles finish sooner.
         is_few = self.count <= gpu.multiprocessors * THREADS * ITEMS // 2
-        stays_whole = not self.is_whole or self.places <= THREADS * ITEMS // 2
+        stays_whole = not self.is_whole or self.positions <= THREADS * ITEMS // 2
         self._items = items = ITEMS // 2 if is_few and stays_whole else ITEMS
         if self.is_whole:
-            self._threads = max(THREADS, round_up(ceil_div(self.places, items), WARP))
-            in_tile = min(self.groups, items * self._threads // self.places)
+            self._threads = max(THREADS, round_up(ceil_div(self.positions, items), WARP))
+            in_tile = min(self.groups, items * self._threads // self.positions)
             # Idle SMs cost less than sorting by another digit.
             if self.groups <= gpu.multiprocessors:
                 in_tile = 1
-            self._share, tile_bits = in_tile * self.places, (in_tile - 1).bit_length()
+            self._share, tile_bits = in_tile * self.positions, (in_tile - 1).bit_length()
         else:
             # Each block reads the histograms of all the others, so there should be few.
             blocks = max(1, ceil_div(2 * gpu.multiprocessors, self.groups))
-            is_one_tile = self.places <= blocks * items * THREADS
+            is_one_tile = self.positions <= blocks * items * THREADS
             self._threads = THREADS if is_one_tile else min(2 * THREADS, max_threads)
-            self._share = round_up(ceil_div(self.places, blocks), items * self._threads)
-            self._blocks = ceil_div(self.places, self._share)
+            self._share = round_up(ceil_div(self.positions, blocks), items * self._threads)
+            self._blocks = ceil_div(self.positions, self._share)
         self._end_bit = self.position_bits + self._key_bits + tile_bits
         self.word = 4 if self._end_bit < 32 else 8
         self.counts_bytes = 4 * DIGITS * self._blocks * self.groups
@@ -71,7 +73,7 @@ class Sorting:
             params=params.of(
                 bits,
                 items=self.count,
-                positions=params.fast_divmod(self.places, bits),
+                positions=params.fast_divmod(self.positions, bits),
                 blocks=params.fast_divmod(self._blocks, bits),
                 share=self._share,
                 position_bits=self.position_bits,
@@ -87,7 +89,7 @@ class Sorting:
             further_pointers=("counts",),
         )
 
-    def finding_starts(self) -> KernelConfig:
+    def offsets_config(self) -> KernelConfig:
         return KernelConfig(
             family="segment_starts",
             reason="the sum has a thread for each segment, which needs that segment's start",

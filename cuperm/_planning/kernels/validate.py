@@ -58,12 +58,12 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
         grid=(ceil_div(count, share), 1),
         block=(threads, 1),
         shared_bytes=4 * ceil_div(share, 32) if space == "SHARED" else 0,
-        further_pointers=("marks",),
+        further_pointers=("bitmap",),
     )
     bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if space == "GLOBAL" else None
     reader = IndexReader.of(indices, 0, size)._replace(asserts=indices.asserts)
     target = INDICES if indices.asserts else ERROR_FLAG
-    stage.launch(reader.reading(config), INDICES, target, marks=bitmap)
+    stage.launch(reader.as_lookup_of(config), INDICES, target, bitmap=bitmap)
     stage.launches.insert(0, stage.launches.pop())
 
 

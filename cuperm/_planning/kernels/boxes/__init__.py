@@ -128,7 +128,7 @@ def _plan_with(box: Box, gpu: Gpu) -> KernelConfig | None:
         ),
         grid=(blocks, 1),
         block=(strip, height),
-        shared_bytes=max(shared_bytes, gpu.claim(resident)),
+        shared_bytes=max(shared_bytes, gpu.smem_for(resident)),
     )
 
 

@@ -70,7 +70,9 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
             shared_bytes += length * 3 * bits // 8
     if tuned.bytes_in_flight:
         tile_bytes = int(prod(tile.extents) * problem.slice_bytes)
-        shared_bytes = max(shared_bytes, gpu.claim(gpu.resident(tuned.bytes_in_flight, tile_bytes)))
+        shared_bytes = max(
+            shared_bytes, gpu.smem_for(gpu.resident(tuned.bytes_in_flight, tile_bytes))
+        )
 
     # Strips avoid bank conflicts, but if DRAM is the bottleneck, longer runs gain more.
     in_strips = groups.y_alignment >= SECTOR and not tuned.bytes_in_flight
