@@ -14,6 +14,7 @@ from cuperm._permutation import Permutation
 
 Check = bool | Literal["assert"]
 
+_ASSERT: Check = "assert"  # A literal is this very object, so it needs no further check.
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _ADDS = Ops(Transpose), Ops(lambda _: Add())
 _PERMUTES = Ops(lambda key: DevicePermute(*key))
@@ -73,12 +74,13 @@ def permute(
     """
     if type(inverse) is not bool:
         inverse = checked_flag(inverse, "inverse")
-    if type(check) is not bool:
+    if check is not _ASSERT and type(check) is not bool:
         check = _checked_mode(check)
     if isinstance(perm, Permutation):
         return (perm.inverse if inverse else perm)(x, -1 if axis is None else axis, out=out)
     if axis is None:
-        _refuse_axis_order(x, perm)
+        if isinstance(perm, (tuple, list)):
+            _refuse_axis_order(x, perm)
         axis = -1
     elif type(axis) is not int:
         axis = checked_integer(axis, "axis")
@@ -108,9 +110,8 @@ def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options
     return y
 
 
-def _refuse_axis_order(x: Any, perm: object) -> None:
-    is_as_long = isinstance(perm, tuple | list) and len(perm) >= 3 and len(perm) == _rank(x)
-    if is_as_long and not has_rows(perm[0]):  # type: ignore[index]
+def _refuse_axis_order(x: Any, perm: Sequence[Any]) -> None:
+    if len(perm) >= 3 and len(perm) == _rank(x) and not has_rows(perm[0]):
         raise ValueError(
             f"perm is {perm}, as long as x has axes, but permute reorders the elements along one "
             "axis. To reorder the axes, use cuperm.transpose; for the last axis, pass axis=-1"
@@ -167,7 +168,7 @@ def take(
         if axis is None and _rank(x) is None:
             return _recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
         axis = _only_axis(x) if axis is None else checked_integer(axis, "axis")
-    if type(check) is not bool:
+    if check is not _ASSERT and type(check) is not bool:
         check = _checked_mode(check)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, False, out, pad_index, check)
@@ -221,7 +222,7 @@ def take_along_axis(
     """
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
-    if type(check) is not bool:
+    if check is not _ASSERT and type(check) is not bool:
         check = _checked_mode(check)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, True, out, pad_index, check)
