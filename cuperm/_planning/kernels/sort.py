@@ -15,7 +15,7 @@ THREADS, ITEMS = DIGITS, 8
 class Sorting:
     """The launches that sort indices that are below `size`.
 
-    Each of the `groups` is sorted separately, and `positions` are the positions within a group. Both
+    Each of the `groups` is sorted separately, and `positions` are those within a group. Both
     are given as axes, fastest first, whose x strides are those of the indices.
     """
 
