@@ -1,4 +1,4 @@
-"""The command line: parses, calls and prints. The work is in cuperm/_commands."""
+"""The command line, which parses options and prints. The work is done in cuperm/_commands."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def main() -> None:
 
 
 def integers(pattern: str, example: str) -> dict[str, Any]:
-    """The settings of an option that is a list of numbers."""
+    """Returns the settings of an option that is a list of numbers."""
 
     def parse(_context: object, _option: object, text: str | None) -> tuple[int, ...] | None:
         if text is None:
@@ -116,22 +116,25 @@ def run(
     with refusals(as_json, ValueError):
         from cuperm._commands import options
         from cuperm._commands import run as command
+        from cuperm._commands.cases.arena import itemsize_of
 
-        element, machine = options.parse_dtype(dtype, backend), find_machine(device)
+        options.check_dtype(dtype, backend)
+        machine, itemsize = find_machine(device), itemsize_of(dtype)
+        asked: command.RunCase
         if take is not None:
             if (transpose, perm, one_based) != (None, "random", False):
                 raise ValueError("--take goes with none of --transpose, --perm and --one-based")
-            require_room(machine, options.largest_shape(shape, axis, take), element.itemsize, take)
-            asked = options.parse_map(shape, axis, take, seed)
+            require_room(machine, itemsize, *options.demand(shape, axis, take))
+            asked = options.index_map(shape, dtype, axis, take, seed)
         elif transpose is None:
-            require_room(machine, shape or (), element.itemsize, options.index_count(shape, axis))
-            asked = options.parse_permutation(shape, axis, perm, seed, one_based)
+            require_room(machine, itemsize, *options.demand(shape, axis, take))
+            asked = options.permutation(shape, dtype, axis, perm, seed, one_based)
         elif (axis, perm, one_based) != (-1, "random", False):
             raise ValueError("--transpose goes with none of --axis, --perm and --one-based")
         else:
-            asked = options.parse_transposition(shape, transpose)
-        require_room(machine, asked.shape, element.itemsize, 0)
-        case = command.run(machine, backend, asked, element, seed)
+            asked = options.transposition(shape, dtype, transpose)
+        require_room(machine, itemsize, asked.shape)
+        case = command.run(machine, backend, asked, seed)
     lines = report.run_lines(case, explain)
     finish(machine, [case], lines, as_json, kernel_ran=bool(case["name_expression"]))
 
@@ -201,11 +204,11 @@ def bench(
     """
     with refusals(as_json):
         from cuperm._commands import bench as command
-        from cuperm._commands.bench.peers import PEERS, is_installed
+        from cuperm._commands.peers import PEERS, is_installed
 
         wanted = [] if peers == "none" else chosen("--peers", peers, PEERS)
-        rivals = list(filter(is_installed, wanted))
-        jobs = command.jobs(rivals, seed)
+        installed = list(filter(is_installed, wanted))
+        jobs = command.jobs(installed, seed)
         if by_kind and (groups or not plot):
             raise UnusableError("--by-kind needs --plot, and picks its own groups")
         asked = ",".join(command.KINDS if by_kind else groups) or "all"
@@ -213,7 +216,7 @@ def bench(
         if plot:
             check_plot(plot, groups)
         machine = find_machine("cuda")
-        if missing := [peer for peer in wanted if peer not in rivals]:
+        if missing := [peer for peer in wanted if peer not in installed]:
             click.echo(f"Not installed, so skipped: {', '.join(missing)}", err=True)
         jobs = [job for job in jobs if job[0] in groups]
         cases = [case for job in progress(jobs, lambda job: job[1]) for case in command.run(*job)]
@@ -233,11 +236,11 @@ def bench(
 
 def chosen(option: str, text: str, known: Iterable[str]) -> list[str]:
     names = list(dict.fromkeys(known))
-    given = names if text == "all" else [name.strip() for name in text.split(",")]
-    for name in given:
+    asked = names if text == "all" else [name.strip() for name in text.split(",")]
+    for name in asked:
         if name not in names:
             raise UnusableError(f"{option} has {name!r}; it takes {', '.join(names)}")
-    return given
+    return asked
 
 
 def check_plot(path: Path, groups: Iterable[str]) -> None:
@@ -250,7 +253,7 @@ def check_plot(path: Path, groups: Iterable[str]) -> None:
     if not find_spec("matplotlib"):
         raise UnusableError("--plot needs matplotlib; install it, or cuperm's plot extra")
     was_there = os.path.lexists(path)
-    path.open("ab").close()  # raises now, not after the measuring
+    path.open("ab").close()  # If this fails, it should do so before the measuring.
     if not was_there:
         path.unlink()
 
@@ -268,7 +271,7 @@ def progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[It
 
 @contextmanager
 def refusals(as_json: bool, also: type[Exception] = UnusableError) -> Iterator[None]:
-    """Turns what the user or the machine must mend into one sentence and exit status 2."""
+    """Turns a problem with the usage or the machine into one sentence and exit status 2."""
     try:
         require_torch()
         yield

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from cuperm import Permutation
-from cuperm._commands.check.case import Case
+from cuperm._commands.cases import TransposeCase
 from cuperm._commands.check.random_cases import random_case
 from tests.gpus import ANY_SIZE
 
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 HAS_JIT = hasattr(torch.jit, "trace")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
-# The same, and the kernels on the CPU
+# This adds the kernels as they are simulated on the CPU.
 on_each_path = pytest.mark.parametrize("device", [*DEVICES, "simulated"], indirect=True)
 with_kernels = pytest.mark.parametrize("device", [DEVICES[1], "simulated"], indirect=True)
 
@@ -38,7 +38,7 @@ def assert_same_bits(got, wanted):
 
 
 def numbered(*shape, device="cpu", dtype=torch.float32):
-    """A tensor in which each element holds its own position."""
+    """Returns a tensor in which each element holds its own position."""
     return torch.arange(torch.Size(shape).numel(), device=device).reshape(shape).to(dtype)
 
 
@@ -64,21 +64,23 @@ def random_cases(count, seed, max_bytes):
 
 
 def tiled_cases(count, max_bytes):
-    """Random cases that, planned for ANY_SIZE, get the tiles of large arrays."""
+    """Returns random cases that, planned for ANY_SIZE, get the tiles of large arrays."""
     cases = random_cases(100 * count, seed=1, max_bytes=max_bytes)
     tiled = (c for c in cases if "tiles" in families(c, ANY_SIZE))
     return list(islice(tiled, count))
 
 
 def boxed_cases(count, max_bytes):
-    """Transpositions of narrow words that, planned for ANY_SIZE, get boxes."""
+    """Returns transpositions of narrow words that, planned for ANY_SIZE, get boxes."""
     draw, cases = Random(0), []
     while len(cases) < count:
         rank, size = draw.randint(2, 5), draw.choice([1, 2])
         shape = tuple(round(2 ** draw.uniform(1, 10)) for _ in range(rank))
-        x = draw.choice(["dense", "dense", "offset", "padded", "columns", "upside_down"])
+        view = draw.choice(["dense", "dense", "offset", "padded", "columns", "upside_down"])
         out = draw.choice([None, None, "offset", "padded", "upside_down"])
-        case = Case(shape, size, axes=tuple(draw.sample(range(rank), rank)), x=x, out=out)
+        case = TransposeCase(
+            shape, size, axes=tuple(draw.sample(range(rank), rank)), view=view, out=out
+        )
         if max_bytes // 5 < prod(shape) * size < max_bytes and "boxes" in families(case, ANY_SIZE):
             cases.append(case)
     return cases

@@ -1,12 +1,11 @@
-"""Every way to call cuperm, beside torch's own."""
-
-from functools import partial
+"""Every way to call cuperm, as a case, beside a reference that uses torch alone."""
 
 import numpy as np
 import pytest
 import torch
 
-from cuperm import IndexMap, Permutation, add, copy, permute, take, take_along_axis, transpose
+from cuperm import IndexMap, Permutation, add, copy, permute, transpose
+from cuperm._commands.cases import DeviceIndexCase, IndexMapCase, PermutationCase
 from cuperm.nn import Permute
 
 ORDER = [3, 0, 4, 1, 5, 2]
@@ -18,6 +17,7 @@ def reference(x):
 
 
 def spelled(way, device):
+    """Returns one of the ways to write `reference`."""
     p, undo = Permutation(ORDER), Permutation(UNDO, specialize=False)
     indices, layer = torch.tensor(ORDER, device=device), Permute(UNDO).to(device)
     return {
@@ -35,77 +35,87 @@ every_way = pytest.mark.parametrize(
     "way", ["call", "inverse", "function", "list", "tensor", "module", "module inverse"]
 )
 
+# Each name's `function` in a PermutationCase, or in a DeviceIndexCase
+_STATIC = {
+    "compiled in": "Permutation",
+    "table": "Permutation",
+    "one-off": "permute",
+    "module": "Permute.forward",
+    "module inverse": "Permute.inverse",
+}
+_ON_DEVICE = {
+    "each row": "permute",
+    "each row inverse": "inverse",
+    "take": "take",
+    "take_along_axis": "take_along_axis",
+}
+# These need no case, since tests call them on arrays of any shape and rank.
+_WITHOUT_INDICES = {
+    "transpose": (transpose, lambda x: x.permute(tuple(reversed(range(x.ndim))))),
+    "copy": (copy, torch.clone),
+    "add": (lambda x, out=None: add(x, x, out=out), lambda x: x + x),
+}
 
 MAPS = ["map", "map adjoint", "map sums"]
-GIVEN = ["each row", "each row inverse", "take", "take_along_axis"]
+DEVICE_INDEXED = list(_ON_DEVICE)
 SUMS = ["add", "map sums"]
-WITH_OUT = ["compiled in", "table", "one-off", "transpose", "copy", "add", *MAPS, *GIVEN]
-FUNCTIONS = [*WITH_OUT, "module", "module inverse"]
+FUNCTIONS = [*_STATIC, *_WITHOUT_INDICES, *MAPS, *DEVICE_INDEXED]
 every_function = pytest.mark.parametrize("function", FUNCTIONS)
-every_function_with_out = pytest.mark.parametrize("function", WITH_OUT)
+every_function_with_out = pytest.mark.parametrize(
+    "function", [name for name in FUNCTIONS if "module" not in name]
+)
 
 
 def made(function, shape, device, axis=-1):
-    """One public function, set up for arrays of this shape, and the same in torch."""
-    if function == "transpose":
-        return transpose, lambda x: x.permute(tuple(reversed(range(x.ndim))))
-    if function == "copy":
-        return copy, torch.clone
-    if function == "add":
-        return lambda x, out=None: add(x, x, out=out), lambda x: x + x
+    """Returns a function of cuperm that is set up for this shape, and the same in torch.
+
+    Every result has the input's shape, so it can overwrite the input. No element is taken more
+    than twice, so the order of a sum does not matter.
+    """
+    if function in _WITHOUT_INDICES:
+        return _WITHOUT_INDICES[function]
+    if function in _ON_DEVICE:
+        return _device_indexed(function, shape, device, axis % len(shape))
     order = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
     if function in MAPS:
-        return _made_map(function, order, axis)
-    if function in GIVEN:
-        return _made_given(function, shape, axis % len(shape), device)
-    ours = {
-        "compiled in": lambda: partial(Permutation(order), axis=axis),
-        "table": lambda: partial(Permutation(order, specialize=False), axis=axis),
-        "one-off": lambda: partial(permute, perm=order, axis=axis),
-        "module": lambda: Permute(order, axis).to(device),
-        "module inverse": lambda: Permute(np.argsort(order), axis).to(device).inverse,
-    }[function]()
-    return ours, lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
+        return _mapped(function, shape, device, axis, order)
+    p = Permutation(order, specialize=function == "compiled in")
+    case = PermutationCase(shape, "float32", axis, p, function=_STATIC[function])
+    return case.call(device), lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
 
 
-def _made_given(function, shape, axis, device):
-    """Each place of the axis is taken at most twice, so the order of a sum is no matter."""
-    has_own = axis and function != "take" and shape[0] * shape[axis] <= 2**25  # or they take GBs
-    lead = (shape[0] if has_own else 1, *[1] * (len(shape) - 1))
-    given = (*lead[:axis], shape[axis], *lead[axis + 1 :])
-    order = torch.tensor(np.random.default_rng(0).random(given).argsort(axis), device=device)
-    indices = order if "row" in function else order // 2
-    ours = {
-        "each row": lambda x, out=None: permute(x, order, axis, out=out, check=False),
-        "each row inverse": lambda x, out=None: permute(
-            x, undo, axis, out=out, inverse=True, check=False
-        ),
-        "take": lambda x, out=None: take(x, indices.flatten(), axis, out=out, check=False),
-        "take_along_axis": lambda x, out=None: take_along_axis(
-            x, indices, axis, out=out, check=False
-        ),
-    }[function]
-    undo = order.argsort(axis)
-    return ours, lambda x: x.gather(axis, indices.expand(x.shape))
+def _device_indexed(function, shape, device, axis):
+    index_shape = [1] * len(shape)
+    if function != "take" and shape[0] * shape[axis] <= 2**25:  # More would take gigabytes.
+        index_shape[0] = shape[0]
+    index_shape[axis] = shape[axis]
+    order = torch.tensor(np.random.default_rng(0).random(index_shape).argsort(axis), device=device)
+    sources = order if "row" in function else order // 2
+    special = {"each row inverse": order.argsort(axis), "take": sources.flatten()}
+    indices = special.get(function, sources)
+    call = DeviceIndexCase(shape, "float32", axis, _ON_DEVICE[function], indices.shape).call(device)
+    return (
+        lambda x, out=None: call(x, indices, out=out),
+        lambda x: x.gather(axis, sources.expand(x.shape)),
+    )
 
 
-def _made_map(function, order, axis):
-    """It is as long as its axis, so that it can write over its input."""
-    n = len(order)
-    indices, mask = (order if function == "map adjoint" else order // 2), order % 5 != 2
+def _mapped(function, shape, device, axis, order):
+    n, mask = len(order), order % 5 != 2
+    indices = order if function == "map adjoint" else order // 2
     m = IndexMap(indices, n, mask=mask)
+    ours = IndexMapCase(shape, "float32", axis, m, adjoint=function != "map").call(device)
 
-    def taken(x, places):
-        """With zeros for -1."""
-        places = torch.tensor(places, device=x.device)
-        y = x.index_select(axis, places.clamp(min=0)).movedim(axis, -1)
-        return y.masked_fill(places < 0, 0).movedim(-1, axis)
+    def taken(x, positions):
+        """Gives zeros where a position is -1."""
+        positions = torch.tensor(positions, device=x.device)
+        y = x.index_select(axis, positions.clamp(min=0)).movedim(axis, -1)
+        return y.masked_fill(positions < 0, 0).movedim(-1, axis)
 
     if function == "map":
-        return partial(m, axis=axis), lambda x: taken(x, np.where(mask, indices, -1))
-    # Where each number of `order` stands. No more than two are added, so the order is no matter.
-    places = np.full(2 * n, -1)
-    places[order[mask]] = np.flatnonzero(mask)
+        return ours, lambda x: taken(x, np.where(mask, indices, -1))
+    where = np.full(2 * n, -1)  # the position of each number in `order`
+    where[order[mask]] = np.flatnonzero(mask)
     if function == "map adjoint":
-        return partial(m.adjoint, axis=axis), lambda x: taken(x, places[:n])
-    return partial(m.adjoint, axis=axis), lambda x: taken(x, places[::2]) + taken(x, places[1::2])
+        return ours, lambda x: taken(x, where[:n])
+    return ours, lambda x: taken(x, where[::2]) + taken(x, where[1::2])

@@ -1,1 +1,1 @@
-"""What `cuperm run`, `check` and `bench` do. cli.py only parses their options and prints."""
+"""The work behind `cuperm run`, `check` and `bench`. cli.py only parses options and prints."""

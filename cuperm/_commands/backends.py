@@ -1,94 +1,52 @@
-"""The same few steps in torch, CuPy and NumPy, for the commands that try each."""
+"""The same few steps in torch, CuPy and NumPy, for the commands that try each library."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cuperm._backends.torch.tensors import RAW_DTYPES, raw
-from cuperm._commands.options import TORCH_ONLY_DTYPES
-from cuperm._commands.views import Placed
+from cuperm._backends.torch.tensors import RAW_DTYPES
+from cuperm._commands.cases.arena import Placed, Shape
+
+DTYPES = [
+    *["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+    *["float16", "float32", "float64", "complex64", "complex128"],
+]
+TORCH_ONLY_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
-class TorchBackend:
-    name = "torch"
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-
-    def from_host(self, values: NDArray[Any]) -> Any:
-        return torch.tensor(values, device=self._device)
-
-    def from_tensor(self, tensor: torch.Tensor) -> Any:
-        return tensor
-
-    def bytes_of(self, array: Any) -> NDArray[np.uint8]:
-        flat: NDArray[np.uint8] = array.reshape(-1).view(torch.uint8).cpu().numpy()
-        return flat
-
-    def place(self, arena: Any, placed: Placed, dtype: str | None) -> Any:
-        size = placed.layout.itemsize
-        strides = [stride // size for stride in placed.layout.strides]
-        words = arena.view(getattr(torch, dtype) if dtype else RAW_DTYPES[size])
-        return words.as_strided(placed.layout.shape, strides, placed.offset // size)
-
-    def indexable(self, array: Any) -> Any:
-        """The same bits in a dtype that the library's own indexing takes."""
-        return raw(array)
-
-    def take(self, array: Any, indices: Any, axis: int) -> Any:
-        return array[(slice(None),) * axis + (indices,)]
-
-    def transpose(self, array: Any, axes: tuple[int, ...]) -> Any:
-        return array.permute(axes).clone(memory_format=torch.contiguous_format)
+def numpy_like(device: str) -> Any:
+    """Returns the library besides torch, which is CuPy on a GPU and NumPy on the CPU."""
+    return import_module("cupy" if device == "cuda" else "numpy")
 
 
-class NumpyLikeBackend:
-    """CuPy on a GPU, NumPy on the CPU."""
-
-    def __init__(self, device: str) -> None:
-        self._xp: Any = np
-        if device == "cuda":
-            import cupy
-
-            self._xp = cupy
-        self.name = self._xp.__name__
-
-    def from_host(self, values: NDArray[Any]) -> Any:
-        return self._xp.array(values)
-
-    def from_tensor(self, tensor: torch.Tensor) -> Any:
-        return self._xp.from_dlpack(tensor)
-
-    def bytes_of(self, array: Any) -> NDArray[np.uint8]:
-        host = array if self._xp is np else array.get()
-        return np.ascontiguousarray(host).reshape(-1).view(np.uint8)
-
-    def place(self, arena: Any, placed: Placed, dtype: str | None) -> Any:
-        layout = placed.layout
-        if not dtype or dtype in TORCH_ONLY_DTYPES:
-            dtype = "c16" if layout.itemsize == 16 else f"u{layout.itemsize}"
-        if self._xp is np:
-            return placed.within(arena).view(dtype)
-        return self._xp.ndarray(layout.shape, dtype, arena.data + placed.offset, layout.strides)
-
-    def indexable(self, array: Any) -> Any:
-        return array
-
-    def take(self, array: Any, indices: Any, axis: int) -> Any:
-        return self._xp.take(array, indices, axis)
-
-    def transpose(self, array: Any, axes: tuple[int, ...]) -> Any:
-        return array.transpose(axes).copy()
+def bytes_of(array: Any) -> NDArray[np.uint8]:
+    """Returns the array's bytes on the host, in C order."""
+    if isinstance(array, torch.Tensor):
+        return array.reshape(-1).view(torch.uint8).cpu().numpy()
+    host = array if isinstance(array, np.ndarray) else array.get()
+    return np.ascontiguousarray(host).reshape(-1).view(np.uint8)
 
 
-Backend = TorchBackend | NumpyLikeBackend
+def array_in(memory: Any, placed: Placed) -> Any:
+    """Returns one array of an arena. If the library lacks its dtype, it holds raw words."""
+    layout, dtype, size = placed.layout, placed.dtype, placed.layout.itemsize
+    if isinstance(memory, torch.Tensor):
+        words = memory.view(getattr(torch, dtype) if isinstance(dtype, str) else RAW_DTYPES[size])
+        strides = [stride // size for stride in layout.strides]
+        return words.as_strided(layout.shape, strides, placed.offset // size)
+    if dtype not in DTYPES:
+        dtype = "c16" if size == 16 else f"u{size}"
+    if isinstance(memory, np.ndarray):
+        return placed.within(memory).view(str(dtype))
+    import cupy
+
+    return cupy.ndarray(layout.shape, dtype, memory.data + placed.offset, layout.strides)
 
 
-def random_tensor(
-    shape: tuple[int, ...], dtype: torch.dtype, device: str, seed: int
-) -> torch.Tensor:
+def random_tensor(shape: Shape, dtype: torch.dtype, device: str, seed: int) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         drawn = dtype if dtype.itemsize > 1 else torch.float16

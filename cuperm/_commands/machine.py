@@ -1,4 +1,4 @@
-"""Whether this machine can run kernels, and if not, whether that is a fault."""
+"""Finds out whether this machine can run kernels, and if not, whether that is a fault."""
 
 import platform
 from dataclasses import dataclass
@@ -30,13 +30,13 @@ class Machine:
 def require_torch() -> None:
     try:
         import torch  # noqa: F401
-    except Exception as error:  # its loader of NVIDIA's libraries raises several types
+    except Exception as error:  # Its loader of NVIDIA's libraries raises several types.
         cause = installation.headline(error)
         raise UnusableError(f"torch does not import ({cause}); reinstall it") from None
 
 
 def find_machine(requested: str | None) -> Machine:
-    """The GPU if there is one. One that is there but does not work is never passed over."""
+    """Prefers the GPU. A GPU that is present but does not work is an error."""
     if requested == "cpu":
         return Machine("cpu", why_no_kernel="--device cpu was given")
     if absence := _why_no_gpu():
@@ -89,17 +89,11 @@ def _usable_gpu() -> str:
         problem = f"torch {torch.__version__} is a CPU-only build; install a CUDA build"
     elif not torch.cuda.is_available():
         problem = f"its driver cannot run torch's CUDA {torch.version.cuda}; update the driver"
-    elif not (problem := installation.fault() or _trial()):
-        return torch.cuda.get_device_name()
+    elif not (problem := installation.fault()):
+        try:
+            torch.ones(1, device="cuda").item()
+            return torch.cuda.get_device_name()
+        except RuntimeError as error:
+            problem = f"torch cannot use it ({installation.headline(error)}); "
+            problem += "free it, or install a torch that is built for it"
     raise UnusableError(f"a GPU is present, but {problem}, or pass --device cpu")
-
-
-def _trial() -> str | None:
-    import torch
-
-    try:
-        torch.ones(1, device="cuda").item()
-    except RuntimeError as error:
-        cause = installation.headline(error)
-        return f"torch cannot use it ({cause}); free it, or install a torch that is built for it"
-    return None

@@ -10,11 +10,11 @@ from cuperm._commands.machine import Machine, UnusableError
 
 GROUP = Path("/sys/fs/cgroup")
 PROCESS = Path("/proc/self")
-INDEX_BYTES = 40  # on the host, while a permutation is made and planned
+INDEX_BYTES = 40  # Each index needs this on the host, while it is made and planned.
 
 
-def require_room(machine: Machine, shape: tuple[int, ...], itemsize: int, indices: int) -> None:
-    # Both results and their comparison; and without a GPU, the input too
+def require_room(machine: Machine, itemsize: int, shape: tuple[int, ...], indices: int = 0) -> None:
+    # The host holds both results and their comparison, and without a GPU also the input.
     needed = prod(shape) * itemsize * (3 if machine.gpu else 4) + indices * INDEX_BYTES
     if needed > (free := min([*_free_bytes(), 2**63])):
         amount = f"about {needed / 1e9:,.1f}" if needed < 10**18 else "over a billion"
@@ -40,6 +40,6 @@ def _free_bytes() -> Iterator[int]:
 
 
 def is_exhaustion(error: Exception) -> bool:
-    """torch has a type of its own only for the GPU's memory, and JAX has none."""
+    """Goes by the message, since JAX and torch's host allocator raise no type of their own."""
     signs = ("out of memory", "allocate memory", "too little memory")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

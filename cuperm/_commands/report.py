@@ -1,4 +1,4 @@
-"""The commands' results as text."""
+"""Formats the commands' results as text."""
 
 import json
 from collections.abc import Iterator
@@ -6,16 +6,14 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
-Case = dict[str, Any]
+Result = dict[str, Any]  # one entry of "cases" in the JSON output
 
 
 def refusal_json(cause: str) -> str:
-    return json.dumps(
-        {"ok": False, "device": None, "kernel_ran": False, "error": cause, "cases": []}
-    )
+    return json.dumps(dict(ok=False, device=None, kernel_ran=False, error=cause, cases=[]))
 
 
-def run_lines(case: Case, explain: bool) -> Iterator[str]:
+def run_lines(case: Result, explain: bool) -> Iterator[str]:
     shape = tuple(case["shape"])
     how = f"axes {tuple(case['axes'])}" if case["axes"] else f"axis {case['axis']}"
     how += f", {case['take']:,} indices" if case["take"] is not None else ""
@@ -39,7 +37,7 @@ def run_lines(case: Case, explain: bool) -> Iterator[str]:
         yield f"\n{case['explanation']}"
 
 
-def check_lines(cases: list[Case]) -> Iterator[str]:
+def check_lines(cases: list[Result]) -> Iterator[str]:
     for case in cases:
         if not case["ok"]:
             yield f"WRONG    {case['name']}: {case['mismatch']}"
@@ -50,7 +48,7 @@ def check_lines(cases: list[Case]) -> Iterator[str]:
     yield f"{sum(case['ok'] for case in ran)} of {len(ran)} cases are right, bit for bit."
 
 
-def bench_lines(cases: list[Case]) -> Iterator[str]:
+def bench_lines(cases: list[Result]) -> Iterator[str]:
     ran = (case for case in cases if "skipped" not in case)
     for group, members in groupby(ran, lambda case: case["group"]):
         listed = list(members)
@@ -70,12 +68,12 @@ def bench_lines(cases: list[Case]) -> Iterator[str]:
             yield f"skipped  {case['group']}, {case['name']}: {case['skipped']}"
 
 
-def _kind(case: Case) -> str:
+def _kind(case: Result) -> str:
     name: str = case["name"]
     return name.partition(" ")[0] + "-grad" * name.endswith("-grad")
 
 
-def _summary(cases: list[Case]) -> str:
+def _summary(cases: list[Result]) -> str:
     worst = min(cases, key=lambda case: case["share"])
     means = {
         peer: geometric_mean(case["peers"][peer] for case in cases)
@@ -87,7 +85,7 @@ def _summary(cases: list[Case]) -> str:
     return f"worst {worst['share']:.3f} ({worst['name']}); geometric mean {ours:.3f}{peers}"
 
 
-def _figures(case: Case) -> str:
+def _figures(case: Result) -> str:
     if "kernels" in case:
         return f"{case['seconds']:8.3f} s, kernels compiled: {case['kernels']}"
     if "peer_microseconds" in case:

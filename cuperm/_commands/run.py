@@ -1,91 +1,76 @@
-"""`cuperm run`: one reordering of one random array, checked and timed."""
+"""`cuperm run`, which checks and times one case on one random array."""
 
 import re
-import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-import cuperm
 from cuperm._backends import backend_for
-from cuperm._commands.backends import Backend, NumpyLikeBackend, TorchBackend, random_tensor
-from cuperm._commands.indices import needed_bytes
+from cuperm._backends.torch.tensors import raw
+from cuperm._commands.backends import bytes_of, numpy_like, random_tensor
+from cuperm._commands.cases import IndexMapCase, PermutationCase, TransposeCase
+from cuperm._commands.cases.arena import first_difference
 from cuperm._commands.machine import Machine
-from cuperm._commands.options import Request
-from cuperm._commands.timing import Work, wall_times
-from cuperm._ops.copy import Transpose
+from cuperm._commands.peers import peers_of
+from cuperm._commands.timing import Work, timed, wall_times
 
-LARGE_BYTES = 1_000_000  # below this, a call's time says nothing about bandwidth
+LARGE_BYTES = 1_000_000  # Below this size, a call's time says nothing about bandwidth.
+
+RunCase = PermutationCase | IndexMapCase | TransposeCase
 
 
-def run(
-    machine: Machine, backend_name: str, asked: Request, dtype: torch.dtype, seed: int
-) -> dict[str, Any]:
-    kind = TorchBackend if backend_name == "torch" else NumpyLikeBackend
-    backend: Backend = kind(machine.device)
-    tensor = random_tensor(asked.shape, dtype, machine.device, seed)
-    x = backend.from_tensor(tensor)
-    plain = backend.indexable(x)
-    rivals: dict[str, Work]
-    if asked.permutation is not None and asked.axis is not None:
-        p, axis = asked.permutation, asked.axis
-        indices = backend.from_host(p.indices)
-        rivals = {
-            "cuperm": lambda: p(x, axis),
-            "reference": lambda: backend.take(plain, indices, axis),
-        }
-        explanation = p.explain(x, axis)
+def run(machine: Machine, backend: str, case: RunCase, seed: int) -> dict[str, Any]:
+    x = random_tensor(case.shape, getattr(torch, str(case.dtype)), machine.device, seed)
+    peers, library = peers_of(case, x), torch if backend == "torch" else numpy_like(machine.device)
+    if library is torch:  # It cannot index every dtype, so it gets raw words.
+        reference = partial(peers.eager.get("torch indexing") or peers.eager["torch"], raw(x))
     else:
-        rivals = {
-            "cuperm": lambda: cuperm.transpose(x, asked.axes),
-            "reference": lambda: backend.transpose(plain, asked.axes),
-        }
-        explanation = backend_for(x).explain(Transpose(asked.axes), x)
+        assert peers.in_cupy
+        x, indices = library.from_dlpack(x), library.array(peers.operand.cpu().numpy(), np.int64)
+        reference = partial(peers.in_cupy, x, indices)
+    if isinstance(case, TransposeCase):
+        explanation = backend_for(x).explain(case.op(), x)
+    else:
+        explanation = case.reordering().explain(x, case.axis)
 
+    works: dict[str, Work] = {"cuperm": partial(case.call(machine.device), x), "peer": reference}
     wait: Work = torch.cuda.synchronize if machine.gpu else lambda: None
-    wait()
-    start = time.perf_counter()
-    got: Any = rivals["cuperm"]()
-    first_call = time.perf_counter() - start
-    mismatch = _mismatch(backend, got, rivals["reference"]())
-    read = tensor.nbytes
-    if isinstance(m := asked.permutation, cuperm.IndexMap) and asked.axis is not None:
-        read = needed_bytes(m.indices, asked.shape, asked.axis, tensor.itemsize)
-    nbytes = (read + got.nbytes) // 2  # of a copy that moves as much
+    got, first_seconds = timed(works["cuperm"], wait)
+    mismatch = _mismatch(got, reference())
     del got
-    if nbytes >= LARGE_BYTES:
-        rivals["copy"] = torch.ones(nbytes, dtype=torch.uint8, device=machine.device).clone
-    times = wall_times(rivals, wait)
+    copy_bytes = peers.moved_bytes // 2 if isinstance(case, IndexMapCase) else x.nbytes
+    if copy_bytes >= LARGE_BYTES:
+        works["copy"] = torch.ones(copy_bytes, dtype=torch.uint8, device=machine.device).clone
+    times = wall_times(works, wait)
 
     expression = re.search(r"^name expression: (.*)$", explanation, re.MULTILINE)
     result = {
         "ok": mismatch is None,
-        "shape": list(asked.shape),
-        "dtype": str(dtype).removeprefix("torch."),
-        "axis": asked.axis,
-        "axes": list(asked.axes) or None,
-        "take": len(asked.permutation) if isinstance(asked.permutation, cuperm.IndexMap) else None,
-        "backend": backend.name,
+        "shape": case.shape,
+        "dtype": case.dtype,
+        "axis": getattr(case, "axis", None),
+        "axes": getattr(case, "axes", None),
+        "take": len(case.reordering()) if isinstance(case, IndexMapCase) else None,
+        "backend": library.__name__,
         "name_expression": expression[1] if expression else None,
         "explanation": explanation,
-        "compile_seconds": first_call if expression else None,
+        "compile_seconds": first_seconds if expression else None,
         "microseconds": times["cuperm"],
-        "reference_microseconds": times["reference"],
-        "speedup": times["reference"] / times["cuperm"],
+        "reference_microseconds": times["peer"],
+        "speedup": times["peer"] / times["cuperm"],
     }
     if "copy" in times:
-        result["gigabytes_per_second"] = 2 * nbytes / times["cuperm"] / 1e3
+        result["gigabytes_per_second"] = 2 * copy_bytes / times["cuperm"] / 1e3
         result["share"] = times["copy"] / times["cuperm"]
     return result | ({"mismatch": mismatch} if mismatch else {})
 
 
-def _mismatch(backend: Backend, got: Any, wanted: Any) -> str | None:
+def _mismatch(got: Any, wanted: Any) -> str | None:
     if got.shape != wanted.shape:
         return f"y has shape {tuple(got.shape)}, not {tuple(wanted.shape)}"
-    ours, theirs = (backend.bytes_of(y).reshape(-1, got.itemsize) for y in (got, wanted))
-    if np.array_equal(ours, theirs):
+    both = bytes_of(got), bytes_of(wanted)
+    if np.array_equal(*both):
         return None
-    element = int((ours != theirs).any(axis=1).argmax())
-    bits, right = (y[element][::-1].tobytes().hex() for y in (ours, theirs))
-    return f"y{[int(i) for i in np.unravel_index(element, got.shape)]} is 0x{bits}, not 0x{right}"
+    return first_difference(*(each.view(f"V{got.itemsize}").reshape(got.shape) for each in both))

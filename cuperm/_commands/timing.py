@@ -1,22 +1,32 @@
-"""Three clocks: the GPU's, the GPU's under a CUDA graph, and the host's. All give microseconds."""
+"""Timers that use the GPU's clock, with or without a CUDA graph, and the host's."""
 
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import Any
 
 import torch
 
-Work = Callable[[], object]
+Work = Callable[[], Any]
 
 MAX_REPEATS = 50
 SECONDS_A_CASE = 0.1
-HEAD_START = 500_000  # cycles for each call at least, so that the GPU never waits for the host
-CYCLES = 3e9  # in a second, on any GPU at most
+HEAD_START = 500_000  # The host gets at least this many cycles ahead for each call.
+CYCLES = 3e9  # No GPU has more in a second.
+
+
+def timed(work: Work, wait: Work) -> tuple[Any, float]:
+    """Returns the result of one call, and its seconds by the host's clock."""
+    wait()
+    start = time.perf_counter()
+    result = work()
+    wait()
+    return result, time.perf_counter() - start
 
 
 def device_time(work: Work) -> float:
-    """The median between CUDA events, on a stream that earlier calls keep busy."""
+    """Returns the median microseconds between CUDA events, on a stream that is kept busy."""
     work()
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -35,7 +45,7 @@ def device_time(work: Work) -> float:
 
 
 def replay_time(calls: Sequence[Work]) -> float:
-    """The time of one call, when all are replayed from a graph with no host in between."""
+    """Returns the microseconds of one call, when all are replayed from a CUDA graph."""
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()
@@ -45,10 +55,10 @@ def replay_time(calls: Sequence[Work]) -> float:
     return device_time(graph.replay) / len(calls)
 
 
-def wall_times(rivals: dict[str, Work], wait: Work, rounds: int = 9) -> dict[str, float]:
-    """The host's time for a whole call, the GPU's work included if that takes longer.
+def wall_times(works: dict[str, Work], wait: Work, rounds: int = 9) -> dict[str, float]:
+    """Returns the host's microseconds for a whole call, which include any wait for the GPU.
 
-    Rivals take turns, so a drift in the host's speed touches them all alike.
+    The functions take turns, so that a drift in the host's speed affects them all alike.
     """
 
     def batch(work: Work, calls: int) -> float:
@@ -60,8 +70,8 @@ def wall_times(rivals: dict[str, Work], wait: Work, rounds: int = 9) -> dict[str
         return 1e6 * (time.perf_counter() - start) / calls
 
     sizes = {}
-    for name, work in rivals.items():
+    for name, work in works.items():
         work()
         sizes[name] = max(1, min(500, int(10_000 / batch(work, 2))))
-    turns = [{n: batch(work, sizes[n]) for n, work in rivals.items()} for _ in range(rounds)]
-    return {name: median(turn[name] for turn in turns) for name in rivals}
+    turns = [{n: batch(work, sizes[n]) for n, work in works.items()} for _ in range(rounds)]
+    return {name: median(turn[name] for turn in turns) for name in works}

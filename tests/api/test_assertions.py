@@ -7,9 +7,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from cuperm import permute, take, take_along_axis
 from cuperm._backends.torch import checks
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.check.given_cases import given_cases
+from cuperm._commands.cases import DeviceIndexCase, PermutationCase
+from cuperm._commands.check.quick_cases import device_index_cases
 from cuperm.nn import Permute
 from tests.cpu_cuda import run, simulating
 from tests.cpu_cuda.device import KernelError
@@ -17,38 +16,40 @@ from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100, TINY
 from tests.helpers import assert_same_bits, families, numbered, on_each_path, run_python
 
 ASSERTED = [
-    *((case, TINY) for case in given_cases(30_000) if case.check == "assert"),
+    *((case, TINY) for case in device_index_cases(30_000) if case.check == "assert"),
     *(
-        (GivenCase(shape, 4, function=function, given=given, check="assert"), gpu)
+        (DeviceIndexCase(shape, 4, -1, function, index_shape, check="assert"), gpu)
         for gpu in (CRAMPED, CRAMPED_CLUSTERS)
         for function in ("permute", "inverse", "take_along_axis")
-        for shape, given in (((16, 5251), (1, 5251)), ((2, 6000), (2, 6000)))
+        for shape, index_shape in (((16, 5251), (1, 5251)), ((2, 6000), (2, 6000)))
     ),
     # Nothing moves, or nothing is looked up.
-    (GivenCase((0, 5), 4, given=(5,), check="assert"), TINY),
-    (GivenCase((7, 1), 4, given=(1,), check="assert"), TINY),
+    (DeviceIndexCase((0, 5), 4, -1, "permute", (5,), check="assert"), TINY),
+    (DeviceIndexCase((7, 1), 4, -1, "permute", (1,), check="assert"), TINY),
 ]
 
 
 def wrong_values(case, indices, at):
-    size, limits = case.shape[case.axis], np.iinfo(case.entry)
+    size, limits = case.shape[case.axis], np.iinfo(case.index_dtype)
     values = [size, -size - 1, int(indices[at]) + 2**32, limits.max]
-    if case.function in ("permute", "inverse") and size > 1:
+    if case.permutes and size > 1:
         other = list(at)
         other[case.axis % indices.ndim] -= 1
         values = [int(indices[tuple(other)]), *values]
     is_wrong = [values[0] == v or not -size <= v < size for v in values]
     kept = zip(values, is_wrong, strict=True)
-    return [v for v, wrong in kept if wrong and limits.min <= v <= limits.max and v != case.pad]
+    return [
+        v for v, wrong in kept if wrong and limits.min <= v <= limits.max and v != case.pad_index
+    ]
 
 
 @pytest.mark.parametrize(("case", "gpu"), ASSERTED, ids=[str(case) for case, _ in ASSERTED])
 def test_a_single_wrong_index_fails_the_assertion(programs, case, gpu):
     before, wanted = case.contents()
     with simulating(programs, gpu) as device:
-        assert case.mismatch(run(case, before), wanted) is None
+        assert case.arena.mismatch(run(case, before), wanted) is None
     assert device.waits == 0
-    indices = case.arena.inputs[1].within(before).view(case.entry)
+    indices = case.arena.inputs[1].within(before).view(case.index_dtype)
     for number, position in enumerate([0, indices.size // 2, indices.size - 1]):
         at = np.unravel_index(position, indices.shape)
         right, values = indices[at], wrong_values(case, indices, at)
@@ -70,13 +71,13 @@ def test_an_empty_axis_has_no_index_in_range():
 @pytest.mark.parametrize(
     "case",
     [
-        Case((8, 512), 4, module="forward"),
-        Case((32768, 4096), 2, module="inverse"),
-        Case((1024, 151_936), 4, module="forward"),
-        Case((64, 4096, 768), 2, axis=1, module="forward"),
-        GivenCase((8192, 6144), 4, given=(8192, 6144), check="assert"),
-        GivenCase((256, 128_256), 4, function="inverse", given=(256, 128_256), check="assert"),
-        *(c for c in given_cases(8_000_000) if c.check == "assert" and "take" in c.function),
+        PermutationCase((8, 512), 4, function="Permute.forward"),
+        PermutationCase((32768, 4096), 2, function="Permute.inverse"),
+        PermutationCase((1024, 151_936), 4, function="Permute.forward"),
+        PermutationCase((64, 4096, 768), 2, axis=1, function="Permute.forward"),
+        DeviceIndexCase((8192, 6144), 4, -1, "permute", (8192, 6144), check="assert"),
+        DeviceIndexCase((256, 128_256), 4, -1, "inverse", (256, 128_256), check="assert"),
+        *(c for c in device_index_cases(8_000_000) if c.check == "assert" and "take" in c.function),
     ],
     ids=str,
 )
@@ -142,11 +143,11 @@ def test_any_other_check_is_refused(function, check):
 
 def test_torchs_own_functions_find_what_the_host_finds():
     random = np.random.default_rng(0)
-    for function, given in [("permute", (3,)), ("permute", (2, 3)), ("take", (2,))] * 100:
-        op = GivenCase((2, 3), 4, function=function, pad=4, check="assert").op()
-        indices = random.integers(-4, 5, given)
+    for function, index_shape in [("permute", (3,)), ("permute", (2, 3)), ("take", (2,))] * 100:
+        op = DeviceIndexCase((2, 3), 4, -1, function, index_shape, pad_index=4, check="assert").op()
+        indices = random.integers(-4, 5, index_shape)
         if function == "permute" and random.random() < 0.5:
-            indices = random.random(given).argsort() - random.choice([0, 0, 3], given)
+            indices = random.random(index_shape).argsort() - random.choice([0, 0, 3], index_shape)
         if checks.are_right(op, numbered(2, 3), torch.tensor(indices)):
             op.check_on_host((2, 3), indices)
         else:

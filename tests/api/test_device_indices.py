@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from cuperm import IndexMap, Permutation, permute, take, take_along_axis
-from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.check.given_cases import ENTRIES
-from cuperm._ops.op import Dtypes
+from cuperm._commands.cases import DeviceIndexCase
+from cuperm._commands.check.quick_cases import INDEX_DTYPES
 from cuperm._planning.builders import build_program
 from cuperm.nn import Permute
 from tests.gpus import H100
@@ -102,7 +101,7 @@ def test_inverse_undoes_a_permutation_object():
 
 
 @on_each_path
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", INDEX_DTYPES)
 def test_every_integer_type(device, entry):
     x, dtype = numbered(200, device=device) + 1, getattr(torch, entry)
     limits = torch.iinfo(dtype)
@@ -262,29 +261,21 @@ def test_a_verdict_that_is_not_this_calls_is_no_error(simulated, monkeypatch):
 
 @pytest.mark.parametrize("adjoint", [False, True])
 def test_expanded_indices_cost_what_their_storage_does(adjoint):
-    how = {
-        "function": "take_along_axis",
-        "check": not adjoint,
-        "adjoint": adjoint,
-        "dtype": "float32",
-    }
-    stored = GivenCase((64, 196, 768), 4, 1, given=(1, 49, 1), **how)
-    wide = stored.op().lower(
-        *(each.layout for each in (*stored.arena.inputs, stored.arena.y)),
-        Dtypes("float32", "int64"),
-    )
-    given = wide.lookup.given
-    given = given._replace(layout=given.layout.broadcast((64, 49, 768)))
-    assert build_program(
-        wide._replace(lookup=wide.lookup._replace(given=given)), H100
-    ) == stored.program(H100)
+    how = {"check": not adjoint, "adjoint": adjoint}
+    stored = DeviceIndexCase((64, 196, 768), "float32", 1, "take_along_axis", (1, 49, 1), **how)
+    x, indices, y = (each.layout for each in (*stored.arena.inputs, stored.arena.y))
+    task = stored.op().lower({"x": "float32", "indices": "int64"}, x, indices, y)
+    narrow = task.lookup.device_indices
+    wide = narrow._replace(layout=narrow.layout.broadcast((64, 49, 768)))
+    task = task._replace(lookup=task.lookup._replace(device_indices=wide))
+    assert build_program(task, H100) == stored.program(H100)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((4096, 256), 0), ((8, 512), 1), ((3000, 512), 1)])
 def test_a_thousand_counts_of_indices_need_a_handful_of_kernels(shape, axis):
     for adjoint, most in ((False, 12), (True, 16)):
-        how = {"function": "take", "adjoint": adjoint, "dtype": "float32"}
-        cases = (GivenCase(shape, 4, axis, given=(n,), **how) for n in range(3, 13_000, 13))
+        take_case = partial(DeviceIndexCase, shape, "float32", axis, "take", adjoint=adjoint)
+        cases = (take_case((n,)) for n in range(3, 13_000, 13))
         assert len({kernel for case in cases for kernel in case.kernels(H100)}) <= most
 
 

@@ -9,10 +9,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuperm import Permutation, permute
 from cuperm._backends.torch.tensors import raw
-from cuperm._commands.options import DTYPES, TORCH_ONLY_DTYPES
+from cuperm._commands.backends import DTYPES, TORCH_ONLY_DTYPES
 from cuperm.nn import Permute
 from tests.helpers import HAS_JIT, assert_same_bits, jit_trace, numbered, on_each_path, scaled
-from tests.ways import FUNCTIONS, GIVEN, MAPS, SUMS, every_function, every_function_with_out, made
+from tests.ways import (
+    DEVICE_INDEXED,
+    FUNCTIONS,
+    MAPS,
+    SUMS,
+    every_function,
+    every_function_with_out,
+    made,
+)
 
 pytestmark = on_each_path
 
@@ -132,7 +140,7 @@ def test_lazy_conjugates_and_negations(device, function):
             assert_same_bits(ours(lazy(z), out=lazy(torch.empty_like(z))), wanted)
 
 
-@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in GIVEN])
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name not in DEVICE_INDEXED])
 def test_high_rank(device, function):
     rank = 26 if device == "cuda" else 13
     flat = torch.randint(256, (2**rank,), dtype=torch.uint8, device=device)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from cuperm import IndexMap, Permutation
-from cuperm._commands.indices import map_of
+from cuperm._commands.cases.indices import index_map_of
 from tests.helpers import assert_same_bits, numbered, on_each_path
 
 M = IndexMap([2, 2, 0, 0], size=3, mask=[True, True, True, False])
@@ -48,7 +48,8 @@ def test_a_map_is_its_matrix_and_the_adjoint_its_transpose(m, library, axis):
 @pytest.mark.parametrize("kind", ["masked distinct 90", "masked random 300", "skewed 2000"])
 @pytest.mark.parametrize(("shape", "axis"), [((40, 100), 1), ((100, 64), 0), ((3, 100, 5), 1)])
 def test_the_adjoint_keeps_inner_products(device, kind, shape, axis):
-    m, generator = map_of(kind, 100, np.random.default_rng(0)), torch.Generator().manual_seed(0)
+    m = index_map_of(kind, 100, np.random.default_rng(0))
+    generator = torch.Generator().manual_seed(0)
     x = torch.randint(-9, 9, shape, generator=generator).float().to(device)
     y = torch.randint(-9, 9, m(x, axis).shape, generator=generator).float().to(device)
     assert (m(x, axis) * y).double().sum() == (x * m.adjoint(y, axis)).double().sum() != 0
@@ -83,7 +84,7 @@ def test_narrow_floats_are_rounded_once(device, dtype, repeats, axis):
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64", "complex64"])
 def test_short_sums_of_any_bits_are_those_of_the_cpu(device, name):
     """Denormals, infinities and -0.0 included, in the order of the indices."""
-    m, dtype = map_of("masked random 200", 90, np.random.default_rng(0)), getattr(torch, name)
+    m, dtype = index_map_of("masked random 200", 90, np.random.default_rng(0)), getattr(torch, name)
     generator = torch.Generator().manual_seed(0)
     data = torch.randint(256, (40, 200, dtype.itemsize), generator=generator).byte()
     data[::2, :, -1] &= 0x80
@@ -102,7 +103,7 @@ def test_short_sums_of_any_bits_are_those_of_the_cpu(device, name):
 
 @on_each_path
 def test_a_sum_does_not_depend_on_the_run_the_batch_or_the_layout(device):
-    m = map_of("skewed 3000", 50, np.random.default_rng(0))
+    m = index_map_of("skewed 3000", 50, np.random.default_rng(0))
     y = torch.randn(200 if device == "cuda" else 8, 3000, device=device)
     first = m.adjoint(y)
     assert_close(
@@ -174,7 +175,7 @@ def test_what_holds_for_a_permutation_is_not_assumed(device, indices, size, is_t
 @pytest.mark.parametrize("kind", ["masked distinct 30", "random 90"])
 @pytest.mark.parametrize("start", [0, 7, 400])
 def test_out_may_overlap_an_input_of_another_length(device, kind, start):
-    m = map_of(kind, 50, np.random.default_rng(0))
+    m = index_map_of(kind, 50, np.random.default_rng(0))
     for call, before, after in [(m, 50, len(m)), (m.adjoint, len(m), 50)]:
         arena = numbered(5000, device=device)
         x, out = arena[: 40 * before].view(40, -1), arena[start:][: 40 * after].view(40, -1)
@@ -288,7 +289,7 @@ def test_equality_hash_and_repr():
     assert len({M, table, *others}) == 3
     assert repr(M) == "IndexMap([2, 2, 0, 0], size=3, mask=[True, True, True, False])"
     assert repr(table).endswith("False], specialize=False)")
-    assert len(repr(map_of("masked random 100000", 9, np.random.default_rng(0)))) < 200
+    assert len(repr(index_map_of("masked random 100000", 9, np.random.default_rng(0)))) < 200
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import cli
 import cuperm
 from cuperm._commands import bench, check, machine
-from cuperm._commands.bench import experts, model
+from cuperm._commands.bench import models
 from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
 
@@ -136,7 +136,7 @@ def test_a_full_check_prints_the_command_that_repeats_a_failure(monkeypatch):
     cases = json.loads(invoke("check --full --seed 7 --device cpu --json").stdout)["cases"]
     failed = [case for case in cases if not case["ok"]]
     assert len(cases) > 2000
-    assert all(re.search("one-off|(permute|inverse) on axis", case["name"]) for case in failed)
+    assert all(re.search("function='(permute|inverse)'", case["name"]) for case in failed)
     again = invoke(failed[-1]["repeat"].removeprefix("cuperm "))
     assert again.exit_code == 1
     assert all(failed[-1][key] in again.stdout for key in ("name", "mismatch", "repeat"))
@@ -224,14 +224,14 @@ def test_bench_on_the_gpu():
 
 
 def test_the_experts_steps_agree():
-    (case,) = experts.training_steps([], tokens=40, width=16, device="cpu")
+    (case,) = models.expert_steps([], tokens=40, width=16, device="cpu")
     assert case["ok"]
     assert case["losses"]["cuperm"] == case["losses"]["torch"] > 0
 
 
 def test_the_training_steps_agree(monkeypatch):
-    monkeypatch.setattr(model, "device_time", lambda step: 1.0)
-    (case,) = model.training_step([], (2, 3, 16), "cpu")
+    monkeypatch.setattr(models, "device_time", lambda step: 1.0)
+    (case,) = models.training_step([], (2, 3, 16), "cpu")
     assert case["ok"]
     assert case["losses"]["cuperm"] == case["losses"]["torch indexing"] > 0
 

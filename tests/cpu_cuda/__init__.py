@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 from cuperm import _backends
 from cuperm._backends import numpy_arrays
 from cuperm._backends.torch import tensors
-from cuperm._commands.backends import NumpyLikeBackend, TorchBackend
 from cuperm._commands.check import arenas_after
 from cuperm._fuse.examples import Examples
 from tests.cpu_cuda.device import CpuDevice, KernelError
@@ -21,7 +21,7 @@ HAS_COMPILER = sys.platform == "linux" and bool(shutil.which("g++"))
 
 @contextmanager
 def simulating(programs, gpu, backwards=False):
-    """Within this, CPU tensors and NumPy arrays go the way of a GPU's."""
+    """Makes CPU tensors and NumPy arrays take the path of a GPU's arrays."""
     device = CpuDevice(programs, gpu, backwards)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "library", SimulatedTorch(device))
@@ -34,7 +34,7 @@ def simulating(programs, gpu, backwards=False):
 
 
 def fault(programs, case, gpu):
-    """What went wrong in a case, in either order of threads, or None."""
+    """Runs a case in both orders of threads, and returns what went wrong or None."""
     before, wanted = case.contents()
     for backwards in (False, True):
         with simulating(programs, gpu, backwards):
@@ -42,12 +42,12 @@ def fault(programs, case, gpu):
                 after = run(case, before)
             except KernelError as error:
                 return str(error)
-        if mismatch := case.mismatch(after, wanted):
+        if mismatch := case.arena.mismatch(after, wanted):
             return mismatch
     return None
 
 
 def run(case, before, call=None):
-    """The arena after the case's call."""
-    backend = TorchBackend("cpu") if case.is_torch_only else NumpyLikeBackend("cpu")
-    return next(arenas_after(case, call or case.call("cpu"), backend, before))
+    """Returns the arena's bytes after the case's call."""
+    memory = torch.tensor(before) if case.is_torch_only() else before.copy()
+    return next(arenas_after(case, call or case.call("cpu"), memory))

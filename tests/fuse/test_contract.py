@@ -19,7 +19,7 @@ from torch.nn.functional import dropout, interpolate, pad, pixel_shuffle
 
 import cuperm
 from cuperm import IndexMap, Permutation, fuse
-from cuperm._commands.chains import moved, random_steps
+from cuperm._commands.cases.chains import moved, random_steps
 from tests.helpers import (
     assert_same_bits,
     numbered,

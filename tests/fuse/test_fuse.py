@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, _fuse, fuse, take
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench import chains
-from cuperm._commands.chains import moved, random_steps
+from cuperm._commands.cases import chains
+from cuperm._commands.cases.chains import moved, random_steps
 from cuperm._fuse import examples, factoring, learned, routes
 from cuperm._fuse.examples.torch_tensors import TorchExamples
 from tests.fuse.helpers import assert_both_passes, framed

@@ -9,7 +9,7 @@ import torch
 
 from cuperm import Permutation, permute
 from cuperm._backends.torch import internals
-from cuperm._commands.indices import indices_of
+from cuperm._commands.cases.indices import permutation_of
 from tests.gpus import T4
 from tests.helpers import assert_same_bits, churn, keep_busy, run_python, shuffled, taken
 
@@ -25,7 +25,7 @@ def positions(shape):
 @pytest.mark.parametrize("n", [65_537, 232_449, 524_288, 3_000_001])
 @pytest.mark.parametrize("kind", ["random", "nearly roll"])
 def test_long_rows(dtype, n, kind):
-    p = Permutation(indices_of(kind, n, np.random.default_rng(0)))
+    p = Permutation(permutation_of(kind, n, np.random.default_rng(0)))
     x = torch.randint(256, (2**25 // n, n * dtype.itemsize), dtype=torch.uint8, device="cuda")
     x = x.view(dtype)
     wanted = taken(x, p)
@@ -37,7 +37,7 @@ def test_long_rows(dtype, n, kind):
 @pytest.mark.parametrize(("n", "kind"), [(50_257, "random"), (128_256, "pairs"), (2**18, "random")])
 def test_a_gpu_without_clusters(n, kind, specialize, plan_for):
     plan_for(T4)
-    p = Permutation(indices_of(kind, n, np.random.default_rng(5)), specialize=specialize)
+    p = Permutation(permutation_of(kind, n, np.random.default_rng(5)), specialize=specialize)
     x = positions((40, n)).short() if kind == "pairs" else positions((40, n))
     assert "kernel: two_pass" in p.explain(x)
     assert torch.equal(p(x), taken(x, p))
@@ -66,7 +66,7 @@ def test_tables_are_small_built_once_and_freed(shape):
 
 @pytest.mark.parametrize("kind", ["reverse", "roll", "bit_reversal", "interleave", "blocks"])
 def test_a_pattern_takes_no_table(kind):
-    p, x = Permutation(indices_of(kind, 2**20, np.random.default_rng(0))), positions((3, 2**20))
+    p, x = Permutation(permutation_of(kind, 2**20, np.random.default_rng(0))), positions((3, 2**20))
     gc.collect()
     before = torch.cuda.memory_allocated()
     assert torch.equal(p(x), taken(x, p))

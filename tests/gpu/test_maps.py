@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cuperm._commands.indices import map_of
+from cuperm._commands.cases.indices import index_map_of
 from tests.helpers import assert_same_bits, churn, small_integers
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def references(m, x, y, axis):
     ids=str,
 )
 def test_both_ways(shape, kind, dtype):
-    m = map_of(kind, shape[1], np.random.default_rng(0))
+    m = index_map_of(kind, shape[1], np.random.default_rng(0))
     x, y = (small_integers((shape[0], n, *shape[2:]), dtype) for n in (m.size, len(m)))
     for got, wanted in zip((m(x, 1), m.adjoint(y, 1)), references(m, x, y, 1), strict=True):
         assert_same_bits(got, wanted)
@@ -52,7 +52,7 @@ def test_tables_are_small_built_once_and_freed(kind, size):
     gc.collect()
     before, m = (
         torch.cuda.memory_allocated(),
-        map_of(f"{kind} {2**20}", size, np.random.default_rng(1)),
+        index_map_of(f"{kind} {2**20}", size, np.random.default_rng(1)),
     )
     m.adjoint(m(x))
     held = torch.cuda.memory_allocated() - before
@@ -64,7 +64,7 @@ def test_tables_are_small_built_once_and_freed(kind, size):
 
 
 def test_a_graph_keeps_its_partial_sums_after_its_map_is_gone():
-    m = map_of("skewed 4000", 500, np.random.default_rng(2), specialize=False)
+    m = index_map_of("skewed 4000", 500, np.random.default_rng(2), specialize=False)
     x, y = small_integers((500, 256), torch.float32), small_integers((4000, 256), torch.float32)
     m(x, 0)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -10,8 +10,8 @@ import torch
 
 from cuperm import Permutation, add, permute, transpose
 from cuperm._commands import check
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.cases import PermutationCase
+from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._commands.machine import Machine
 from tests.gpus import ANY_SIZE, T4
 from tests.helpers import (
@@ -31,7 +31,11 @@ both_kinds = pytest.mark.parametrize("specialize", [True, False])
 
 def test_plans_for_a_smaller_gpu(plan_for):
     plan_for(T4)
-    edges = [Case((50, n), 4, x="offset", out=out) for n in (16_380, 16_385) for out in ("x", None)]
+    edges = [
+        PermutationCase((50, n), 4, view="offset", out=out)
+        for n in (16_380, 16_385)
+        for out in ("x", None)
+    ]
     for case in [*list(quick_cases())[::5], *edges]:
         result = check.check_case(case, Machine("cuda", "T4"))
         assert result["ok"], result

@@ -6,10 +6,9 @@ from math import prod
 
 import pytest
 
+from cuperm._commands.cases import DeviceIndexCase, PermutationCase, TransposeCase
 from cuperm._commands.check import compile_kernels
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.cases import quick_cases
-from cuperm._commands.check.given_case import GivenCase
+from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._planning import params
 from cuperm._planning.hardware import round_up
 from cuperm._planning.tables import TABLE_PADDING
@@ -46,8 +45,12 @@ def test_narrow_words_stay_out_of_local_memory(monkeypatch):
     monkeypatch.setattr(driver, "compile_errors", errors)
     cases = [
         *(case for case in quick_cases() if case.itemsize == 1),
-        Case((1000, 514, 64), 1, axes=(0, 2, 1)),  # stored in pairs
-        *(Case((200, n), size, module="forward") for n in (70_000, 70_001) for size in (1, 2)),
+        TransposeCase((1000, 514, 64), 1, axes=(0, 2, 1)),  # stored in pairs
+        *(
+            PermutationCase((200, n), size, function="Permute.forward")
+            for n in (70_000, 70_001)
+            for size in (1, 2)
+        ),
     ]
     assert compile_kernels(cases, H100, 90) >= 10
 
@@ -70,10 +73,10 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         lambda made: logs.append(nvrtc.getProgramLog(made)) or destroy(made),
     )
     gpu = replace(H100 if architecture >= 90 else T4, generation=architecture // 10)
-    many_axes = (*[2] * 8, 5000)
+    many_axes, views = (*[2] * 8, 5000), {"view": "transposed", "index_view": "swap01"}
     cases = [
         *(case for case in quick_cases() if case.itemsize == 4),
-        GivenCase(many_axes, 4, given=many_axes, z="swap01", x="transposed", check=True),
+        DeviceIndexCase(many_axes, 4, -1, "permute", many_axes, check=True, **views),
     ]
     launches = {}
     for case in cases:
@@ -116,4 +119,5 @@ def test_python_and_cuda_pad_tables_alike():
     ("n", "start"), [(3, "Literal<2, 1, 0>"), (1024, "Literal<1023, "), (1025, "Named<order_")]
 )
 def test_the_permutation_is_in_the_name_expression(n, start):
-    assert start in Case((2, n), 4, perm="reverse", specialize=True).kernels(H100)[0].expression
+    case = PermutationCase((2, n), 4, indices="reverse", specialize=True)
+    assert start in case.kernels(H100)[0].expression

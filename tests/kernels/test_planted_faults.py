@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.chain_case import ChainCase
-from cuperm._commands.check.given_case import GivenCase
+from cuperm._commands.cases import (
+    ChainCase,
+    DeviceIndexCase,
+    IndexMapCase,
+    PermutationCase,
+    TransposeCase,
+)
 from cuperm._ops.op import Calls, Op
 from cuperm._planning.builders import build_program
 from cuperm._runtime import executor, source
@@ -16,39 +20,38 @@ from tests.cpu_cuda.device import KernelError
 from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
 from tests.helpers import shuffled
 
-ROWS = Case((301, 63), 4), TINY
-TILES = Case((2, 72, 80), 4, axes=(0, 2, 1)), TINY
-MANY_AXES = Case((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
-UNALIGNED = Case((3, 131, 135), 4, axes=(0, 2, 1)), TINY
-BOXES = Case((3, 1001, 77), 1, axes=(0, 2, 1)), TINY
-SLICES = Case((5, 515), 4, axis=0), TINY
-MIRRORED = Case((2, 70_001), 2, perm="reverse"), TINY
-GATHER = Case((3, 255), 4, x="stepped"), TINY
-TABULATE = Case((100, 256), 2, module="inverse"), TINY
-CLUSTER = Case((5, 5251), 4), CRAMPED_CLUSTERS
-LONG_CHUNKS = Case((3, 100_000), 4), TINY
-TWO_PASS = Case((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)  # so a local sort starts early
-COLUMNS = Case((3, 70_001), 4, take="sorted 60001", out="offset"), TINY
-SPARSE = Case((2, 70_000), 4, take="sorted 999", adjoint=True), TINY
-SUMS = Case((5, 128), 4, axis=0, take="skewed 90", adjoint=True, dtype="float32"), TINY
-STAGED_SUMS = Case((21, 100), 4, take="skewed 400", adjoint=True, dtype="float32"), TINY
+ROWS = PermutationCase((301, 63), 4), TINY
+TILES = TransposeCase((2, 72, 80), 4, axes=(0, 2, 1)), TINY
+MANY_AXES = TransposeCase((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
+UNALIGNED = TransposeCase((3, 131, 135), 4, axes=(0, 2, 1)), TINY
+BOXES = TransposeCase((3, 1001, 77), 1, axes=(0, 2, 1)), TINY
+SLICES = PermutationCase((5, 515), 4, axis=0), TINY
+MIRRORED = PermutationCase((2, 70_001), 2, indices="reverse"), TINY
+GATHER = PermutationCase((3, 255), 4, view="stepped"), TINY
+TABULATE = PermutationCase((100, 256), 2, function="Permute.inverse"), TINY
+CLUSTER = PermutationCase((5, 5251), 4), CRAMPED_CLUSTERS
+LONG_CHUNKS = PermutationCase((3, 100_000), 4), TINY
+# With this L2, a local sort starts early.
+TWO_PASS = PermutationCase((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)
+COLUMNS = IndexMapCase((3, 70_001), 4, -1, "sorted 60001", out="offset"), TINY
+SPARSE = IndexMapCase((2, 70_000), 4, -1, "sorted 999", adjoint=True), TINY
+SUMS = IndexMapCase((5, 128), "float32", 0, "skewed 90", adjoint=True), TINY
+STAGED_SUMS = IndexMapCase((21, 100), "float32", -1, "skewed 400", adjoint=True), TINY
 
-PER_ROW = GivenCase((2, 12_289), 4, given=(2, 12_289), out="x"), TINY
-IN_PIECES = GivenCase((2, 6000), 4, given=(2, 6000)), CRAMPED
-SCATTERED = GivenCase((2, 6000), 4, function="inverse", given=(2, 6000)), CRAMPED
-SLABS = GivenCase((40, 600), 4, 0, function="take", given=(400,)), TINY
-BUILT_CLUSTER = GivenCase((8, 5251), 4, given=(5251,)), CRAMPED_CLUSTERS
-BUILT_TWO_PASS = GivenCase((16, 5251), 4, given=(5251,)), CRAMPED
+PER_ROW = DeviceIndexCase((2, 12_289), 4, -1, "permute", (2, 12_289), out="x"), TINY
+IN_PIECES = DeviceIndexCase((2, 6000), 4, -1, "permute", (2, 6000)), CRAMPED
+SCATTERED = DeviceIndexCase((2, 6000), 4, -1, "inverse", (2, 6000)), CRAMPED
+SLABS = DeviceIndexCase((40, 600), 4, 0, "take", (400,)), TINY
+BUILT_CLUSTER = DeviceIndexCase((8, 5251), 4, -1, "permute", (5251,)), CRAMPED_CLUSTERS
+BUILT_TWO_PASS = DeviceIndexCase((16, 5251), 4, -1, "permute", (5251,)), CRAMPED
 TAKEN = (
-    GivenCase(
-        (40, 50), 4, function="take", given=(90,), take="skewed", adjoint=True, dtype="float32"
-    ),
+    DeviceIndexCase((40, 50), "float32", -1, "take", (90,), indices="skewed", adjoint=True),
     TINY,
 )
-CHECKED = GivenCase((3, 100), 4, given=(3, 100), check=True), TINY
+CHECKED = DeviceIndexCase((3, 100), 4, -1, "permute", (3, 100), check=True), TINY
 ASSERTED, ASSERTED_ROWS, ASSERTED_SCATTER = (
-    (GivenCase((3, n), 4, function=function, given=given, check="assert"), TINY)
-    for n, function, given in [
+    (DeviceIndexCase((3, n), 4, -1, function, index_shape, check="assert"), TINY)
+    for n, function, index_shape in [
         (300, "permute", (300,)),
         (1001, "permute", (3, 1001)),
         (1001, "inverse", (3, 1001)),
@@ -56,20 +59,15 @@ ASSERTED, ASSERTED_ROWS, ASSERTED_SCATTER = (
 )
 SORTED_WHOLE, SORTED_IN_PASSES = (
     (
-        GivenCase(
-            (300,), 4, function="take", given=(n,), take="skewed", adjoint=True, dtype="float32"
-        ),
+        DeviceIndexCase((300,), "float32", -1, "take", (n,), indices="skewed", adjoint=True),
         TINY,
     )
     for n in (2000, 9000)
 )
 
-PICKED = ChainCase((2, 131, 129), 4, steps=(("shuffle", 1), ("shuffle", 2))), TINY
-SECTIONS = ChainCase((2, 90, 200), 4, steps=(("cat", 1, (("shuffle", 2),)),), dtype="float32"), TINY
-PADDED = (
-    ChainCase((3, 301), 4, steps=(("pad", 1, 3, 3, "edge"),), dtype="float32", adjoint=True),
-    TINY,
-)
+PICKED = ChainCase((2, 131, 129), 4, (("shuffle", 1), ("shuffle", 2))), TINY
+SECTIONS = ChainCase((2, 90, 200), "float32", (("cat", 1, (("shuffle", 2),)),)), TINY
+PADDED = ChainCase((3, 301), "float32", (("pad", 1, 3, 3, "edge"),), adjoint=True), TINY
 FRAGMENTS = replace(SECTIONS[0], adjoint=True), TINY
 
 OFF_BY_ONE = [
@@ -206,7 +204,7 @@ def test_a_forgotten_copy_back_is_caught(programs, monkeypatch):
         del program.run.launches[1:]
         return program
 
-    case = Case((9, 64), 4, out="shifted")
+    case = PermutationCase((9, 64), 4, out="shifted")
     assert fault(programs, case, TINY) is None
     monkeypatch.setattr(executor, "build_program", forgetful)
     assert fault(programs, case, TINY)

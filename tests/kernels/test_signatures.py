@@ -8,7 +8,7 @@ from struct import calcsize
 
 import pytest
 
-from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._planning import params
 from cuperm._runtime import source
 from tests.cpu_cuda import HAS_COMPILER

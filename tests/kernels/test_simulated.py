@@ -8,11 +8,8 @@ import pytest
 import torch
 
 from cuperm import add, permute
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.cases import quick_cases
-from cuperm._commands.check.chain_case import chain_cases
-from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.check.given_cases import given_cases
+from cuperm._commands.cases import DeviceIndexCase, PermutationCase, TransposeCase
+from cuperm._commands.check.quick_cases import chain_cases, device_index_cases, quick_cases
 from cuperm._planning import params
 from cuperm.nn import Permute
 from tests.cpu_cuda import fault, run, simulating
@@ -25,7 +22,7 @@ CASES = [
     *((case, TINY) for case in random_cases(450, seed=0, max_bytes=60_000)),
     # Every order of up to five axes
     *(
-        (Case((3, 4, 5, 6, 8)[-rank:], 2 ** (at % 5), axes=axes), ANY_SIZE)
+        (TransposeCase((3, 4, 5, 6, 8)[-rank:], 2 ** (at % 5), axes=axes), ANY_SIZE)
         for rank in range(1, 6)
         for at, axes in enumerate(permutations(range(rank)))
     ),
@@ -33,10 +30,14 @@ CASES = [
     *((case, ANY_SIZE) for case in boxed_cases(90, max_bytes=100_000)),
     *((case, replace(H200, multiprocessors=0)) for case in tiled_cases(12, max_bytes=100_000)),
     # Blocks that share a row
-    *((Case((2, n), 2, out=out), FEW) for n in (12_000, 12_001) for out in (None, "offset", "x")),
+    *(
+        (PermutationCase((2, n), 2, out=out), FEW)
+        for n in (12_000, 12_001)
+        for out in (None, "offset", "x")
+    ),
     # Long rows: more rows than clusters, and the lopsided exchanges of a near pattern
     *(
-        (Case((5, 21_000 // size + odd), size, x=x, out=out, perm=perm), gpu)
+        (PermutationCase((5, 21_000 // size + odd), size, view=x, out=out, indices=perm), gpu)
         for gpu in (CRAMPED, CRAMPED_CLUSTERS)
         for size in (1, 2, 4, 8, 16)
         for odd, x, out, perm in [
@@ -46,23 +47,29 @@ CASES = [
         ]
     ),
     # More rows than alignments; stacks of rows; and tables that stream
-    *((Case((rows, 10_501), 2), CRAMPED_CLUSTERS) for rows in (18, 19)),
+    *((PermutationCase((rows, 10_501), 2), CRAMPED_CLUSTERS) for rows in (18, 19)),
     *(
-        (Case((17, 20_992 // size + odd), size, out=out), replace(CRAMPED, l2_bytes=2**20))
+        (
+            PermutationCase((17, 20_992 // size + odd), size, out=out),
+            replace(CRAMPED, l2_bytes=2**20),
+        )
         for size in (1, 2)
         for odd, out in ((0, None), (1, "x"))
     ),
-    *((Case((3, n), 4), replace(CRAMPED, l2_bytes=70_000)) for n in (5248, 5251)),
-    *((Case((2, 3, 6000), 4, x="swap01"), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
-    *((Case((1, 6001), 4, specialize=True), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
+    *((PermutationCase((3, n), 4), replace(CRAMPED, l2_bytes=70_000)) for n in (5248, 5251)),
     *(
-        (GivenCase((16, 21_001 // size), size, function=function, given=(21_001 // size,)), gpu)
+        (PermutationCase((2, 3, 6000), 4, view="swap01"), gpu)
+        for gpu in (CRAMPED, CRAMPED_CLUSTERS)
+    ),
+    *((PermutationCase((1, 6001), 4, specialize=True), gpu) for gpu in (CRAMPED, CRAMPED_CLUSTERS)),
+    *(
+        (DeviceIndexCase((16, 21_001 // size), size, -1, function, (21_001 // size,)), gpu)
         for gpu in (CRAMPED, CRAMPED_CLUSTERS)
         for size, function in ((2, "permute"), (4, "inverse"))
     ),
     # Patterns, in layouts that they do not suit
     *(
-        (Case(shape, 2, axis=axis, x=x, out=out, perm=perm), CRAMPED_CLUSTERS)
+        (PermutationCase(shape, 2, axis=axis, view=x, out=out, indices=perm), CRAMPED_CLUSTERS)
         for perm in ("reverse", "roll", "negation", "interleave", "blocks", "pairs")
         for shape, axis, x, out in [
             ((3, 12_800), 1, "offset", "padded"),
@@ -71,8 +78,12 @@ CASES = [
         ]
     ),
     # Either side of the longest row that fits in 64 KB
-    *((Case((2, n), 4, x="offset", out="x"), T4) for n in (16_380, 16_383, 16_385)),
+    *((PermutationCase((2, n), 4, view="offset", out="x"), T4) for n in (16_380, 16_383, 16_385)),
 ]
+
+
+def is_module(case):
+    return isinstance(case, PermutationCase) and case.function.startswith("Permute.")
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +98,14 @@ def test_kernel_matches_numpy(built, case, gpu):
 
 
 @pytest.mark.parametrize(
-    "call", [call for call in CASES if call[0].module], ids=lambda c: str(c[0])
+    "call", [call for call in CASES if is_module(call[0])], ids=lambda c: str(c[0])
 )
 def test_a_corrupt_buffer_fails_the_assertion_and_nothing_else(built, call):
     case, gpu = call
-    layer, n = Permute(case.buffer(), case.axis), case.shape[case.axis]
+    layer, n = Permute(case.reordering(), case.axis), case.shape[case.axis]
     layer.indices.copy_(torch.tensor(np.resize([-(2**63), 2**63 - 1, 2**32, -(2**20), 7, 7], n)))
     with simulating(built, gpu), pytest.raises(KernelError, match="no permutation"):
-        run(case, case.contents()[0], layer.inverse if case.module == "inverse" else layer)
+        run(case, case.contents()[0], layer.inverse if "inverse" in case.function else layer)
 
 
 @pytest.mark.parametrize(
@@ -102,15 +113,15 @@ def test_a_corrupt_buffer_fails_the_assertion_and_nothing_else(built, call):
     [
         (c, gpu)
         for c, gpu in CASES
-        if getattr(c, "function", "") in ("permute", "inverse") and not c.dtype
+        if isinstance(c, DeviceIndexCase) and c.permutes and isinstance(c.dtype, int)
     ],
     ids=lambda call: str(call[0]),
 )
 def test_no_order_however_wild_leaves_its_arrays(built, call):
     case, gpu = replace(call[0], check=False), call[1]
     before, _ = case.contents()
-    indices = case.arena.inputs[1].within(before).view(case.entry)
-    indices[...] = np.resize([*WILD, 1, 1, 1, 1], case.given).astype(case.entry)
+    indices = case.arena.inputs[1].within(before).view(case.index_dtype)
+    indices[...] = np.resize([*WILD, 1, 1, 1, 1], case.index_shape).astype(case.index_dtype)
     with simulating(built, gpu):
         after = run(case, before)
     case.arena.y.within(after)[...] = case.arena.y.within(before)
@@ -128,21 +139,21 @@ def test_a_cluster_ends_though_a_block_receives_nothing(programs, backwards, inv
 
 def test_64_bit_offsets_give_the_same_result(programs, monkeypatch):
     monkeypatch.setattr(params, "NARROW_LIMIT", 0)
-    cases = [Case((9, n), 2, axis=0, x="upside_down") for n in (3, 512, 515)]
-    cases.append(Case((3, 131, 259), 2, axes=(0, 2, 1), x="upside_down"))
-    cases.append(Case((3, 131, 259), 4, axes=(0, 2, 1), x="upside_down"))
+    cases = [PermutationCase((9, n), 2, axis=0, view="upside_down") for n in (3, 512, 515)]
+    cases.append(TransposeCase((3, 131, 259), 2, axes=(0, 2, 1), view="upside_down"))
+    cases.append(TransposeCase((3, 131, 259), 4, axes=(0, 2, 1), view="upside_down"))
     for case in cases:
         with simulating(programs, TINY) as device:
             before, wanted = case.contents()
-            assert case.mismatch(run(case, before), wanted) is None
+            assert case.arena.mismatch(run(case, before), wanted) is None
         assert "i64" in device.launched[0].expression
 
 
-def test_given_indices_and_chains_with_64_bit_offsets(programs, monkeypatch):
+def test_device_indices_and_chains_with_64_bit_offsets(programs, monkeypatch):
     monkeypatch.setattr(params, "NARROW_LIMIT", 0)
     cases = [
         case
-        for case in (*given_cases(30_000), *chain_cases(15_000))
+        for case in (*device_index_cases(30_000), *chain_cases(15_000))
         if case.itemsize == 4 and any(", i64," in k.expression for k in case.kernels(TINY))
     ]
     programs.build(kernel for case in cases for kernel in case.kernels(TINY))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cuperm._backends.torch import tensors
-from cuperm._commands.check.given_case import GivenCase
+from cuperm._commands.cases import DeviceIndexCase, PermutationCase
 from cuperm._ops.copy import Transpose
 from cuperm._planning.kernels import build_tables
 from cuperm._planning.kernels.device_indices import IndexReader
@@ -40,7 +40,7 @@ def built(tables, targets, device):
 
 def planned(device, word, length, small):
     gpu, length = (H100, length) if device == "cuda" else (small, 21_003 // word)
-    case = GivenCase((1000, length), word, given=(length,))
+    case = DeviceIndexCase((1000, length), word, -1, "permute", (length,))
     return case.program(gpu).launches[-1].config.tables
 
 
@@ -91,7 +91,7 @@ def decode_two_pass(tables, table):
 )
 def test_the_device_builds_what_numpy_does(device, word, length, small, decode, kind):
     tables = planned(device, word, length, small)
-    indices = GivenCase((tables.length,), word, perm=kind).indices()
+    indices = PermutationCase((tables.length,), word, indices=kind).reordering().indices
     ours = decode(tables, built(tables, indices.argsort(), device))
     assert np.array_equal(ours[0], indices)
     for got, wanted in zip(ours, decode(tables, tables.build(indices)), strict=True):

@@ -10,11 +10,15 @@ import pytest
 import torch
 
 from cuperm import Permutation, _cache, add, copy, permute, transpose
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.cases import quick_cases
-from cuperm._commands.check.chain_case import ChainCase
-from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.options import DTYPES
+from cuperm._commands.backends import DTYPES
+from cuperm._commands.cases import (
+    AddCase,
+    ChainCase,
+    DeviceIndexCase,
+    IndexMapCase,
+    PermutationCase,
+)
+from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._ops import op as operations
 from cuperm._planning import params
 from cuperm._planning.symbolic import ShapeEnv, symbolic
@@ -44,19 +48,16 @@ class Dry(SimulatedNumpy):
         super().__init__(CpuDevice(None, gpu, False))
 
     def key(self, case):
-        (x, *z), y = case.arena.inputs, case.arena.y
-        dtype = np.dtype(
-            case.add
-            or (case.adjoint and case.dtype in DTYPES and case.dtype)
-            or f"V{case.itemsize}"
-        )
-        key = []
-        has_out = bool(case.out or (isinstance(case, GivenCase) and case.adjoint))
-        for each in (x, *z, *[y] * has_out):
-            own = np.dtype(case.entry) if each in z and not case.add else dtype
+        (x, *operands), y = case.arena.inputs, case.arena.y
+        is_summed = case.adjoint or isinstance(case, AddCase)
+        dtype = np.dtype(case.dtype if is_summed and case.dtype in DTYPES else f"V{case.itemsize}")
+        has_indices = isinstance(case, DeviceIndexCase)
+        has_out, key = bool(case.out or (has_indices and case.adjoint)), []
+        for each in (x, *operands, *[y] * has_out):
+            own = np.dtype(each.dtype) if has_indices and each in operands else dtype
             layout = each.layout
             key.append((layout.shape, layout.strides, own, self._device, layout.misalignment))
-            if each is x and (case.module or case.one_off):
+            if each is x and isinstance(case, PermutationCase) and case.function != "Permutation":
                 key.append(((case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0))
         return ((("x", 0),) if case.out == "x" else () if has_out else None), *key
 
@@ -84,13 +85,10 @@ def resized(case, sizes):
     """With each extent that is a key of `sizes` replaced."""
     changes = {
         name: tuple(sizes.get(n, n) for n in getattr(case, name))
-        for name in ("shape", "given")
+        for name in ("shape", "index_shape")
         if hasattr(case, name)
     }
-    other = replace(case, **changes)
-    if case.take and not isinstance(case, GivenCase):
-        vars(other)["index_map"] = case.index_map
-    return other
+    return replace(case, **changes)
 
 
 @pytest.mark.parametrize("gpu", [H100, T4, TINY], ids=["H100", "T4", "TINY"])
@@ -101,7 +99,9 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         if isinstance(case, ChainCase) or case.out == "shifted":  # a chain is for one shape
             continue
-        op, free = case.op(), {*case.shape, *getattr(case, "given", ())} - {0, 1}
+        if isinstance(case, IndexMapCase):  # The map must stay the same when the shape changes.
+            case = replace(case, indices=case.reordering())
+        op, free = case.op(), {*case.shape, *getattr(case, "index_shape", ())} - {0, 1}
         if len(free := sorted(free - {case.shape[case.axis] if op.static else 0})) < changing:
             continue
         chosen, key, family = draw.sample(free, changing), library.key(case), Family()
@@ -137,9 +137,8 @@ def test_batches_of_graphs_are_seldom_planned(monkeypatch, plans, along, shapes,
     library, draw, function = Dry(H100), Random(0), "take_along_axis" if along else "take"
     for number in range(600):
         plans[:] = [] if number == 300 else plans
-        shape, given = shapes(*(draw.randint(n, 2 * n) for n in (1500, 6000, 20)))
-        case = GivenCase(shape, 4, 0, dtype="float32", function=function, given=given)
-        case = replace(case, adjoint=adjoint)
+        shape, index_shape = shapes(*(draw.randint(n, 2 * n) for n in (1500, 6000, 20)))
+        case = DeviceIndexCase(shape, "float32", 0, function, index_shape, adjoint=adjoint)
         assert executor._new_call(library, case.op(), library.key(case))
     assert len(plans) < 10
 
@@ -266,8 +265,8 @@ def test_an_empty_array_launches_nothing(simulated):
 
 
 def test_counters_are_cleared_for_every_call(programs):
-    case = Case((5, 5251), 4)
-    p, x = Permutation(case.indices()), numbered(*case.shape)
+    case = PermutationCase((5, 5251), 4)
+    p, x = Permutation(case.reordering().indices), numbered(*case.shape)
     with simulating(programs, CRAMPED) as device:
         for _ in range(2):
             assert_same_bits(p(x), taken(x, p))

@@ -7,7 +7,7 @@ import torch
 
 from cuperm import take
 from cuperm._backends.torch import routing
-from cuperm._commands.check.cases import quick_cases
+from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._ops.copy import Add
 from cuperm._ops.device import Take
 from cuperm._ops.op import Operand

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from cuperm._commands.check.case import Case
+from cuperm._commands.cases import IndexMapCase, PermutationCase, TransposeCase
 from cuperm._layout import Layout, overlap, overlaps_itself
 from cuperm._planning.builders import build_program
 from cuperm._planning.params import fast_divmod
@@ -84,13 +84,13 @@ def test_magic_division_is_exact(bits, data):
 @settings(max_examples=500)
 @given(
     st.builds(
-        Case,
+        PermutationCase,
         shape=st.lists(st.integers(1, 300) | st.integers(1, 2**18), min_size=1, max_size=3)
         .map(tuple)
         .filter(lambda shape: np.prod(shape) < 2**36),
-        itemsize=st.sampled_from([1, 2, 4, 8, 16]),
+        dtype=st.sampled_from([1, 2, 4, 8, 16]),
         axis=st.integers(0, 2),
-        x=st.sampled_from(VIEWS),
+        view=st.sampled_from(VIEWS),
         out=st.sampled_from(["x", *VIEWS]),
     ),
     st.sampled_from([H100, T4]),
@@ -127,43 +127,43 @@ def assert_within_limits(program, gpu):
 @pytest.mark.parametrize(
     ("case", "family"),
     [
-        (Case((10, 36), 4), "gather"),
-        (Case((1, 4096), 2), "gather"),
-        (Case((4096, 4096), 2), "rows"),
-        (Case((4096, 50257), 4), "rows"),
-        (Case((4096, 4096), 2, x="columns"), "rows"),
-        (Case((8192, 464, 49), 2, axis=1), "rows"),
-        (Case((4096, 7168), 2, axis=0), "slices"),
-        (Case((4096, 5121), 2, axis=0), "slices"),
-        (Case((2048, 128_256), 2), "cluster"),
-        (Case((2048, 100_000), 2), "cluster"),
-        (Case((2048, 100_000), 2, out="x"), "cluster"),
-        (Case((1, 128_256), 2), "gather"),
-        (Case((2048, 128_256), 2, module="forward"), "cluster"),
-        (Case((2048, 128_256), 2, one_off=True), "cluster"),
-        (Case((4096, 4096), 2, take="sorted 2048"), "rows"),
-        (Case((4096, 4096), 2, take="sorted 2048", adjoint=True), "rows"),
-        (Case((4096, 8192), 4, take="sorted 200"), "columns"),
-        (Case((512, 128_256), 2, take="random 128256"), "columns"),
-        (Case((512, 128_256), 2, take="sorted 32000", adjoint=True), "columns"),
-        (Case((4096, 512), 2, axis=0, take="masked random 9000"), "slices"),
-        (Case((4096, 512), 2, take="random 700", x="transposed"), "tiles"),
+        (PermutationCase((10, 36), 4), "gather"),
+        (PermutationCase((1, 4096), 2), "gather"),
+        (PermutationCase((4096, 4096), 2), "rows"),
+        (PermutationCase((4096, 50257), 4), "rows"),
+        (PermutationCase((4096, 4096), 2, view="columns"), "rows"),
+        (PermutationCase((8192, 464, 49), 2, axis=1), "rows"),
+        (PermutationCase((4096, 7168), 2, axis=0), "slices"),
+        (PermutationCase((4096, 5121), 2, axis=0), "slices"),
+        (PermutationCase((2048, 128_256), 2), "cluster"),
+        (PermutationCase((2048, 100_000), 2), "cluster"),
+        (PermutationCase((2048, 100_000), 2, out="x"), "cluster"),
+        (PermutationCase((1, 128_256), 2), "gather"),
+        (PermutationCase((2048, 128_256), 2, function="Permute.forward"), "cluster"),
+        (PermutationCase((2048, 128_256), 2, function="permute"), "cluster"),
+        (IndexMapCase((4096, 4096), 2, -1, "sorted 2048"), "rows"),
+        (IndexMapCase((4096, 4096), 2, -1, "sorted 2048", adjoint=True), "rows"),
+        (IndexMapCase((4096, 8192), 4, -1, "sorted 200"), "columns"),
+        (IndexMapCase((512, 128_256), 2, -1, "random 128256"), "columns"),
+        (IndexMapCase((512, 128_256), 2, -1, "sorted 32000", adjoint=True), "columns"),
+        (IndexMapCase((4096, 512), 2, 0, "masked random 9000"), "slices"),
+        (IndexMapCase((4096, 512), 2, -1, "random 700", view="transposed"), "tiles"),
         (
-            Case((4096, 512), 4, take="skewed 900", adjoint=True, dtype="float32"),
+            IndexMapCase((4096, 512), "float32", -1, "skewed 900", adjoint=True),
             "segment_sum_rows",
         ),
         (
-            Case((4096, 512), 4, axis=0, take="random 900", adjoint=True, dtype="int32"),
+            IndexMapCase((4096, 512), "int32", 0, "random 900", adjoint=True),
             "segment_sum",
         ),
-        (Case((8191, 16385), 2, axes=(1, 0)), "boxes"),
-        (Case((80, 2**21), 1, axes=(1, 0)), "boxes"),
-        (Case((46_246_754, 4), 1, axes=(1, 0)), "tiles"),
-        (Case((8192, 16384), 2, axes=(1, 0)), "tiles"),
-        (Case((512, 224, 224, 3), 1, axes=(0, 3, 1, 2)), "tiles"),
-        (Case((128, 2**20), 4), "two_pass"),
-        (Case((1, 2**20), 4), "gather"),
-        (Case((128, 2**20), 16), "gather"),
+        (TransposeCase((8191, 16385), 2, axes=(1, 0)), "boxes"),
+        (TransposeCase((80, 2**21), 1, axes=(1, 0)), "boxes"),
+        (TransposeCase((46_246_754, 4), 1, axes=(1, 0)), "tiles"),
+        (TransposeCase((8192, 16384), 2, axes=(1, 0)), "tiles"),
+        (TransposeCase((512, 224, 224, 3), 1, axes=(0, 3, 1, 2)), "tiles"),
+        (PermutationCase((128, 2**20), 4), "two_pass"),
+        (PermutationCase((1, 2**20), 4), "gather"),
+        (PermutationCase((128, 2**20), 16), "gather"),
     ],
     ids=str,
 )
@@ -172,10 +172,11 @@ def test_the_family_chosen(case, family):
 
 
 def test_a_temporary_only_where_memory_is_truly_shared():
-    assert not Case((1, 4096), 2, out="x").program(H100).run.scratch
-    assert not Case((9, 30, 512), 2, axis=1, x="offset", out="x").program(H100).run.scratch
-    assert Case((9, 4096), 2, out="shifted").program(H100).run.scratch
-    assert len(Case((9, 2**21), 2, out="x").program(H100).launches) == 2
+    assert not PermutationCase((1, 4096), 2, out="x").program(H100).run.scratch
+    unaligned = PermutationCase((9, 30, 512), 2, axis=1, view="offset", out="x")
+    assert not unaligned.program(H100).run.scratch
+    assert PermutationCase((9, 4096), 2, out="shifted").program(H100).run.scratch
+    assert len(PermutationCase((9, 2**21), 2, out="x").program(H100).launches) == 2
     half = Layout((100, 8), (64, 4), 4, 0)
     assert not build_program(Task(half, half, Lookup(1)), H100, (("x", 32),)).run.scratch
 
@@ -183,29 +184,29 @@ def test_a_temporary_only_where_memory_is_truly_shared():
 @pytest.mark.parametrize(("n", "itemsize"), [(3, 1), (36, 4), (1001, 2), (4096, 2), (50257, 4)])
 def test_batch_sizes_share_a_few_kernels(n, itemsize):
     batches = [*range(1, 601), *(3**k for k in range(6, 13))]
-    assert len({Case((batch, n), itemsize).kernels(H100)[0] for batch in batches}) <= 5
+    assert len({PermutationCase((batch, n), itemsize).kernels(H100)[0] for batch in batches}) <= 5
 
 
 @pytest.mark.parametrize("item", [(4096,), (64, 48), (3, 32, 32)])
 def test_a_changing_batch_transposes_with_few_kernels(item):
     axes = (1, 0) if len(item) == 1 else (0, *range(2, len(item) + 1), 1)
-    cases = (Case((batch, *item), 4, axes=axes) for batch in range(1, 601))
+    cases = (TransposeCase((batch, *item), 4, axes=axes) for batch in range(1, 601))
     assert len({case.kernels(H100)[0] for case in cases}) <= 12
 
 
 def test_boxes_take_any_extents_with_few_kernels():
-    cases = (Case((64, length, 197), 2, axes=(0, 2, 1)) for length in range(1001, 3001, 2))
+    cases = (TransposeCase((64, length, 197), 2, axes=(0, 2, 1)) for length in range(1001, 3001, 2))
     assert len({case.kernels(H100)[0] for case in cases}) <= 6
 
 
 def test_a_short_group_is_not_cut_to_make_room():
-    (kernel,) = Case((65536, 4, 768), 2, axes=(0, 2, 1)).kernels(H100)
+    (kernel,) = TransposeCase((65536, 4, 768), 2, axes=(0, 2, 1)).kernels(H100)
     assert "Group<1, -1, 768>, Group<1, -1, 4>" in kernel.expression
 
 
 @pytest.mark.parametrize("itemsize", [1, 2])
 def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsize):
-    case = Case((4096, 2**17), itemsize)
+    case = PermutationCase((4096, 2**17), itemsize)
     takes = TableSource.of(case.op().applied, case.program(H100).tables[0]).values().view("u2")
     gathers = takes[: 2**17].reshape(-1, 32, 16 // itemsize).swapaxes(1, 2).reshape(-1, 32)
     ways = [np.bincount(np.unique(each.astype(int) * itemsize // 4) % 32).max() for each in gathers]
@@ -216,10 +217,10 @@ def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsiz
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8, 16])
 @pytest.mark.parametrize("n", [65_537, 160_000, 240_000, 700_001, 2**21])
 def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
-    case = Case((4096, n), itemsize)
+    case = PermutationCase((4096, n), itemsize)
     (table,) = case.program(gpu).tables
     assert TableSource.of(case.op().applied, table).values().nbytes <= 8 * n
-    assert replace(case, shape=(301, n), x="offset").program(gpu).tables == [table]
+    assert replace(case, shape=(301, n), view="offset").program(gpu).tables == [table]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +229,7 @@ def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):
     + [("distinct", int(ratio * 2**17)) for ratio in (1.01, 1.5, 2, 15)],
 )
 def test_a_maps_tables_are_small(take, size):
-    case, count = Case((64, size), 4, take=f"{take} {2**17}", dtype="float32"), 2**17
+    case, count = IndexMapCase((64, size), "float32", -1, f"{take} {2**17}"), 2**17
     ops = [(each.op(), each) for each in (case, replace(case, adjoint=True))]
     tables = [TableSource.of(op.applied, each.program(H100).tables[0]) for op, each in ops]
     assert sum(table.values().nbytes for table in tables) <= 12 * count + 4 * size * ops[1][0].sums
@@ -245,8 +246,8 @@ def test_a_maps_tables_are_small(take, size):
 )
 def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint, gpu):
     count, batch, size, inner = extents
-    shape, itemsize = (batch, size, inner if inner < 40 else 1), np.dtype(dtype).itemsize
-    case = Case(shape, itemsize, 1, x, take=f"{kind} {count}", adjoint=adjoint, dtype=dtype)
+    shape = batch, size, inner if inner < 40 else 1
+    case = IndexMapCase(shape, dtype, 1, f"{kind} {count}", adjoint=adjoint, view=x)
     assume(batch * max(size, count) * shape[2] < 2**36)
     assert_within_limits(case.program(gpu), gpu)
 
@@ -262,4 +263,5 @@ def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint
     ],
 )
 def test_a_buffer_gets_a_table_only_where_that_pays(shape, method, wanted):
-    assert [kernel.family for kernel in Case(shape, 2, module=method).kernels(H100)] == wanted
+    case = PermutationCase(shape, 2, function=f"Permute.{method}")
+    assert [kernel.family for kernel in case.kernels(H100)] == wanted

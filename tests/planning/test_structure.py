@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuperm import Permutation
-from cuperm._commands.check.case import Case
-from cuperm._commands.indices import indices_of
+from cuperm._commands.cases import PermutationCase
+from cuperm._commands.cases.indices import permutation_of
 from cuperm._indices import structure
 from cuperm._indices.structure import structure_of
 from tests.gpus import H100, T4
@@ -81,7 +81,10 @@ def test_what_is_found_holds_for_every_index(indices, a, b):
         (Permutation.bit_reversal(4096), "a transposition of 12 axes"),
         (np.arange(5000) ^ 1, "a transposition or flip of 2,500 x 2"),
         (-np.arange(5000) % 5000, "2 ranges of consecutive indices"),
-        (indices_of("blocks", 6400, np.random.default_rng(0)), "runs of 128 consecutive indices"),
+        (
+            permutation_of("blocks", 6400, np.random.default_rng(0)),
+            "runs of 128 consecutive indices",
+        ),
         (Permutation.random(5000, seed=0), "none"),
         ([], "none"),
     ],
@@ -106,13 +109,13 @@ def test_explain_says_what_was_found(indices, found):
     ],
 )
 def test_a_pattern_needs_no_table(gpu, perm, n, families, shown):
-    kernels = Case((512, n), 4, perm=perm, specialize=True).kernels(gpu)
+    kernels = PermutationCase((512, n), 4, indices=perm, specialize=True).kernels(gpu)
     assert [kernel.family for kernel in kernels] == families
     assert all(shown in kernel.expression for kernel in kernels)
 
 
 @pytest.mark.parametrize("perm", ["bit_reversal", "interleave", "reverse", "roll", "blocks"])
 def test_two_indices_away_is_another_permutation(perm):
-    program = Case((512, 2**17), 4, perm=f"nearly {perm}").program(H100)
+    program = PermutationCase((512, 2**17), 4, indices=f"nearly {perm}").program(H100)
     assert [launch.config.family for launch in program.launches] == ["cluster"]
     assert not program.tables[0].by_runs

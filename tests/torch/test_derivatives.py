@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from cuperm import IndexMap, Permutation, permute
 from tests.helpers import on_each_path
-from tests.ways import GIVEN, MAPS, ORDER, every_function, every_way, made, reference, spelled
+from tests.ways import (
+    DEVICE_INDEXED,
+    MAPS,
+    ORDER,
+    every_function,
+    every_way,
+    made,
+    reference,
+    spelled,
+)
 
 pytestmark = [
     on_each_path,
@@ -109,7 +118,7 @@ def test_compiled(device, way, kind, backend):
     ("function", "kind"),
     [
         (f, kind)
-        for f in MAPS + GIVEN
+        for f in MAPS + DEVICE_INDEXED
         for kind in TRANSFORMS | EAGER_ONLY
         if f in MAPS or "vmap" not in kind
     ],

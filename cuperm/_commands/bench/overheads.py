@@ -1,12 +1,14 @@
-"""What a call costs the host, and what a first call costs in compiling."""
+"""Measures what a call costs the host, and what a first call costs in compiling."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import import_module
 from itertools import cycle, starmap
 from math import prod
 from pathlib import Path
@@ -14,143 +16,146 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import cuperm
 from cuperm import Permutation
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench.peers import Function
-from cuperm._commands.indices import map_of
-from cuperm._commands.options import REFERENCE_SHAPE
-from cuperm._commands.timing import Work, wall_times
+from cuperm._commands.cases.chains import windows
+from cuperm._commands.cases.indices import index_map_of
+from cuperm._commands.options import DEFAULT_SHAPE
+from cuperm._commands.report import Result
+from cuperm._commands.timing import Work, timed, wall_times
 from cuperm.nn import Permute
 
+Call = Callable[..., Any]
 
-def host_times() -> list[dict[str, Any]]:
+
+def _host_time(name: str, ours: Call, peers: dict[str, Call], inputs: Sequence[Any] = ()) -> Result:
+    """Checks and times the functions. If there are `inputs`, they cycle through those arguments."""
+    pairs = ((ours(*each), peer(*each)) for each in inputs or [()] for peer in peers.values())
+    is_right = all(a.shape == b.shape and bool((a == b).all()) for a, b in pairs)
+    works = {"cuperm": ours} | peers
+    if inputs:
+        works = {key: starmap(call, cycle(inputs)).__next__ for key, call in works.items()}
+    times = wall_times(works, torch.cuda.synchronize, rounds=21)
+    result = {"group": "calls", "name": name, "ok": is_right}
+    return result | {"microseconds": times.pop("cuperm"), "peer_microseconds": times}
+
+
+def _random(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
+    return random_tensor(shape, dtype, "cuda", seed)
+
+
+def _sizes(most: int) -> Iterable[int]:
+    """Shuffles the sizes up to `most`. Each then recurs only long after the cache dropped it."""
+    return Permutation.random(most, seed=0).indices + 1
+
+
+def host_times() -> list[Result]:
+    return [*_default_case(), *_static_indices(), *_device_indices(), *_graphs(), *_training()]
+
+
+def _default_case() -> Iterator[Result]:
     import cupy
 
-    x = random_tensor(REFERENCE_SHAPE, torch.float32, "cuda", seed=10)
-    p = Permutation.random(REFERENCE_SHAPE[1], seed=10)
+    x, p = _random(*DEFAULT_SHAPE, seed=10), Permutation.random(DEFAULT_SHAPE[1], seed=10)
     on_cpu = torch.tensor(p.indices)
     on_gpu = on_cpu.cuda()
     array, taken = cupy.from_dlpack(x), cupy.from_dlpack(on_gpu)
-    torch_rivals: dict[str, Work] = {
+    peers = {
         "index_select": lambda: x.index_select(1, on_gpu),
         "x[:, perm.to(x.device)]": lambda: x[:, on_cpu.to(x.device)],
     }
-    return [
-        host_case("torch", lambda: p(x), torch_rivals),
-        host_case("cupy", lambda: p(array), {"cupy.take": lambda: cupy.take(array, taken, 1)}),
-        host_case(
-            "transpose", lambda: cuperm.transpose(x), {"x.T.contiguous()": lambda: x.T.contiguous()}
-        ),
-        *_serving_host_times(),
-        *_given_host_times(),
-        *_graph_host_times(),
-        *_training_host_times(),
-    ]
+    yield _host_time("torch", lambda: p(x), peers)
+    yield _host_time("cupy", lambda: p(array), {"cupy.take": lambda: cupy.take(array, taken, 1)})
+    peers = {"x.T.contiguous()": lambda: x.T.contiguous()}
+    yield _host_time("transpose", lambda: cuperm.transpose(x), peers)
 
 
-def _serving_host_times() -> Iterator[dict[str, Any]]:
-    p, rows = Permutation.random(512, seed=0), random_tensor((6000, 512), torch.float32, "cuda", 0)
+def _static_indices() -> Iterator[Result]:
+    p, rows = Permutation.random(512, seed=0), _random(6000, 512)
     indices, x = torch.tensor(p.indices, device="cuda"), rows[:8].clone()
-    tracked, ours, theirs = x.clone().requires_grad_(), torch.empty_like(x), torch.empty_like(x)
-    # Each size comes again only long after the cache has dropped it.
-    batches = [rows[: n + 1] for n in Permutation.random(len(rows), seed=0).indices]
-    pairs: dict[tuple[str, str], tuple[Function, Function]] = {
-        ("p(x)", "index_select"): (lambda x: p(x), lambda x: x.index_select(1, indices)),
-        ("transpose(x)", "x.T.contiguous()"): (cuperm.transpose, lambda x: x.T.contiguous()),
+    inputs = {
+        "repeated": [(x,)],
+        "requires_grad": [(x.clone().requires_grad_(),)],
+        "new size": [(rows[:n],) for n in _sizes(len(rows))],
     }
-    for (name, rival), (call, other) in pairs.items():
-        is_right = all(torch.equal(call(each), other(each)) for each in batches)
-        for how, inputs in (("repeated", [x]), ("requires_grad", [tracked]), ("new size", batches)):
-            work, rivals_work = (map(each, cycle(inputs)).__next__ for each in (call, other))
-            case = host_case(f"{name}, {how}", work, {rival: rivals_work})
-            yield case | {"ok": case["ok"] and is_right}
-    into: dict[str, Work] = {"index_select": lambda: torch.index_select(x, 1, indices, out=theirs)}
-    yield host_case("p(x, out=y)", lambda: p(x, out=ours), into)
-    m = map_of("random 384", 512, np.random.default_rng(0))
+    for name, call, peers in (
+        ("p(x)", lambda x: p(x), {"index_select": lambda x: x.index_select(1, indices)}),
+        ("transpose(x)", cuperm.transpose, {"x.T.contiguous()": lambda x: x.T.contiguous()}),
+    ):
+        yield from (_host_time(f"{name}, {how}", call, peers, inputs[how]) for how in inputs)
+    ours, theirs = torch.empty_like(x), torch.empty_like(x)
+    into = {"index_select": lambda: torch.index_select(x, 1, indices, out=theirs)}
+    yield _host_time("p(x, out=y)", lambda: p(x, out=ours), into)
+    m = index_map_of("random 384", 512, np.random.default_rng(0))
     taken = torch.tensor(m.indices, device="cuda")
-    yield host_case("IndexMap", lambda: m(x), {"index_select": lambda: x.index_select(1, taken)})
+    yield _host_time("IndexMap", lambda: m(x), {"index_select": lambda: x.index_select(1, taken)})
 
 
-def _given_host_times() -> Iterator[dict[str, Any]]:
-    rows, layer = random_tensor((6000, 512), torch.float32, "cuda", 0), Permute(range(512)).cuda()
+def _device_indices() -> Iterator[Result]:
+    rows, layer = _random(6000, 512), Permute(range(512)).cuda()
     order, x = layer.get_buffer("indices").copy_(torch.randperm(512)), rows[:8].clone()
-    sizes, drawn = (
-        Permutation.random(len(rows), seed=0).indices + 1,
-        order[torch.arange(6000) % 512],
-    )
+    sizes, drawn = _sizes(len(rows)), order[torch.arange(6000) % 512]
 
-    def taking(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    def take(x: Tensor, indices: Tensor) -> Tensor:
         return cuperm.take(x, indices, 1, check=False)
 
-    def asserting(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        return cuperm.take(x, indices, 1, check="assert")
-
-    calls: dict[str, tuple[Callable[..., Any], list[tuple[torch.Tensor, torch.Tensor]]]] = {
-        "take": (taking, [(x, order)]),
-        "take, asserted": (asserting, [(x, order)]),
-        "take, new size": (taking, [(rows[:n], order) for n in sizes]),
-        "take, new count": (taking, [(x, drawn[:n]) for n in sizes]),
+    calls: dict[str, tuple[Call, list[tuple[Tensor, Tensor]]]] = {
+        "take": (take, [(x, order)]),
+        "take, asserted": (lambda x, i: cuperm.take(x, i, 1, check="assert"), [(x, order)]),
+        "take, new size": (take, [(rows[:n], order) for n in sizes]),
+        "take, new count": (take, [(x, drawn[:n]) for n in sizes]),
         "permute, asserted": (lambda x, i: cuperm.permute(x, i, check="assert"), [(x, order)]),
-        "permute, checked": (lambda x, order: cuperm.permute(x, order), [(x, order)]),
+        "permute, checked": (lambda x, i: cuperm.permute(x, i), [(x, order)]),
         "Permute": (lambda x, _: layer(x), [(x, order)]),
         "Permute, requires_grad": (lambda x, _: layer(x), [(x.clone().requires_grad_(), order)]),
     }
     for name, (call, inputs) in calls.items():
-        is_right = all(torch.equal(call(x, i), x.index_select(1, i)) for x, i in inputs)
-        work, rivals_work = (
-            starmap(each, cycle(inputs)).__next__
-            for each in (call, lambda x, indices: x.index_select(1, indices))
-        )
-        case = host_case(name, work, {"index_select": rivals_work})
-        yield case | {"ok": case["ok"] and is_right}
+        yield _host_time(name, call, {"index_select": lambda x, i: x.index_select(1, i)}, inputs)
 
 
-def _graph_host_times() -> Iterator[dict[str, Any]]:
-    """Each batch of graphs has a new number of nodes and of edges."""
-    draw, x = np.random.default_rng(0), random_tensor((4000, 64), torch.float32, "cuda", seed=0)
-    ends = torch.randint(500, (8000,), device="cuda")
-    batches = [(x[:n], ends[:m]) for n, m in draw.integers((500, 1000), (4000, 8000), (6000, 2))]
-    calls: tuple[Callable[..., Any], ...] = (
-        lambda x, i: cuperm.take(x, i, 0, check="assert"),
-        lambda x, i: x.index_select(0, i),
-    )
-    is_right = all(torch.equal(*(call(*batch) for call in calls)) for batch in batches)
-    for how, inputs in (("repeated", batches[:1]), ("two new sizes", batches)):
-        work, rivals_work = (starmap(call, cycle(inputs)).__next__ for call in calls)
-        case = host_case(f"edges, {how}", work, {"index_select": rivals_work})
-        yield case | {"ok": case["ok"] and is_right}
+def _graphs() -> Iterator[Result]:
+    """Each batch of graphs has a new number of nodes and a new number of edges."""
+    x, ends = _random(4000, 64), torch.randint(500, (8000,), device="cuda")
+    sizes = np.random.default_rng(0).integers((500, 1000), (4000, 8000), (6000, 2))
+    batches = [(x[:nodes], ends[:edges]) for nodes, edges in sizes]
+    peers = {"index_select": lambda x, i: x.index_select(0, i)}
+    for name, inputs in (("edges, repeated", batches[:1]), ("edges, two new sizes", batches)):
+        yield _host_time(name, lambda x, i: cuperm.take(x, i, 0, check="assert"), peers, inputs)
 
 
-def _training_host_times() -> Iterator[dict[str, Any]]:
-    x = random_tensor((512, 64), torch.float32, "cuda", seed=0).requires_grad_()
-    gradient, p = torch.randn_like(x), Permutation.random(64, seed=0)
-    layer = Permute(p).cuda()
+def _training() -> Iterator[Result]:
+    x, p = _random(512, 64).requires_grad_(), Permutation.random(64, seed=0)
+    gradient, layer = torch.randn_like(x), Permute(p).cuda()
     indices = layer.get_buffer("indices")
 
-    def both_passes(forward: Function) -> Work:
+    def both_passes(forward: Call) -> Work:
         return lambda: torch.autograd.grad(forward(x), x, gradient)[0]
 
-    rivals = {"x[:, perm]": both_passes(lambda x: x[:, indices])}
-    yield host_case("forward and backward", both_passes(p), rivals)
-    yield host_case("Permute, both passes", both_passes(layer), rivals)
+    indexing = {"x[:, perm]": both_passes(lambda x: x[:, indices])}
+    yield _host_time("forward and backward", both_passes(p), indexing)
+    yield _host_time("Permute, both passes", both_passes(layer), indexing)
+    selecting = {"index_select": both_passes(lambda x: x.index_select(1, indices))}
+    yield _host_time("p(x), both passes", both_passes(p), selecting)
 
 
-def host_case(name: str, ours: Callable[[], Any], rivals: dict[str, Work]) -> dict[str, Any]:
-    is_right = all(bool((ours() == rival()).all()) for rival in rivals.values())
-    times = wall_times({"cuperm": ours} | rivals, torch.cuda.synchronize, rounds=21)
-    return {
-        "group": "calls",
-        "name": name,
-        "ok": is_right,
-        "microseconds": times.pop("cuperm"),
-        "peer_microseconds": times,
-    }
+def fuse_host_times() -> list[Result]:
+    """Unfused, `windows` is three kernels: a roll on each axis, and a copy."""
+    x, fused = _random(2, 14, 14, 32, dtype=torch.float16), cuperm.fuse(windows)
+    repeated = _host_time("fuse", lambda: fused(x), {"the chain": lambda: windows(x)})
+    rows = _random(3000, 14, 14, 8, dtype=torch.float16)
+    batches = [rows[:n] for n in _sizes(len(rows))]
+    ours, theirs = (map(each, cycle(batches)).__next__ for each in (cuperm.fuse(windows), windows))
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(100):
+            ours(), theirs()
+        return [repeated, _host_time("fuse, new size", ours, {"the chain": theirs})]
 
 
-def startup() -> list[dict[str, Any]]:
-    """Measures in a new process, with an empty kernel cache."""
+def startup() -> list[Result]:
+    """Runs `first_calls` in a new process, with an empty kernel cache."""
     with tempfile.TemporaryDirectory() as cache:
         root = str(Path(cuperm.__file__).parent.parent)
         environment = os.environ | {
@@ -158,101 +163,62 @@ def startup() -> list[dict[str, Any]]:
             "CUDA_CACHE_DISABLE": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         }
-        script = f"import json, {__name__} as m; print(json.dumps(m.first_calls({cache!r})))"
+        script = f"import json, {__name__} as m; print(json.dumps([*m.first_calls({cache!r})]))"
         command = [sys.executable, "-c", script]
         ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
-    cases: list[dict[str, Any]] = json.loads(ran.stdout)
-    return cases
+    return list(json.loads(ran.stdout))
 
 
-def first_calls(cache: str) -> list[dict[str, Any]]:
-    cases = []
-
-    def record(name: str, calls: list[tuple[Work, Work]]) -> None:
-        """Each call comes with its reference."""
-        kernels = len(list(Path(cache).glob("*.cubin")))
-        seconds, is_right = 0.0, True
+def first_calls(cache: str) -> Iterator[Result]:
+    def record(name: str, *calls: tuple[Work, Work]) -> Result:
+        """Times the calls, each of which comes with its reference, and counts their kernels."""
+        before, total, is_right = len(list(Path(cache).glob("*.cubin"))), 0.0, True
         for call, reference in calls:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            y: Any = call()
-            torch.cuda.synchronize()
-            seconds += time.perf_counter() - start
-            is_right &= bool((y == reference()).all())
-        kernels = len(list(Path(cache).glob("*.cubin"))) - kernels
-        cases.append(
-            {
-                "group": "startup",
-                "name": name,
-                "ok": is_right,
-                "seconds": seconds,
-                "kernels": kernels,
-            }
-        )
+            y, seconds = timed(call, torch.cuda.synchronize)
+            total, is_right = total + seconds, bool((y == reference()).all()) and is_right
+        count = len(list(Path(cache).glob("*.cubin"))) - before
+        return dict(group="startup", name=name, ok=is_right, seconds=total, kernels=count)
 
-    def permuting(x: torch.Tensor, perm: Any) -> tuple[Work, Work]:
+    def permuting(x: Tensor, perm: Any) -> tuple[Work, Work]:
         indices = perm.indices if isinstance(perm, Permutation) else perm
         return lambda: cuperm.permute(x, perm), lambda: x[:, torch.tensor(indices)]
 
-    def taking(x: torch.Tensor, indices: torch.Tensor) -> tuple[Work, Work]:
+    def taking(x: Tensor, indices: Tensor) -> tuple[Work, Work]:
         return lambda: cuperm.take(x, indices, 0, check=False), lambda: x[indices]
 
-    def planning(n: int) -> tuple[Work, Work]:
-        x, made = random_tensor((2**26 // n, n), torch.float32, "cuda", seed=0), []
-
-        def call() -> torch.Tensor:
-            made.append(Permutation.random(n))
-            return made[0](x)
-
-        return call, lambda: x[:, torch.tensor(made[0].indices)]
-
-    def mapping(n: int) -> list[tuple[Work, Work]]:
-        x, taken = (
-            random_tensor((16, n), torch.int32, "cuda", 0),
-            torch.randint(n, (n,), device="cuda"),
-        )
-        made = []
-
-        def call() -> torch.Tensor:
-            made.append(cuperm.IndexMap(taken, n))
-            return made[0](x)
-
-        return [
-            (call, lambda: x[:, taken]),
-            (lambda: made[0].adjoint(x), lambda: torch.zeros_like(x).index_add_(1, taken, x)),
-        ]
-
-    def transposing(x: torch.Tensor, *axes: int) -> tuple[Work, Work]:
+    def transposing(x: Tensor, *axes: int) -> tuple[Work, Work]:
         return lambda: cuperm.transpose(x, axes), lambda: x.permute(axes)
 
-    x = random_tensor((600, 65536), torch.float16, "cuda", seed=0)
-    start = time.perf_counter()
-    import cupy  # noqa: F401
+    def planning(n: int) -> tuple[Work, Work]:
+        x, p = _random(2**26 // n, n), functools.cache(lambda: Permutation.random(n))
+        return lambda: p()(x), lambda: x[:, torch.tensor(p().indices)]
 
-    seconds = time.perf_counter() - start
-    cases.append(
-        {"group": "startup", "name": "import cupy", "ok": True, "seconds": seconds, "kernels": 0}
-    )
-    record("first in the process", [permuting(x[:10, :36], Permutation.random(36))])
+    x = _random(600, 65536, dtype=torch.float16)
+    _, seconds = timed(lambda: import_module("cupy"), torch.cuda.synchronize)
+    yield dict(group="startup", name="import cupy", ok=True, seconds=seconds, kernels=0)
+    yield record("first in the process", permuting(x[:10, :36], Permutation.random(36)))
     for n in (1024, 4096, 50257, 65536):
-        record(f"new permutation of {n}", [permuting(x[:, :n], Permutation.random(n))])
-    p, rows = Permutation.random(4096), x.view(-1, 4096)
-    record("600 batch sizes", [permuting(rows[:batch], p) for batch in range(1, 601)])
+        yield record(f"new permutation of {n}", permuting(x[:, :n], Permutation.random(n)))
+    p, rows, batches = Permutation.random(4096), x.view(-1, 4096), range(1, 601)
+    yield record("600 batch sizes", *(permuting(rows[:n], p) for n in batches))
     one_offs = [Permutation.random(n).indices for n in range(1000, 1300)]
-    record("300 one-offs", [permuting(x[:, : len(perm)].contiguous(), perm) for perm in one_offs])
-    drawn = torch.randint(4096, (40_000,), device="cuda")
-    tokens = rows[:4096, :256].contiguous()
-    record("1000 counts of indices", [taking(tokens, drawn[:n]) for n in range(3, 40_000, 40)])
+    yield record("300 one-offs", *(permuting(x[:, : len(i)].contiguous(), i) for i in one_offs))
+    drawn, tokens = torch.randint(4096, (40_000,), device="cuda"), rows[:4096, :256].contiguous()
+    counts = range(3, 40_000, 40)
+    yield record("1000 counts of indices", *(taking(tokens, drawn[:n]) for n in counts))
     for power in (17, 20, 26):
-        record(f"make and plan 2^{power}", [planning(2**power)])
-    for name, calls in zip(
-        ("make and call a map of 2^20", "its adjoint"), mapping(2**20), strict=True
-    ):
-        record(name, [calls])
+        yield record(f"make and plan 2^{power}", planning(2**power))
+    long = random_tensor((16, 2**20), torch.int32, "cuda", seed=0)
+    taken = torch.randint(2**20, (2**20,), device="cuda")
+    m = functools.cache(
+        lambda: cuperm.IndexMap(taken, 2**20)
+    )  # It is made in the first timed call.
+    yield record("make and call a map of 2^20", (lambda: m()(long), lambda: long[:, taken]))
+    adjoint = (lambda: m().adjoint(long), lambda: torch.zeros_like(long).index_add_(1, taken, long))
+    yield record("its adjoint", adjoint)
     for shape in ((2048, 2048), (41, 43, 45, 47)):
         y = x.view(-1)[: prod(shape)].view(shape)
-        record(f"new transpose, rank {y.ndim}", [transposing(y, *reversed(range(y.ndim)))])
+        yield record(f"new transpose, rank {y.ndim}", transposing(y, *reversed(range(y.ndim))))
     images = x.view(600, 64, 1024)
-    record("600 batches, axes 0,2,1", [transposing(images[:n], 0, 2, 1) for n in range(1, 601)])
-    record("600 batches, axes 1,0", [transposing(rows[:n], 1, 0) for n in range(1, 601)])
-    return cases
+    yield record("600 batches, axes 0,2,1", *(transposing(images[:n], 0, 2, 1) for n in batches))
+    yield record("600 batches, axes 1,0", *(transposing(rows[:n], 1, 0) for n in batches))

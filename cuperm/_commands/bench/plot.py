@@ -1,4 +1,4 @@
-"""`cuperm bench --plot`."""
+"""Draws the figure of `cuperm bench --plot`."""
 
 from math import exp, isnan, log, nan
 from pathlib import Path
@@ -7,31 +7,30 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-Case = dict[str, Any]
+from cuperm._commands.report import Result
 
 GREEN = "#4a8f00"
 LIMIT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "label": "plain copy"}
 SHARE = "share of a plain copy's speed"
 MARKERS = "osD^vx"
+COLORS = ["#1f77b4", "#7f7f7f", "#ff7f0e", "#9467bd", "#d62728", "#8c564b"]
 DIRECTIONS = ("forward", "backward")
 RIVALS = {"cuperm": "#8cc63f", "torch.compile": "#ff7f0e", "eager torch": "#1f77b4"}
 
 
-def plot(cases: list[Case], gpu: str, path: Path, kinds: dict[str, str] | None = None) -> None:
-    """Means for the groups' `kinds`; or shares against row length if that sweep ran; or a bar for
-    each case."""
+def plot(cases: list[Result], gpu: str, path: Path, kinds: dict[str, str] | None = None) -> None:
+    """Draws the means of `kinds`, or else curves if group `lengths` ran, or else bars."""
     cases = [case for case in cases if "share" in case]
     swept = [case for case in cases if case["group"] == "lengths"]
     figure = _means(cases, kinds) if kinds else _curves(swept) if swept else _bars(cases)
     figure.suptitle(gpu)
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(
-        handles, labels, loc="outside lower center", ncols=7 if swept else 4, frameon=False
-    )
+    columns = 7 if swept else 4
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=130)
 
 
-def _curves(cases: list[Case]) -> Figure:
+def _curves(cases: list[Result]) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     dtypes = list(dict.fromkeys(case["dtype"] for case in cases))
     panels = figure.subplots(1, len(dtypes), sharey=True, squeeze=False)[0]
@@ -40,10 +39,7 @@ def _curves(cases: list[Case]) -> Figure:
         lengths = [case["shape"][-1] for case in own]
         ours = [case["share"] for case in own]
         axes.plot(lengths, ours, color=GREEN, linewidth=3, label="cuperm", zorder=3)
-        colors = ["#1f77b4", "#7f7f7f", "#ff7f0e", "#9467bd", "#d62728", "#8c564b"]
-        for (peer, shares), marker, color in zip(
-            _peers(own).items(), MARKERS, colors, strict=False
-        ):
+        for (peer, shares), marker, color in zip(_peers(own), MARKERS, COLORS, strict=False):
             axes.plot(lengths, shares, f"{marker}-", color=color, markersize=3, lw=1, label=peer)
         axes.axhline(1, **LIMIT)
         axes.set_xscale("log", base=2)
@@ -53,7 +49,7 @@ def _curves(cases: list[Case]) -> Figure:
     return figure
 
 
-def _means(cases: list[Case], kinds: dict[str, str]) -> Figure:
+def _means(cases: list[Result], kinds: dict[str, str]) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     names = list(dict.fromkeys(kinds.values()))
     for axes, direction in zip(figure.subplots(1, 2, sharey=True), DIRECTIONS, strict=True):
@@ -62,8 +58,8 @@ def _means(cases: list[Case], kinds: dict[str, str]) -> Figure:
         height = 0.8 / max(1, len(rivals))
         for at, rival in enumerate(rivals):
             means = [_mean([c for c in own if kinds[c["group"]] == n], rival) for n in names]
-            places = [row - 0.4 + height * (at + 0.5) for row in range(len(names))]
-            bars = axes.barh(places, means, height, color=RIVALS[rival], label=rival)
+            positions = [row - 0.4 + height * (at + 0.5) for row in range(len(names))]
+            bars = axes.barh(positions, means, height, color=RIVALS[rival], label=rival)
             axes.bar_label(bars, fmt="%.2f", fontsize=8, label_type="center")
         axes.axvline(1, **LIMIT)
         axes.set_yticks(range(len(names)), names)
@@ -71,14 +67,14 @@ def _means(cases: list[Case], kinds: dict[str, str]) -> Figure:
     return figure
 
 
-def _direction(case: Case) -> str:
+def _direction(case: Result) -> str:
     return DIRECTIONS[case["name"].endswith("-grad") or case["group"].endswith("backward")]
 
 
-def _mean(cases: list[Case], rival: str) -> float:
-    """Eager torch is the best of its ways in each case."""
+def _mean(cases: list[Result], rival: str) -> float:
+    """Returns the geometric mean share. Eager torch counts with its best way in each case."""
 
-    def share(case: Case) -> float:
+    def share(case: Result) -> float:
         shares = {"cuperm": case["share"]} | case["peers"]
         eager = [v for name, v in shares.items() if name not in (*RIVALS, "cupy", "jax")]
         return float(max(eager, default=nan) if rival == "eager torch" else shares.get(rival, nan))
@@ -86,18 +82,18 @@ def _mean(cases: list[Case], rival: str) -> float:
     return exp(fmean(log(share(case)) for case in cases)) if cases else nan
 
 
-def _bars(cases: list[Case]) -> Figure:
+def _bars(cases: list[Result]) -> Figure:
     figure = Figure(figsize=(9, 1.6 + 0.24 * len(cases)), layout="constrained")
     axes = figure.subplots()
     names = [f"{case['group']}: {case['name']}" for case in cases]
     axes.barh(names, [case["share"] for case in cases], color=GREEN, alpha=0.4, label="cuperm")
-    for (peer, shares), marker in zip(_peers(cases).items(), MARKERS, strict=False):
+    for (peer, shares), marker in zip(_peers(cases), MARKERS, strict=False):
         axes.plot(shares, names, marker, markersize=4, label=peer)
     axes.axvline(1, **LIMIT)
     axes.set(xlabel=SHARE, ylim=(len(cases) - 0.4, -0.6))
     return figure
 
 
-def _peers(cases: list[Case]) -> dict[str, list[float]]:
+def _peers(cases: list[Result]) -> list[tuple[str, list[float]]]:
     names = dict.fromkeys(peer for case in cases for peer in case["peers"])
-    return {peer: [case["peers"].get(peer, nan) for case in cases] for peer in names}
+    return [(peer, [case["peers"].get(peer, nan) for case in cases]) for peer in names]

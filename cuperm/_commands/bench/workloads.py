@@ -1,65 +1,58 @@
-"""The benchmark's cases, and the arrays they describe."""
+"""The benchmark's workloads. A workload is a case, with a name and a way to time it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
+from cuperm._commands import cases
 
-from cuperm import Permutation
-from cuperm._commands.backends import random_tensor
-from cuperm._commands.indices import indices_of
-from cuperm._commands.views import view
+_OPERATIONS: dict[str, Callable[..., cases.Case]] = {
+    "permutation": partial(cases.PermutationCase, indices="randperm", specialize=True),
+    "index map": partial(cases.IndexMapCase, specialize=True),
+    "device indices": cases.DeviceIndexCase,
+    "transpose": cases.TransposeCase,
+    "add": cases.AddCase,
+    "chain": partial(cases.ChainCase, fused=True),
+}
 
 
 @dataclass(frozen=True)
 class Workload:
     group: str
     name: str
-    op: str
-    shape: list[int]
-    dtype: str
-    axis: int = -1
-    perm: str = "random"  # a name from indices.py
-    view: str = "dense"  # a name from views.py, or "inplace", or "grad" for the backward pass
-    axes: list[int] | None = None
-    take: str = ""  # a map's name from indices.py
-    per_row: bool = False  # of given indices
-    call: str = ""  # "inverse", "checked", "Permute", "pair" (after a kernel), or a chain's name
+    case: cases.Case
+    backward: bool = False  # Only autograd's backward pass is timed.
+    after_kernel: bool = False  # Each call follows an elementwise kernel, as it would in a model.
+    in_module: bool = False  # The case's device indices are the buffer of a Permute.
 
-    @property
-    def itemsize(self) -> int:
-        return int(getattr(torch, self.dtype).itemsize)
 
-    def input(self, seed: int = 0) -> torch.Tensor:
-        lying = view("dense" if self.view in ("inplace", "grad") else self.view, self.shape)
-        buffer = random_tensor((lying.buffer_size,), getattr(torch, self.dtype), "cuda", seed)
-        return buffer.as_strided(self.shape, lying.strides, lying.offset)
-
-    def permutation(self) -> Permutation:
-        n = self.shape[self.axis]
-        if self.perm == "random":
-            return Permutation.random(n, seed=0)
-        return Permutation(indices_of(self.perm, n, np.random.default_rng(0)))
+def case_of(operation: str, shape: list[int], dtype: str, **fields: Any) -> cases.Case:
+    """Makes a case with the benchmark's defaults. Its shapes and axes may be lists."""
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    return _OPERATIONS[operation](tuple(shape), dtype, seed=0, **fields)
 
 
 def listed() -> list[Workload]:
-    cases = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
-    workloads = [Workload(**fields) for fields in cases]
+    """Reads workloads.json, and repeats the unchecked device indices with an assertion."""
+    entries = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
+    workloads = [Workload(**entry | {"case": case_of(**entry["case"])}) for entry in entries]
     asserted = (
-        replace(each, group="asserted")
+        Workload("asserted", each.name, replace(each.case, check="assert"))
         for each in workloads
-        if each.op == "given" and each.call not in ("checked", "Permute")
+        if isinstance(each.case, cases.DeviceIndexCase) and not (each.case.check or each.in_module)
     )
     return [*with_gradients(workloads), *asserted]
 
 
 def with_gradients(workloads: Iterable[Workload]) -> Iterator[Workload]:
-    """Maps, given indices and chains are timed backward as well."""
+    """Adds the backward pass of each map, chain, and call with unchecked device indices."""
     for each in workloads:
         yield each
-        is_wider = each.take or (each.op in ("given", "fuse") and each.call != "checked")
-        if is_wider and "float" in each.dtype:
-            yield replace(each, name=f"{each.name}-grad", view="grad")
+        case = each.case
+        is_unchecked = isinstance(case, cases.DeviceIndexCase) and not case.check
+        is_map_or_chain = isinstance(case, cases.IndexMapCase | cases.ChainCase)
+        if (is_unchecked or is_map_or_chain) and "float" in str(case.dtype):
+            yield replace(each, name=f"{each.name}-grad", backward=True)

@@ -1,19 +1,19 @@
 """The random cases of `cuperm check --full`. Each follows from the seed and its number alone."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from math import prod
 from random import Random
+from typing import Any
 
 import numpy as np
 
-from cuperm._commands.chains import random_steps
-from cuperm._commands.check.case import Case
-from cuperm._commands.check.chain_case import ChainCase
-from cuperm._commands.check.given_case import GivenCase
-from cuperm._commands.check.given_cases import ENTRIES
-from cuperm._commands.indices import BLOCK
+from cuperm._commands import cases
+from cuperm._commands.cases.arena import Shape, itemsize_of, with_extent
+from cuperm._commands.cases.chains import random_steps
+from cuperm._commands.cases.indices import BLOCK
+from cuperm._commands.check.quick_cases import INDEX_DTYPES
 
-# Repeats are weights.
+# In these lists, an entry that is repeated is drawn more often.
 _WRITABLE_VIEWS = [
     *["dense"] * 10,
     *["columns", "padded", "swap01"] * 2,
@@ -21,140 +21,126 @@ _WRITABLE_VIEWS = [
 ]
 _EXTENTS = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 46, 64, 100, 129, 255, 256, 257, 1001, 2051]
 _LONG_EXTENTS = [
-    4096,
-    14_336,
-    50_257,
-    65_536,
-    65_537,
-    76_800,
-    2**17,
-    151_937,
-    250_000,
-    900_001,
-    2**20,
-    1_200_001,
+    *[4096, 14_336, 50_257, 65_536, 65_537, 76_800],
+    *[2**17, 151_937, 250_000, 900_001, 2**20, 1_200_001],
 ]
-_FUNCTIONS = [
+_OPERATIONS = [
     *["table", "transpose"] * 4,
-    *["compiled in", "one-off", "copy", "add"] * 2,
-    *["forward", "inverse"],
+    *["compiled in", "permute", "copy", "add"] * 2,
+    *["Permute.forward", "Permute.inverse"],
     *["map"] * 4,
-    *["adjoint"] * 5,
-    *["given"] * 10,
+    *["map adjoint"] * 5,
+    *["device indices"] * 10,
     *["chain"] * 5,
 ]
-_SUMMABLE = [
+_REALS = [
     *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
     *["float64", "int64", "uint64"],
 ]
-_ITEM_SIZES = {
-    **{name: int(name.lstrip("uintfloa")) // 8 for name in _SUMMABLE},
-    **{"bool": 1, "float8_e4m3fn": 1, "bfloat16": 2, "complex64": 8, "complex128": 16},
-}
+_SUMMABLE = [*_REALS, "complex64", "complex128"]
+_DTYPES = [*_REALS, "bool", "float8_e4m3fn", "bfloat16", "complex64", *["complex128"] * 2]
 
 
-def random_case(seed: int, number: int, max_bytes: int) -> Case:
+def random_case(seed: int, number: int, max_bytes: int) -> cases.Case:
     draw = Random(f"{seed} {number}")
-    function = draw.choice(_FUNCTIONS)
-    dtype = draw.choice(_SUMMABLE if function == "add" else [*_ITEM_SIZES, "complex128"])
-    shape = _shape(draw, max_bytes // _ITEM_SIZES[dtype])
-    x = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
-    aliases = [] if x == "broadcast" else ["x", "x", "x", "shifted"]
+    operation = draw.choice(_OPERATIONS)
+    dtype = draw.choice(_REALS if operation == "add" else _DTYPES)
+    shape = _shape(draw, max_bytes // itemsize_of(dtype))
+    view = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
+    aliases = [] if view == "broadcast" else ["x", "x", "x", "shifted"]
     out = draw.choice([*[None] * 8, *_WRITABLE_VIEWS, *aliases])
-    offsets = [draw.choice([0, 0, draw.randrange(16)]) for _ in range(2)]
-    case = Case(
-        shape,
-        _ITEM_SIZES[dtype],
-        x=x,
-        out=out,
-        dtype=dtype,
-        offsets=(offsets[0], offsets[1] if out else 0),
-    )
+    before_x, before_y = (draw.choice([0, 0, draw.randrange(16)]) for _ in range(2))
+    layout: dict[str, Any] = dict(view=view, out=out, offsets=(before_x, before_y if out else 0))
     axes = range(len(shape))
-    match function:
+    match operation:
         case "transpose":
-            return replace(case, axes=tuple(draw.sample(axes, len(axes))))
+            return cases.TransposeCase(shape, dtype, tuple(draw.sample(axes, len(axes))), **layout)
         case "copy":
-            return replace(case, axes=tuple(axes))
+            return cases.TransposeCase(shape, dtype, tuple(axes), **layout)
         case "chain":
-            if prod(shape) > 2**20:  # so that its table is one that the host makes
-                case = replace(case, shape=_shape(draw, 2**20))
-            is_adjoint = dtype in (*_SUMMABLE, "complex128") and draw.random() < 0.5
-            chained = ChainCase(**asdict(case), steps=random_steps(draw, case.shape))
-            return replace(chained, adjoint=is_adjoint)
+            if prod(shape) > 2**20:  # Only smaller tables are made on the host.
+                shape = _shape(draw, 2**20)
+            layout["adjoint"] = dtype in (*_REALS, "complex128") and draw.random() < 0.5
+            return cases.ChainCase(shape, dtype, random_steps(draw, shape), **layout)
         case "add":
-            z = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
-            return replace(case, add=dtype, dtype=None, z=z)
+            addend_view = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
+            return cases.AddCase(shape, dtype, addend_view, **layout)
     axis = draw.choice([-1, -1, draw.choice(axes)])
-    if function in ("map", "adjoint"):
-        return _as_map(draw, replace(case, axis=axis, adjoint=function == "adjoint"))
-    case = replace(case, axis=axis, perm=_pattern(draw, shape[axis]))
-    if function == "given":
-        return _with_given_indices(draw, GivenCase(**asdict(case)))
-    if function in ("forward", "inverse"):  # which takes neither `out` nor a negative stride
-        x = "dense" if x in ("upside_down", "mirrored") else x
-        case = replace(case, x=x, out=None, offsets=(offsets[0], 0))
-        return replace(case, module="forward" if function == "forward" else "inverse")
-    return replace(case, specialize=function == "compiled in", one_off=function == "one-off")
+    if operation in ("map", "map adjoint"):
+        adjoint = operation == "map adjoint"
+        kind = _map_kind(draw, shape, axis, may_repeat=not adjoint or dtype in _SUMMABLE)
+        layout |= {"adjoint": adjoint, "specialize": draw.random() < 0.25}
+        return cases.IndexMapCase(shape, dtype, axis, kind, **layout)
+    layout["indices"] = _permutation_kind(draw, shape[axis])
+    if operation == "device indices":
+        return _device_index_case(draw, shape, dtype, axis, layout)
+    if operation in ("table", "compiled in"):
+        return cases.PermutationCase(shape, dtype, axis, specialize=operation != "table", **layout)
+    return _suited_to_torch(cases.PermutationCase(shape, dtype, axis, function=operation, **layout))
 
 
-def _as_map(draw: Random, case: Case) -> Case:
-    kinds = ["distinct", "sorted", "runs"]
-    if not case.adjoint or case.dtype in (*_SUMMABLE, "complex64", "complex128"):
-        kinds += ["random", "random", "skewed", "stretched"]
-    size, kind = case.shape[case.axis], draw.choice(kinds)
-    count = max(1, round(size * draw.choice([0.01, 0.3, 0.7, 1, 1, 1.3, 2])))
-    if prod(case.shape) < 2000 and draw.random() < 0.5:
-        count *= 20
-    take = f"{draw.choice(['', '', 'masked '])}{kind} {count}"
-    return replace(case, take=take, specialize=draw.random() < 0.25)
-
-
-def _with_given_indices(draw: Random, case: GivenCase) -> GivenCase:
-    shape, axis, size = list(case.shape), case.axis % len(case.shape), case.shape[case.axis]
+def _device_index_case(
+    draw: Random, shape: Shape, dtype: str, axis: int, options: dict[str, Any]
+) -> cases.Case:
+    size, positive_axis, views = shape[axis], axis % len(shape), _WRITABLE_VIEWS + ["dense"] * 20
     function = draw.choice(["permute", "inverse", "take", "take_along_axis"])
-    own_axes = draw.choice([0, axis + 1, axis + 1, len(shape)])
-    given = [n if a < own_axes and draw.random() < 0.9 else 1 for a, n in enumerate(shape)]
-    given[axis], views = size, [*_WRITABLE_VIEWS, *["dense"] * 20]
-    entry = draw.choice([e for e in [*ENTRIES[:2] * 5, *ENTRIES] if size <= np.iinfo(e).max])
+    own_axes = draw.choice([0, positive_axis + 1, positive_axis + 1, len(shape)])
+    extents = [n if a < own_axes and draw.random() < 0.9 else 1 for a, n in enumerate(shape)]
+    index_dtypes = INDEX_DTYPES[:2] * 5 + INDEX_DTYPES
+    index_dtype = draw.choice([each for each in index_dtypes if size <= np.iinfo(each).max])
     chance = draw.random()
-    check = chance < 0.25 or (chance < 0.6 and "assert")
-    case = replace(case, function=function, entry=entry, check=check)  # type: ignore[arg-type]
+    options |= {"index_dtype": index_dtype, "check": chance < 0.25 or (chance < 0.6 and "assert")}
     if function in ("permute", "inverse"):
-        return replace(case, given=tuple(given) if own_axes else (size,), z=draw.choice(views))
+        extents[axis], options["index_view"] = size, draw.choice(views)
+        index_shape = tuple(extents) if own_axes else (size,)
+        return cases.DeviceIndexCase(shape, dtype, axis, function, index_shape, **options)
 
-    given[axis] = count = max(1, round(size * draw.choice([0.01, 0.3, 0.7, 1, 1, 2])))
+    extents[axis] = count = max(1, round(size * draw.choice([0.01, 0.3, 0.7, 1, 1, 2])))
     if function == "take":
-        given = draw.choice([[count], [count], [count // 3 + 1, 3], [2, 1, count // 2 + 1]])
-    elif (other := draw.randrange(len(shape))) != axis and draw.random() < 0.3:
-        shape[other] = 1
-    case = replace(
-        case, shape=tuple(shape), given=tuple(given), z=draw.choice([*views, "broadcast"])
-    )
-    pad = draw.choice([None, None, size, 0 if entry[0] == "u" else -1])
-    case = replace(case, pad=pad, take=draw.choice(["random", "skewed", "stretched", "distinct"]))
-    if case.dtype not in (*_SUMMABLE, "complex64", "complex128") or draw.random() < 0.4:
+        extents = draw.choice([[count], [count], [count // 3 + 1, 3], [2, 1, count // 2 + 1]])
+    elif (other := draw.randrange(len(shape))) != positive_axis and draw.random() < 0.3:
+        shape = with_extent(shape, other, 1)  # x is then broadcast along that axis.
+    options["index_view"] = draw.choice([*views, "broadcast"])
+    options["pad_index"] = draw.choice([None, None, size, 0 if index_dtype[0] == "u" else -1])
+    options["indices"] = draw.choice(["random", "skewed", "stretched", "distinct"])
+    options["adjoint"] = dtype in _SUMMABLE and draw.random() >= 0.4
+    case = cases.DeviceIndexCase(shape, dtype, axis, function, tuple(extents), **options)
+    return _suited_to_torch(case)
+
+
+def _suited_to_torch(case: cases.Case) -> cases.Case:
+    """Removes `out` and negative strides from a case whose call needs tensors."""
+    if not case.is_torch_only():
         return case
-    # A backward pass takes neither `out` nor a negative stride.
-    x, z = ("dense" if v in ("upside_down", "mirrored") else v for v in (case.x, case.z))
-    return replace(case, adjoint=True, x=x, z=z, out=None, offsets=(case.offsets[0], 0))
+    negative = ("upside_down", "mirrored")
+    views: Any = {name: "dense" for name, value in vars(case).items() if value in negative}
+    return replace(case, **views | {"out": None, "offsets": (case.offsets[0], 0)})
 
 
-def _shape(draw: Random, max_items: int) -> tuple[int, ...]:
-    if (length := draw.choice(_LONG_EXTENTS)) <= max_items and draw.random() < 0.35:
-        most = max_items // length
+def _shape(draw: Random, max_elements: int) -> Shape:
+    if (length := draw.choice(_LONG_EXTENTS)) <= max_elements and draw.random() < 0.35:
+        most = max_elements // length
         return draw.choice([most, most, draw.randint(1, most)]), length
     while True:
         shape = draw.choices(_EXTENTS, k=draw.choice([1, 2, 2, 2, 3, 3, 4, 5]))
-        if prod(shape) <= max_items:
+        if prod(shape) <= max_elements:
             break
-    if draw.random() < 0.7:  # or most would be small enough for the direct gather
-        shape[0] *= max(1, max_items // prod(shape) // draw.randint(1, 8))
+    if draw.random() < 0.7:  # Otherwise most would be small enough for the direct gather.
+        shape[0] *= max(1, max_elements // prod(shape) // draw.randint(1, 8))
     return tuple(shape)
 
 
-def _pattern(draw: Random, n: int) -> str:
+def _permutation_kind(draw: Random, n: int) -> str:
     patterns = ["reverse", "roll", "negation"]
     patterns += ["interleave", "pairs"] * (n % 2 == 0) + ["blocks"] * (n % BLOCK == 0)
     pattern = draw.choice(patterns + ["bit_reversal"] * (n.bit_count() == 1))
     return draw.choice(["random", "random", pattern, f"nearly {pattern}"])
+
+
+def _map_kind(draw: Random, shape: Shape, axis: int, may_repeat: bool) -> str:
+    repeating = ["random", "random", "skewed", "stretched"] if may_repeat else []
+    kind = draw.choice(["distinct", "sorted", "runs", *repeating])
+    count = max(1, round(shape[axis] * draw.choice([0.01, 0.3, 0.7, 1, 1, 1.3, 2])))
+    if prod(shape) < 2000 and draw.random() < 0.5:
+        count *= 20
+    return f"{draw.choice(['', '', 'masked '])}{kind} {count}"

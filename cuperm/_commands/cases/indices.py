@@ -1,4 +1,4 @@
-"""Named kinds of permutation and of map, for the checks and the benchmark."""
+"""The kinds of indices that a case can name."""
 
 from collections.abc import Sequence
 from math import gcd, isqrt, prod
@@ -10,12 +10,12 @@ from cuperm import IndexMap, Permutation
 from cuperm._indices.statistics import FILL
 from cuperm._layout import SECTOR
 
-BLOCK = 128  # neighbours that move together in "blocks"
+BLOCK = 128  # the number of neighbours that move together in "blocks"
 
 
-def indices_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int64]:
+def permutation_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int64]:
     if kind.startswith("nearly "):  # two indices away from a pattern
-        indices = indices_of(kind.removeprefix("nearly "), n, random).copy()
+        indices = permutation_of(kind.removeprefix("nearly "), n, random).copy()
         pair = random.choice(n, min(n, 2), replace=False)
         indices[pair] = indices[pair[::-1]]
         return indices
@@ -35,9 +35,11 @@ def indices_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int
     raise ValueError(f"no permutation is called {kind!r}")
 
 
-def map_of(kind: str, size: int, random: np.random.Generator, specialize: bool = True) -> IndexMap:
-    """`kind` is a name and the number of indices, as in "sorted 100", maybe after "masked"."""
-    indices = taken_of(kind.removeprefix("masked "), size, random)
+def index_map_of(
+    kind: str, size: int, random: np.random.Generator, specialize: bool = True
+) -> IndexMap:
+    """Draws a map. Its kind is that of a selection, which the word "masked" may precede."""
+    indices = selection_of(kind.removeprefix("masked "), size, random)
     mask = indices != FILL
     if kind.startswith("masked "):
         mask &= random.random(len(indices)) < 0.8
@@ -45,18 +47,19 @@ def map_of(kind: str, size: int, random: np.random.Generator, specialize: bool =
 
 
 def needed_bytes(taken: NDArray[np.int64], shape: Sequence[int], axis: int, itemsize: int) -> int:
-    """The sectors of a contiguous array that hold one of these places of an axis."""
+    """Counts the bytes in those sectors of a contiguous array that the indices touch."""
     run, rows = prod(shape[axis:][1:]) * itemsize, prod(shape[:axis])
     if not (len(taken) and run and rows):
         return 0
-    sample = min(rows, SECTOR // gcd(SECTOR, shape[axis] * run))  # then the pattern repeats
+    sample = min(rows, SECTOR // gcd(SECTOR, shape[axis] * run))  # after which it repeats
     starts = np.add.outer(np.arange(sample) * shape[axis], np.unique(taken)).ravel() * run
     first, last = starts // SECTOR, (starts + run - 1) // SECTOR
     sectors = (last - first + 1).sum() - np.count_nonzero(first[1:] == last[:-1])
     return int(sectors) * SECTOR * rows // sample
 
 
-def taken_of(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int64]:
+def selection_of(kind: str, size: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """Draws indices below `size`. The kind is a name and a count, as in "sorted 100"."""
     name, _, number = kind.partition(" ")
     count = int(number) if number.isdigit() else 0
     match name:
@@ -70,7 +73,7 @@ def taken_of(kind: str, size: int, random: np.random.Generator) -> NDArray[np.in
             return random.integers(size, size=count)
         case "dealt":  # each equally often, as tokens are to experts
             return random.permutation(count) * size // max(count, 1)
-        case "skewed":  # one index takes half of all places
+        case "skewed":  # half of all indices are the same
             return np.where(
                 random.random(count) < 0.5, size // 3, random.integers(size, size=count)
             )
