@@ -180,7 +180,7 @@ def _maps(fill_bytes: int) -> Iterator[Case]:
         yield from _both_ways(
             many((257,), size, "masked distinct 255", view="offset", out="padded")
         )
-        yield many((20, 7), size, "masked random 33")
+        yield many((20, 7), size, "masked random 33", seed=1)  # Other seeds may miss `rows`.
         # Whole slices, and the direct gather
         yield from _both_ways(many((9, 515), size, "masked distinct 6"))
         yield IndexMapCase((2, 40), size, -1, "masked random 48", view="stepped")
@@ -214,7 +214,7 @@ def _map_sums(fill_bytes: int) -> Iterator[Case]:
 
     for dtype in ("int8", "float16", "float32", "float64", "complex128"):
         # Rows in shared memory, and straight from global memory
-        yield summed((100,), dtype, "masked random 257")
+        yield summed((100,), dtype, "masked random 257", seed=0)  # Other seeds may not stage.
         yield summed((5, 3), dtype, "skewed 150", view="offset", out="offset")
         yield summed((4, 256), dtype, "skewed 80")
         yield summed((30,), dtype, "masked random 70", view="stepped")
