@@ -53,14 +53,14 @@ class Layout(NamedTuple):
         strides = (*self.strides[:axis], stride, *self.strides[axis + 1 :])
         return Layout(shape, strides, self.itemsize, self.misalignment)
 
-    def walks_like(self, other: "Layout") -> bool:
+    def has_same_offsets(self, other: "Layout") -> bool:
         """Returns whether every element has the same offset in `other` as it has here."""
         if self.shape != other.shape:
             return False
         each = zip(self.shape, self.strides, other.strides, strict=True)
         return all(n == 1 or ours == theirs for n, ours, theirs in each)
 
-    def fresh(self) -> "Layout":
+    def contiguous(self) -> "Layout":
         """Returns the layout of a new C-contiguous array of this shape."""
         return Layout(self.shape, dense_strides(self.shape, self.itemsize), self.itemsize, 0)
 
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
         """Returns a dense layout of this shape, with the axes in the memory order of `other`."""
         order = sorted(range(len(self.shape)), key=lambda a: -(abs(other.strides[a]) or 2**64))
         back = tuple(order.index(axis) for axis in range(len(order)))
-        return self.transposed(tuple(order)).fresh().transposed(back)
+        return self.transposed(tuple(order)).contiguous().transposed(back)
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from cuperm._fuse.chain import Chain, ChainOp
 from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.learning import Function, Learner
-from cuperm._fuse.rearranging import adjoint_route, count_copies, fitted_route, inverse_of
+from cuperm._fuse.rerouting import adjoint_route, count_copies, inverse_of, route_for_strides
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
 from cuperm._runtime.tables import captured
@@ -113,7 +113,7 @@ class Learned:
         chain = self._chain
         if not chain or (needs_grad and not chain.backward):
             return Runner(partial(_by_flat_table, self._arrays), self._flat)
-        route = fitted_route(chain, strides, self._arrays) if strides else None
+        route = route_for_strides(chain, strides, self._arrays) if strides else None
         return Runner(self._arrays.backend.apply, ChainOp(chain, False, route))
 
     def _sums(self) -> bool:

@@ -167,7 +167,7 @@ def _lowered(
         rules.check_like(x, shape, out, "out")
         rules.check_out_layout(layouts["y"])
     else:
-        layouts["y"] = layouts["x"]._replace(shape=shape).fresh()
+        layouts["y"] = layouts["x"]._replace(shape=shape).contiguous()
     task = op.lower({name: each.dtype for name, each in arrays.items()}, **layouts)
     return task, {"y": x._replace(shape=shape), **op.side_outputs(x, *operands)}
 

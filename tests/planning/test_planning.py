@@ -51,7 +51,7 @@ def test_overlap_is_exact(pair, distance):
 @settings(max_examples=300)
 @given(layout_pairs(), st.booleans(), st.integers(0, 3))
 def test_simplifying_moves_the_same_bytes(pair, is_dense, axis):
-    x, y = (layout.fresh() for layout in pair) if is_dense else pair
+    x, y = (layout.contiguous() for layout in pair) if is_dense else pair
     axis %= len(x.shape)
     problem = simplify(x, y, axis)
     axes = [problem.permuted, *problem.batch]
@@ -111,9 +111,9 @@ def test_every_plan_is_within_cudas_limits(case, gpu):
 @example(((100_000, 2, 6), (1, 0, 2)), 4, 2)
 def test_tiles_fit_a_small_gpu(transposition, itemsize, operands):
     shape, axes = transposition
-    x = Layout(shape, shape, itemsize, 0).fresh().transposed(axes)
+    x = Layout(shape, shape, itemsize, 0).contiguous().transposed(axes)
     epilogue = Epilogue("add", Number("Float32", 4), x) if operands == 2 else IDENTITY
-    assert_within_limits(build_program(Task(x, x.fresh(), epilogue=epilogue), T4), T4)
+    assert_within_limits(build_program(Task(x, x.contiguous(), epilogue=epilogue), T4), T4)
 
 
 def assert_within_limits(program, gpu):

@@ -210,9 +210,7 @@ def first_calls(cache: str) -> Iterator[Result]:
         yield record(f"make and plan 2^{power}", planning(2**power))
     long = random_tensor((16, 2**20), torch.int32, "cuda", seed=0)
     taken = torch.randint(2**20, (2**20,), device="cuda")
-    m = functools.cache(
-        lambda: cuperm.IndexMap(taken, 2**20)
-    )  # It is made in the first timed call.
+    m = functools.cache(lambda: cuperm.IndexMap(taken, 2**20))  # The first timed call makes it.
     yield record("make and call a map of 2^20", (lambda: m()(long), lambda: long[:, taken]))
     adjoint = (lambda: m().adjoint(long), lambda: torch.zeros_like(long).index_add_(1, taken, long))
     yield record("its adjoint", adjoint)

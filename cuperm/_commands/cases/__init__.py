@@ -25,7 +25,7 @@ from cuperm._functions import Check
 from cuperm._fuse.chain import Chain, ChainOp
 from cuperm._fuse.examples import Examples
 from cuperm._fuse.factoring import factored
-from cuperm._fuse.rearranging import adjoint_route, fitted_route
+from cuperm._fuse.rerouting import adjoint_route, route_for_strides
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
 from cuperm._ops.copy import Add, Transpose
@@ -277,10 +277,10 @@ class ChainCase(Case):
         assert forward
         chain = Chain((self.shape, self._sources.shape), factors, forward)
         chain.backward = adjoint_route(chain, arrays) if self.adjoint else None
-        if self.adjoint or x.walks_like(x.fresh()):
+        if self.adjoint or x.has_same_offsets(x.contiguous()):
             return ChainOp(chain, self.adjoint)
         strides = tuple(stride // self.itemsize for stride in x.strides)
-        return ChainOp(chain, False, fitted_route(chain, strides, arrays))
+        return ChainOp(chain, False, route_for_strides(chain, strides, arrays))
 
     def reference(self, x: NDArray[Any], *_: Any) -> NDArray[Any]:
         return _with_zeros(x.ravel(), 0)[self._sources]

@@ -17,7 +17,7 @@ Near = tuple[tuple[str, int], ...]
 def build_program(task: Task, gpu: Gpu, near: Near = ()) -> Program:
     builder = _builder_for(task)(task, gpu)
     if task.y.nbytes and not _write_over_inputs(builder, task, near):
-        builder.write_through(task.y.fresh(), task.y, Y, builder.write)
+        builder.write_through(task.y.contiguous(), task.y, Y, builder.write)
     builder.finish()
     return builder.program
 
@@ -33,7 +33,7 @@ def _write_over_inputs(builder: ProgramBuilder, task: Task, near: Near) -> bool:
     y, is_in_place = task.y, False
     for name, distance in near:
         x = {"x": task.x, "addend": task.epilogue.addend}.get(name)
-        if x and distance == 0 and x.walks_like(y):
+        if x and distance == 0 and x.has_same_offsets(y):
             is_in_place = True
         elif not x or overlap(x, y, distance):
             return False

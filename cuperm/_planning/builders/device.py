@@ -41,7 +41,7 @@ class DeviceBuilder(ProgramBuilder):
         if not indices.layout.nbytes:
             return
         if self._owes_copy:
-            self.copy(indices.layout, INDICES, indices.layout.fresh(), KEPT_INDICES)
+            self.copy(indices.layout, INDICES, indices.layout.contiguous(), KEPT_INDICES)
         if indices.checks or self._owes_assertion:
             stage = self.program.check if indices.checks else self.prepare
             validate.launch(stage, indices, self.axis, self.size, self.gpu)

@@ -30,11 +30,11 @@ class ViewsBuilder(StaticBuilder):
 
     def write(self, y: Layout, at: Ref) -> None:
         x, views, source = self.x, self.views, X
-        if not y.walks_like(y.fresh()):
-            return self.write_through(y.fresh(), y, at, self.write)
-        if views.is_dense and x.nbytes and not x.walks_like(x.fresh()):
-            self.copy(x, X, x.fresh(), source := self.run.new_scratch(x.nbytes))
-            x = x.fresh()
+        if not y.has_same_offsets(y.contiguous()):
+            return self.write_through(y.contiguous(), y, at, self.write)
+        if views.is_dense and x.nbytes and not x.has_same_offsets(x.contiguous()):
+            self.copy(x, X, x.contiguous(), source := self.run.new_scratch(x.nbytes))
+            x = x.contiguous()
         self.x = views.x._replace(misalignment=(x.misalignment + views.origin) % VECTOR_BYTES)
         self.source = source.past(views.origin)
         return super().write(views.y._replace(misalignment=y.misalignment), at)

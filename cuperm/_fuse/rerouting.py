@@ -10,7 +10,7 @@ from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout, dense_strides
 
 
-def fitted_route(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Route | None:
+def route_for_strides(chain: Chain, strides: tuple[int, ...], arrays: Examples) -> Route | None:
     """Returns the route from an input with these strides, which are in elements.
 
     Returns None if such an input must first be copied to a contiguous array.
