@@ -15,6 +15,7 @@ Near = tuple[tuple[str, int], ...]
 
 
 def build_program(task: Task, gpu: Gpu, near: Near = ()) -> Program:
+    assert not (task.lookup and task.epilogue.addend), "no builder passes on both yet"
     builder = _builder_for(task)(task, gpu)
     if task.y.nbytes and not _write_over_inputs(builder, task, near):
         builder.write_through(task.y.contiguous(), task.y, Y, builder.write)
