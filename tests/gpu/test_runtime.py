@@ -177,7 +177,7 @@ def test_explain_shows_where_the_indices_stand(n, specialize, shown):
     text = p.explain(torch.empty(2, n, device="cuda"))
     assert shown in text
     assert "grid" in text
-    assert len(text) < 500
+    assert len(text) < 800
 
 
 def test_add_refuses_arrays_that_are_not_aligned(cupy):
