@@ -33,9 +33,9 @@ _SIGNATURES = {
 # index.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
 # A header whose first cell is empty, above a row whose first cell is 0 or 1
-_LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n++"?+[01]"?+\1)')
-# A header without any names, which pandas and R write for a table that has no columns
-_NAMELESS = re.compile(r'(?m)^[ \t]*+""[,;\t "]*+$')
+_LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n(?: *+\n)*+"?+[01]"?+\1)')
+# A header without any names, above rows that hold nothing but their labels
+_NAMELESS = re.compile(r'(?m)^[ \t]*+""[,;\t "]*+$|\A([,;\t])\n[01]\1$')
 # Two cells whose separator is not a semicolon
 _JOINED_CELLS = re.compile(r"[^\s,;][ \t,]++[^\s,;]")
 _EMPTY_CELL = re.compile(r"[,;][ \t]*+[,;]")

@@ -261,6 +261,8 @@ def test_a_one_based_file_is_judged_by_its_own_numbers(load, content, message):
                 '""\r\n"1"\r\n"2"\r\n',
                 '"",""\n0,""\n1,""',
                 ",3\n0,\n1,\n2,",
+                ",\n0,\n1,\n2,",
+                ";\r\n1;\r\n2;\r\n",
                 ",perm\n0,",
             )
         ),
@@ -310,6 +312,14 @@ def test_a_spreadsheets_empty_cells_make_no_labels(load, above):
 
 def test_a_column_without_a_name_is_no_column_of_labels(load):
     assert load('""\n2\n0\n1\n') == [2, 0, 1]
+
+
+def test_an_empty_row_and_an_empty_column_are_no_labels(load):
+    assert load(",\n0,\n2,\n1,\n") == [0, 2, 1]
+
+
+def test_blank_lines_may_follow_the_header_of_labelled_rows(load):
+    assert load(",0\n  \n\n0,2\n1,0\n2,1\n") == [2, 0, 1]
 
 
 def test_one_labelled_row_or_two_indices(load):
