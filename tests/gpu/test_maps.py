@@ -14,10 +14,12 @@ pytestmark = pytest.mark.gpu
 
 def references(m, x, y, axis):
     kept = np.arange(len(m)) if m.mask is None else np.flatnonzero(m.mask)
-    places, taken = (torch.tensor(each, device="cuda") for each in (kept, m.indices[kept]))
-    forward = torch.zeros_like(y).index_copy_(axis, places, x.index_select(axis, taken))
+    positions, taken = (torch.tensor(each, device="cuda") for each in (kept, m.indices[kept]))
+    forward = torch.zeros_like(y).index_copy_(axis, positions, x.index_select(axis, taken))
     totals = torch.zeros_like(x, dtype=torch.float32)
-    return forward, totals.index_add_(axis, taken, y.index_select(axis, places).float()).to(x.dtype)
+    return forward, totals.index_add_(axis, taken, y.index_select(axis, positions).float()).to(
+        x.dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

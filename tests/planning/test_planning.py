@@ -35,8 +35,8 @@ def layout_pairs(draw):
 
 
 def byte_offsets(layout):
-    places = np.indices((*layout.shape, layout.itemsize))
-    return np.tensordot((*layout.strides, 1), places, 1)
+    positions = np.indices((*layout.shape, layout.itemsize))
+    return np.tensordot((*layout.strides, 1), positions, 1)
 
 
 @settings(max_examples=300)

@@ -74,7 +74,7 @@ def test_an_unchecked_order_stays_in_bounds(device, shape):
     wild = torch.tensor([-(2**63), 2**63 - 1, 600, -601, 7, 7] * 100, device=device)
     x = torch.full((3, *shape), -1.0, device=device)[1].fill_(1)
     assert (permute(x, wild, 1, check=False) == 1).all()
-    # The inverse may scatter, and leave places as they were allocated.
+    # The inverse may scatter, and leave elements as they were allocated.
     out = permute(x, wild, 1, inverse=True, check=False, out=torch.ones_like(x))
     assert (out == 1).all()
 
