@@ -17,6 +17,8 @@ class DeviceIndices(NamedTuple):
     checks: bool = False  # the host waits for a check of them, and raises if it fails
     asserts: bool = False  # a device-side assertion fails unless they are valid
     keeps: bool = False  # they are also copied, for a backward pass
+    is_owned: bool = False  # they never change, and their `Indices` keeps what is derived from them
+    is_clean: bool = False  # an earlier check has shown that none is out of range or the pad
 
 
 class Outer(NamedTuple):
@@ -48,6 +50,7 @@ class Number(NamedTuple):
     name: str = ""
     itemsize: int = 1
     widening: int = 1  # its accumulator is this many times as wide
+    is_signed: bool = True
 
 
 class Epilogue(NamedTuple):
@@ -82,7 +85,7 @@ class Views(NamedTuple):
 class Task(NamedTuple):
     """Moves x into y, which has its shape on the axes that are not looked up.
 
-    With device indices, x may be broadcast, and the adjoint then sums over that axis too.
+    With device indices, x may be broadcast.
     """
 
     x: Layout
@@ -90,3 +93,73 @@ class Task(NamedTuple):
     lookup: Lookup | None = None
     epilogue: Epilogue = IDENTITY
     views: Views | None = None
+
+
+Reduce = Literal["sum", "mean", "max", "min", "last"]
+
+
+class Weights(NamedTuple):
+    layout: Layout
+    number: Number
+
+
+class ScatterTask(NamedTuple):
+    """Reduces terms into the positions of y that the indices name along `axis`.
+
+    All layouts have the same rank. The terms are x, or with a `source` the take of x along `axis`.
+    The indices, the source and the weights broadcast to the terms. The terms are reduced along
+    `axis` and along any axis in which y has extent 1, in C order.
+    """
+
+    x: Layout
+    y: Layout
+    axis: int
+    indices: DeviceIndices
+    reduce: Reduce = "sum"
+    number: Number = Number()  # unused by "last", which moves bits
+    source: DeviceIndices | None = None
+    weights: Weights | None = None
+    # With a source: "x_gate" has x's shape and dtype, and "y_gate" has y's. A term is added only
+    # where its element of x_gate ties with its position's element of y_gate.
+    gates: tuple[Layout, Layout] | None = None
+    updates: bool = False  # y's own values take part, and positions without a term keep theirs
+
+
+class ProductsTask(NamedTuple):
+    """The gradients of a weighted scatter. Both start from the take of x along `axis`.
+
+    With `weights`, y is that take times the weights. With `values`, there is a dot product for each
+    index, of that take and the values, or of their own take if there is a `source`. The products
+    are y if there are no weights, and otherwise the side output "dots", shaped like the weights.
+    They sum over the axes in which they have extent 1. A skipped index gives zeros.
+
+    All layouts have the same rank, and broadcast as in `take_along_axis`.
+    """
+
+    x: Layout
+    y: Layout
+    axis: int
+    indices: DeviceIndices
+    number: Number  # of x and the values
+    weight_number: Number  # of the weights and the dot products
+    weights: Layout | None = None
+    values: Layout | None = None
+    source: DeviceIndices | None = None  # never with weights
+
+
+class WinnersTask(NamedTuple):
+    """Finds the indices that win a scatter with reduce="last". Here the input x is the indices.
+
+    y is int64. It has the position that an index names, or `size` if the index is skipped or a
+    later one along `axis` names that position too. The indices and any source broadcast to y.
+    """
+
+    y: Layout
+    axis: int
+    indices: DeviceIndices
+    size: int
+    source: DeviceIndices | None = None
+    source_size: int = 0
+
+
+AnyTask = Task | ScatterTask | ProductsTask | WinnersTask

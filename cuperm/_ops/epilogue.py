@@ -8,7 +8,11 @@ _NUMBERS = {
     "bfloat16": Number("BFloat16", 2, widening=2),
     "float32": Number("Float32", 4),
     "float64": Number("Float64", 8),
-    **{f"{u}int{n}": Number(f"Integer<u{n}>", n // 8) for u in ("", "u") for n in (8, 16, 32, 64)},
+    **{
+        f"{u}int{n}": Number(f"Integer<u{n}>", n // 8, is_signed=not u)
+        for u in ("", "u")
+        for n in (8, 16, 32, 64)
+    },
 }
 _COMPLEX_PARTS = {"complex64": _NUMBERS["float32"], "complex128": _NUMBERS["float64"]}
 

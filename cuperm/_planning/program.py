@@ -39,8 +39,8 @@ class KernelConfig:
 class Ref(NamedTuple):
     """An address that is known only when the program runs.
 
-    `name` is that of an input or an output of the operation, or else "table", "prepared",
-    "scratch" or "error_flag".
+    `name` is that of an input or an output of the operation, or else "table", "derived",
+    "prepared", "scratch" or "error_flag".
     """
 
     name: str
@@ -52,6 +52,7 @@ class Ref(NamedTuple):
 
 
 X, Y, INDICES, ADDEND = Ref("x"), Ref("y"), Ref("indices"), Ref("addend")
+SOURCE, WEIGHTS = Ref("source"), Ref("weights")
 KEPT_INDICES, ERROR_FLAG = Ref("kept_indices"), Ref("error_flag")
 
 
@@ -98,16 +99,32 @@ class Stage:
 
 
 @dataclass
+class Derived:
+    """A buffer that the `Indices` which owns the call's indices keeps, and the stage that fills it.
+
+    An `Indices` holds one buffer in each slot. Any program may use that buffer instead of running
+    the stage, if its `form` is equal and, with `uses_source`, it was made with the same source.
+    """
+
+    slot: str
+    form: tuple[Any, ...]  # of integers and strings
+    nbytes: int
+    uses_source: bool = False  # then the source is owned too
+    stage: Stage = field(default_factory=Stage)  # it may read earlier derived buffers
+
+
+@dataclass
 class Program:
-    """Three stages, of which any may be empty.
+    """Stages, of which any may be empty, in the order in which they run.
 
     check:   sets the error flag if an index is wrong. The host waits for this stage alone.
-    prepare: reads only device indices, and writes only `prepared`, which would therefore serve any
-             call of this program with the same indices.
+    derived: what owned indices keep from call to call.
+    prepare: reads only device indices, and writes only `prepared`, which lasts for the call.
     run:     moves the data.
     """
 
     check: Stage = field(default_factory=Stage)
+    derived: list[Derived] = field(default_factory=list)
     prepare: Stage = field(default_factory=Stage)
     run: Stage = field(default_factory=Stage)
     prepared: list[Buffer] = field(default_factory=list)
@@ -115,7 +132,12 @@ class Program:
 
     @property
     def launches(self) -> list[Launch]:
-        return [*self.check.launches, *self.prepare.launches, *self.run.launches]
+        stages = self.check, *(each.stage for each in self.derived), self.prepare, self.run
+        return [launch for stage in stages for launch in stage.launches]
+
+    def new_derived(self, derived: Derived) -> Ref:
+        self.derived.append(derived)
+        return Ref("derived", len(self.derived) - 1)
 
     def new_prepared(self, nbytes: int, is_zeroed: bool = False) -> Ref:
         self.prepared.append(Buffer(nbytes, is_zeroed))

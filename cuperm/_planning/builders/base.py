@@ -22,9 +22,9 @@ class ProgramBuilder(ABC):
 
     _may_transpose = True
 
-    def __init__(self, task: Task, gpu: Gpu) -> None:
+    def __init__(self, task: Task, gpu: Gpu, program: Program | None = None) -> None:
         self.x, self.y, self.lookup, self.epilogue, _ = task
-        self.gpu, self.program = gpu, Program()
+        self.gpu, self.program = gpu, program or Program()
         self.prepare, self.run = self.program.prepare, self.program.run
 
     @abstractmethod

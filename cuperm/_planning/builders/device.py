@@ -13,7 +13,7 @@ from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
 from cuperm._planning.kernels import build_tables, gather, per_row, slices, tiles, validate
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import Problem, simplify, worst_case_stats
-from cuperm._planning.program import INDICES, KEPT_INDICES, KernelConfig, Ref, X, Y
+from cuperm._planning.program import INDICES, KEPT_INDICES, KernelConfig, Program, Ref, X, Y
 from cuperm._planning.select import fills_gpu, in_place, is_small, select_kernel
 from cuperm._planning.symbolic import greatest
 from cuperm._planning.tables import index_type
@@ -29,8 +29,17 @@ PLANNED_WORDS, TWO_PASS_ROWS = 40_000, 16
 
 
 class DeviceBuilder(ProgramBuilder):
-    def __init__(self, task: Task, gpu: Gpu) -> None:
-        super().__init__(task, gpu)
+    def __init__(
+        self,
+        task: Task,
+        gpu: Gpu,
+        program: Program | None = None,
+        x: Ref = X,
+        indices: Ref = INDICES,
+    ) -> None:
+        """As one step of another `program`, it may find its inputs in that program's buffers."""
+        super().__init__(task, gpu, program)
+        self._x, self._indices = x, indices
         assert task.lookup and task.lookup.device_indices
         self.axis, self.inverse = task.lookup.axis, task.lookup.inverse
         self.indices, self.size = task.lookup.device_indices, task.x.shape[self.axis]
@@ -41,7 +50,7 @@ class DeviceBuilder(ProgramBuilder):
         if not indices.layout.nbytes:
             return
         if self._owes_copy:
-            self.copy(indices.layout, INDICES, indices.layout.contiguous(), KEPT_INDICES)
+            self.copy(indices.layout, self._indices, indices.layout.contiguous(), KEPT_INDICES)
         if indices.checks or self._owes_assertion:
             stage = self.program.check if indices.checks else self.prepare
             validate.launch(stage, indices, self.axis, self.size, self.gpu)
@@ -51,7 +60,7 @@ class DeviceBuilder(ProgramBuilder):
         if not problem.has_per_row_indices:
             config = in_place(problem, self.gpu, may_plan=self.indices.permutes)
             if config and problem.permutes:
-                self._write_by_table(config, problem, reader, X, Y)
+                self._write_by_table(config, problem, reader, self._x, Y)
             return bool(config) or not problem.permutes
         if config := self._staged(replace(problem, scatters=self.inverse), reader, in_place=True):
             self._write_directly(config, problem, reader, Y)
@@ -60,7 +69,7 @@ class DeviceBuilder(ProgramBuilder):
     def write(self, y: Layout, at: Ref) -> None:
         (problem, reader), gpu = self._problem(self.x, y), self.gpu
         if not problem.permutes:
-            return self.copy(self.x, X, y, at)
+            return self.copy(self.x, self._x, y, at)
         direct = replace(problem, scatters=self.inverse)
         if problem.has_per_row_indices:
             config = None if is_small(problem, gpu) else self._staged(direct, reader)
@@ -70,7 +79,7 @@ class DeviceBuilder(ProgramBuilder):
         if problem.stats and self.write_and_transpose(problem, y, at, self.write):
             return None
         if config := self._with_table(problem):
-            return self._write_by_table(config, problem, reader, X, at)
+            return self._write_by_table(config, problem, reader, self._x, at)
         return self._write_directly(self._direct(direct), problem, reader, at)
 
     def _problem(self, x: Layout, y: Layout) -> tuple[Problem, IndexReader]:
@@ -161,7 +170,7 @@ class DeviceBuilder(ProgramBuilder):
         config, reader = self._asserting(config, reader, self.y.nbytes, problem.has_per_row_indices)
         kept = KEPT_INDICES if config.template_args.get("KEEPS") else None
         self._owes_copy &= not kept
-        self.run.launch(reader.as_lookup_of(config), X, y, INDICES, kept_indices=kept)
+        self.run.launch(reader.as_lookup_of(config), self._x, y, self._indices, kept_indices=kept)
 
     def _write_by_table(
         self, config: KernelConfig, problem: Problem, reader: IndexReader, x: Ref, y: Ref
@@ -176,21 +185,23 @@ class DeviceBuilder(ProgramBuilder):
             making, nbytes = build_tables.plain(length, entry.itemsize, inverse, threads)
             making, reader = self._asserting(making, reader)
             table = self.program.new_prepared(nbytes, inverse)  # its reader trusts every entry
-            self.prepare.launch(reader.as_lookup_of(making), INDICES, table)
+            self.prepare.launch(reader.as_lookup_of(making), self._indices, table)
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
         self.run.launch(config.with_lookup(lookup), x, y, table)
 
     def _planned(self, config: KernelConfig, reader: IndexReader) -> Ref:
         """Builds the tables for long rows, from where each word goes: the inverse permutation."""
         assert config.tables
-        (building, nbytes), targets = build_tables.for_long_rows(config.tables), INDICES
+        (building, nbytes), targets = build_tables.for_long_rows(config.tables), self._indices
         asserts = self._owes_assertion and not self.inverse
         table = self.program.new_prepared(nbytes + 4 * ceil_div(self.size, 32) * asserts, True)
         if not self.inverse:
             inverting, size = build_tables.plain(self.size, 4, True, bitmap_at=nbytes * asserts)
             targets, reader = self.prepare.new_scratch(size), reader._replace(asserts=asserts)
             zeroed = table if asserts else None
-            self.prepare.launch(reader.as_lookup_of(inverting), INDICES, targets, zeroed=zeroed)
+            self.prepare.launch(
+                reader.as_lookup_of(inverting), self._indices, targets, zeroed=zeroed
+            )
             reader, self._owes_assertion = IndexReader("PermuteIndices", "u32", 4, self.size), False
         self.prepare.launch(reader.as_lookup_of(building), targets, table)
         return table
