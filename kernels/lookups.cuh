@@ -77,7 +77,7 @@ __device__ __forceinline__ i64 section_bytes(i64 length) {
   return ((length + TABLE_PADDING) * sizeof(Entry) + 15) / 16 * 16;
 }
 
-// Each row uses its own section.
+// Each row uses its own section. build_plain.cu builds such a table from device indices.
 template <class Entry>
 struct Sectioned : RunTime<Entry> {
   static constexpr bool HAS_SECTIONS = true;

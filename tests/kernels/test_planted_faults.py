@@ -97,7 +97,7 @@ OFF_BY_ONE = [
     ("slices", SLICES, "{0, params.slice_bytes}", "{0, params.slice_bytes + WORD}"),
     ("slices", MIRRORED, "misalignment + MIRRORED - 16", "misalignment - 16"),
     ("gather", GATHER, "threads, params.vectors - 1)", "threads, params.vectors - 2)"),
-    ("build_plain", TABULATE, "position >= params.length)", "position >= params.length - 1)"),
+    ("build_plain", TABULATE, "thread >= params.count)", "thread >= params.count - 1)"),
     ("per_row", PER_ROW, "first + round < end", "first + round + 1 < end"),
     ("per_row", IN_PIECES, "items[k] < start +", "items[k] <= start +"),
     ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),

@@ -10,7 +10,15 @@ from cuperm._layout import SECTOR, Layout
 from cuperm._planning import select_map
 from cuperm._planning.builders.base import ProgramBuilder
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
-from cuperm._planning.kernels import build_tables, gather, per_row, slices, tiles, validate
+from cuperm._planning.kernels import (
+    build_tables,
+    gather,
+    per_row,
+    sections,
+    slices,
+    tiles,
+    validate,
+)
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import Problem, simplify, worst_case_stats
 from cuperm._planning.program import INDICES, KEPT_INDICES, KernelConfig, Program, Ref, X, Y
@@ -75,6 +83,8 @@ class DeviceBuilder(ProgramBuilder):
             config = None if is_small(problem, gpu) else self._staged(direct, reader)
             if slices.suits(direct, can_stage=config is not None):
                 config = None
+            elif sectioned := sections.plan(direct, gpu):
+                return self._write_by_sections(sectioned, reader, at)
             return self._write_directly(config or self._direct(direct), problem, reader, at)
         if problem.stats and self.write_and_transpose(problem, y, at, self.write):
             return None
@@ -188,6 +198,13 @@ class DeviceBuilder(ProgramBuilder):
             self.prepare.launch(reader.as_lookup_of(making), self._indices, table)
             lookup = f"RunTime<{entry.kind}{8 * entry.itemsize}>"
         self.run.launch(config.with_lookup(lookup), x, y, table)
+
+    def _write_by_sections(self, plan: sections.Plan, reader: IndexReader, y: Ref) -> None:
+        building, table = plan.building, self.program.new_prepared(plan.table_bytes)
+        if not self.indices.permutes:  # `finish` asserts permutations, which takes a bitmap each
+            building, reader = self._asserting(building, reader)
+        self.prepare.launch(reader.as_lookup_of(building), self._indices, table)
+        self.run.launch(plan.moving, self._x, y, table)
 
     def _planned(self, config: KernelConfig, reader: IndexReader) -> Ref:
         """Builds the tables for long rows, from where each word goes: the inverse permutation."""

@@ -1,8 +1,12 @@
 """Configures kernels/build_*.cu, which build tables from device indices."""
 
+from collections.abc import Sequence
+from math import prod
+
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, ceil_div
+from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, ceil_div, round_up
+from cuperm._planning.problem import Axis, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import TABLE_PADDING, Format
 from cuperm._planning.tables.cluster import ClusterTables
@@ -61,14 +65,30 @@ def plain(
     length: int, index_bytes: int, inverse: bool, threads: int = PLAIN_THREADS, bitmap_at: int = 0
 ) -> tuple[KernelConfig, int]:
     """The launch that builds a plain table, and the size of that table in bytes."""
-    config = KernelConfig(
+    config = _plain([Axis(length, 0, 0)], index_bytes, inverse, threads, bitmap_at)
+    return config, (length + TABLE_PADDING) * index_bytes
+
+
+def sectioned(length: int, index_bytes: int, rows: Sequence[Axis]) -> tuple[KernelConfig, int]:
+    """The same for a table with a section for each row of indices. The z strides lead to those."""
+    axes, nbytes = [], round_up((length + TABLE_PADDING) * index_bytes, VECTOR_BYTES)
+    for axis in rows:
+        axes.append(Axis(axis.extent, axis.z_stride, nbytes))
+        nbytes *= axis.extent
+    return _plain([Axis(length, 0, 0), *merged(axes)], index_bytes, False, PLAIN_THREADS, 0), nbytes
+
+
+def _plain(
+    axes: Sequence[Axis], index_bytes: int, inverse: bool, threads: int, bitmap_at: int
+) -> KernelConfig:
+    count = prod(axis.extent for axis in axes)
+    return KernelConfig(
         family="build_plain",
         reason="the next kernel needs a table, and the indices are on the device",
         word=index_bytes,
-        template_args=dict(INVERSE=inverse, HAS_BITMAP=bitmap_at > 0),
-        params=params.of(64, length=length, bitmap_at=bitmap_at),
-        grid=(ceil_div(length, threads), 1),
+        template_args=dict(RANK=len(axes), INVERSE=inverse, HAS_BITMAP=bitmap_at > 0),
+        params=params.of(64, count=count, bitmap_at=bitmap_at, axes=params.axes(axes, 64)),
+        grid=(ceil_div(count, threads), 1),
         block=(threads, 1),
         further_pointers=("zeroed",),
     )
-    return config, (length + TABLE_PADDING) * index_bytes
