@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import cuperm
 from cuperm import IndexMap, Permutation, add, copy, permute, transpose
 from cuperm._commands.cases import DeviceIndexCase, IndexMapCase, PermutationCase
 from cuperm.nn import Permute
@@ -57,9 +58,10 @@ _WITHOUT_INDICES = {
 }
 
 MAPS = ["map", "map adjoint", "map sums"]
-DEVICE_INDEXED = list(_ON_DEVICE)
-SUMS = ["add", "map sums"]
-FUNCTIONS = [*_STATIC, *_WITHOUT_INDICES, *MAPS, *DEVICE_INDEXED]
+SCATTERS = ["scatter", "scatter last", "scatter by Indices", "scatter_along_axis"]
+DEVICE_INDEXED = [*_ON_DEVICE, "scatter_along_axis"]  # These are set up for one rank.
+SUMS = ["add", "map sums", *(name for name in SCATTERS if name != "scatter last")]
+FUNCTIONS = [*_STATIC, *_WITHOUT_INDICES, *MAPS, *_ON_DEVICE, *SCATTERS]
 every_function = pytest.mark.parametrize("function", FUNCTIONS)
 every_function_with_out = pytest.mark.parametrize(
     "function", [name for name in FUNCTIONS if "module" not in name]
@@ -76,6 +78,8 @@ def made(function, shape, device, axis=-1):
         return _WITHOUT_INDICES[function]
     if function in _ON_DEVICE:
         return _device_indexed(function, shape, device, axis % len(shape))
+    if function in SCATTERS:
+        return _scattered(function, shape, device, axis)
     order = np.roll(np.random.default_rng(0).permutation(shape[axis]), 1)
     if function in MAPS:
         return _mapped(function, shape, device, axis, order)
@@ -84,12 +88,16 @@ def made(function, shape, device, axis=-1):
     return case.call(device), lambda x: x.index_select(axis, torch.tensor(order, device=x.device))
 
 
-def _device_indexed(function, shape, device, axis):
+def _order(shape, device, axis, is_per_row):
     index_shape = [1] * len(shape)
-    if function != "take" and shape[0] * shape[axis] <= 2**25:  # More would take gigabytes.
+    if is_per_row and shape[0] * shape[axis] <= 2**25:  # More would take gigabytes.
         index_shape[0] = shape[0]
     index_shape[axis] = shape[axis]
-    order = torch.tensor(np.random.default_rng(0).random(index_shape).argsort(axis), device=device)
+    return torch.tensor(np.random.default_rng(0).random(index_shape).argsort(axis), device=device)
+
+
+def _device_indexed(function, shape, device, axis):
+    order = _order(shape, device, axis, is_per_row=function != "take")
     sources = order if "row" in function else order // 2
     special = {"each row inverse": order.argsort(axis), "take": sources.flatten()}
     indices = special.get(function, sources)
@@ -98,6 +106,30 @@ def _device_indexed(function, shape, device, axis):
         lambda x, out=None: call(x, indices, out=out),
         lambda x: x.gather(axis, sources.expand(x.shape)),
     )
+
+
+def _scattered(function, shape, device, axis):
+    n, is_along = shape[axis], function == "scatter_along_axis"
+    order = _order(shape, device, axis, is_along)
+    indices = order // 2 if is_along else order.flatten() // 2
+    options = {"size": n, "reduce": "last" if "last" in function else "sum", "check": False}
+    if function == "scatter by Indices":  # Listing the terms backwards changes no sum of two.
+        options["source"] = cuperm.Indices(torch.arange(n, device=device).flip(0), n)
+        indices = cuperm.Indices(indices.flip(0), n)
+    scatter = cuperm.scatter_along_axis if is_along else cuperm.scatter
+
+    where = torch.cat([order.argsort(axis), torch.full_like(order, -1)], axis).movedim(axis, 0)
+    first, second = (where[start::2].movedim(0, axis) for start in (0, 1))
+
+    def taken(x, positions):
+        return x.gather(axis, positions.clamp(min=0).expand(x.shape)).masked_fill(positions < 0, 0)
+
+    def theirs(x):
+        if function == "scatter last":
+            return taken(x, first.maximum(second))
+        return taken(x, first) + taken(x, second)
+
+    return lambda x, out=None: scatter(x, indices, axis, out=out, **options), theirs
 
 
 def _mapped(function, shape, device, axis, order):

@@ -16,6 +16,7 @@ from tests.ways import (
     DEVICE_INDEXED,
     FUNCTIONS,
     MAPS,
+    SCATTERS,
     SUMS,
     every_function,
     every_function_with_out,
@@ -229,7 +230,7 @@ def test_a_changed_index_array_leaves_no_stale_plan(device):
 
 
 @pytest.mark.parametrize(
-    "function", [name for name in FUNCTIONS if name not in MAPS and "take" not in name]
+    "function", [name for name in FUNCTIONS if name not in MAPS + SCATTERS and "take" not in name]
 )
 def test_the_gradient_is_exactly_the_inverse(device, function):
     ours, theirs = made(function, (8, 8), device)

@@ -1,0 +1,208 @@
+"""Scatters and Indices under torch.compile, torch.export, ONNX and torch.fx."""
+
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import cuperm
+import cuperm.nn
+from tests.helpers import assert_same_bits, drawn, on_each_device, on_each_path, reloaded_trace
+from tests.scatters import MAIN_FORMS, Form, noise, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+main_forms = pytest.mark.parametrize("name", MAIN_FORMS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(function, fullgraph=True, backend=counter, **options), counter
+
+
+def exported(form, inputs, strict):
+    """Saves and loads a program whose first axes are dynamic."""
+    shapes = torch.export.ShapesCollection()
+    for each in inputs:
+        shapes[each] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(form, inputs, dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, stored := io.BytesIO())
+    return torch.export.load(io.BytesIO(stored.getvalue())).module()
+
+
+def assert_follows(form, traced, inputs):
+    assert_close(form.gradients(traced, inputs), form.gradients(form.reference, inputs))
+
+
+@on_each_device
+@main_forms
+@pytest.mark.parametrize(
+    ("way", "check"), [("compile", "assert"), ("export", True), ("strict", False)], ids=str
+)
+def test_one_graph_serves_every_size_and_count(device, name, way, check):
+    form = Form(name, check)
+    traced, counter = compiled(form, dynamic=True)
+    if way != "compile":
+        traced = exported(form, form.inputs(device), strict=way == "strict")
+    for count, size in ((9, 5), (7, 12), (60, 8)):
+        assert_follows(form, traced, form.inputs(device, count, size, seed=count))
+    assert counter.frame_count == (way == "compile")
+    if check is True or (check and device == "cpu"):
+        inputs = form.inputs(device)
+        inputs[1][4] = 5
+        with pytest.raises(ValueError, match=r"indices\[4.*\] is 5"):
+            traced(*inputs)
+
+
+@on_each_path
+def test_an_indices_that_is_passed_in_compiles_once(device):
+    def layer(x, target, origin):
+        return cuperm.take(cuperm.scatter(x, target, 0, source=origin), target, 0)
+
+    traced, counter = compiled(layer, dynamic=True)
+    for nodes, edges in ((5, 9), (5, 9), (12, 7), (8, 60)):
+        x = noise(nodes, 4, device=device).requires_grad_()
+        plain = torch.randint(nodes, (2, edges), device=device)
+        got = traced(x, *(cuperm.Indices(each, nodes) for each in plain))
+        wanted = reference(x, plain[0], size=nodes, source=plain[1])[plain[0]]
+        assert_close(got, wanted)
+        assert_close(*(torch.autograd.grad(y, x, wanted.detach()) for y in (got, wanted)))
+    assert counter.frame_count == 1
+
+
+@on_each_path
+def test_an_indices_may_leave_a_compiled_function(device):
+    traced, counter = compiled(lambda plain: cuperm.Indices(plain, 5, check="assert"))
+    values = noise(9, 4, device=device)
+    for shift in range(2):
+        plain = drawn(5, 9, device=device).roll(shift)
+        indices, wanted = traced(plain), reference(values, plain, size=5)
+        plain.zero_()
+        assert_same_bits(cuperm.scatter(values, indices, 0), wanted)
+    assert counter.frame_count == 1
+
+
+class Updating(torch.nn.Module):
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+
+    def forward(self, values, indices, cache):
+        cuperm.scatter(values, indices, 0, into=cache[1], reduce=self.reduce, check=False)
+        return cache.sum()
+
+
+@on_each_device
+@pytest.mark.parametrize("reduce", ["sum", "last"])
+@pytest.mark.parametrize("way", ["compile", "export", "make_fx", "symbolic_trace"])
+def test_into_is_written_in_place(device, reduce, way):
+    values, indices = noise(9, 4, device=device), drawn(5, 9, device=device)
+    model, cache = Updating(reduce), noise(2, 5, 4, device=device, seed=1)
+    examples = values, indices, cache.clone()
+    traced = {
+        "compile": lambda: compiled(model)[0],
+        "export": lambda: torch.export.export(model, examples).run_decompositions().module(),
+        "make_fx": lambda: make_fx(model)(*examples),
+        "symbolic_trace": lambda: torch.fx.symbolic_trace(model),
+    }[way]()
+    for shift in range(2):
+        given, version = indices.roll(shift), cache._version
+        wanted = torch.stack([cache[0], reference(values, given, into=cache[1], reduce=reduce)])
+        assert_close(traced(values, given, cache), wanted.sum())
+        assert_same_bits(cache, wanted)
+        assert cache._version > version
+
+
+def test_a_count_that_depends_on_the_data():
+    def positive_rows(x):
+        kept = (x[:, 0] > 0).nonzero()[:, 0]
+        return cuperm.scatter(x[kept], kept, 0, size=len(x), reduce="last", check="assert")
+
+    x = noise(9, 4)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(compiled(positive_rows)[0](x), x * (x[:, :1] > 0))
+
+
+@main_forms
+@pytest.mark.parametrize("way", ["make_fx", "jit"])
+def test_other_tracers_record_the_call_and_not_its_indices(name, way):
+    form = Form(name)
+    examples = form.inputs()
+    traced = reloaded_trace(form, examples) if way == "jit" else make_fx(form)(*examples)
+    assert_follows(form, traced, form.inputs(seed=1))
+
+
+def test_symbolic_tracing_takes_a_size_from_a_shape():
+    def layer(x, target, origin, weights):
+        return cuperm.scatter(x, target, 0, size=x.shape[0], source=origin, weights=weights)
+
+    inputs = noise(5, 4), *drawn(5, 2, 9), noise(9)
+    assert_same_bits(torch.fx.symbolic_trace(layer)(*inputs), layer(*inputs))
+
+
+@main_forms
+def test_meta_tensors_give_the_shape(name):
+    form = Form(name, check=True)
+    y, *_ = form.gradients(form, form.inputs("meta"))
+    assert (y.shape, y.is_meta) == ((5, 4), True)
+
+
+@main_forms
+def test_onnx_gets_plain_nodes(name):
+    onnx, evaluation = pytest.importorskip("onnx"), pytest.importorskip("onnx.reference")
+    form = Form(name, check=True).eval()
+    model = torch.onnx.export(
+        form, form.inputs(), input_names=form.names, verbose=False
+    ).model_proto
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    evaluator, inputs = evaluation.ReferenceEvaluator(model), form.inputs(seed=1)
+    fed = {name: each.numpy() for name, each in zip(form.names, inputs, strict=True)}
+    (got,) = evaluator.run(None, {name: fed[name] for name in evaluator.input_names})
+    assert_close(torch.tensor(got), form.reference(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MAIN_FORMS[:2])
+def test_they_train_under_reduce_overhead(name):
+    form = Form(name, check="assert")
+    traced = torch.compile(form, fullgraph=True, mode="reduce-overhead")
+    for step in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_follows(form, traced, form.inputs("cuda", 40, seed=step))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_follows_each_indices_that_is_passed_in():
+    traced = torch.compile(
+        lambda x, indices: cuperm.scatter(x, indices, 0), fullgraph=True, mode="reduce-overhead"
+    )
+    values = noise(40, 4, device="cuda")
+    for step in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        plain = drawn(5, 40, device="cuda").roll(step)
+        indices, wanted = cuperm.Indices(plain, 5), reference(values, plain, size=5)
+        assert_same_bits(traced(values, indices), wanted)
+        assert_same_bits(cuperm.scatter(values, indices, 0), wanted)
+
+
+@pytest.mark.gpu
+def test_inductor_updates_a_cache_without_copying_it():
+    def write(cache, values, slots):
+        cuperm.scatter(values, slots, 0, into=cache, reduce="last", check="assert")
+
+    cache, values = torch.zeros(2**20, 16, device="cuda"), noise(64, 16, device="cuda")
+    traced, slots = torch.compile(write, fullgraph=True), torch.arange(64, device="cuda")
+    traced(cache, values, slots)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    traced(cache, values, slots + 64)
+    assert torch.cuda.max_memory_allocated() - before < cache.nbytes // 10
+    assert torch.equal(cache[:128], values.repeat(2, 1)) and not cache[128:].any()
