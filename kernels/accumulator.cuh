@@ -8,13 +8,6 @@
 #pragma once
 #include "epilogues.cuh"
 
-// A range of units. A unit is one load of the table: a wide entry, or four 16-bit entries. If
-// `of_partials` is set, the entries refer to partial sums rather than to the input.
-struct Segment {
-  u32 first, end;
-  bool of_partials;
-};
-
 // The running sums of the numbers in one word. Number is a type from epilogues.cuh.
 template <class Number, class Word>
 struct Accumulator {
@@ -24,13 +17,16 @@ struct Accumulator {
 
   alignas(COUNT * sizeof(Total) < 16 ? COUNT * sizeof(Total) : 16) Total total[COUNT];
 
-  __device__ __forceinline__ void add(Word word) {
+  static __device__ __forceinline__ Accumulator of(Word word) {
     Vector<Bits, COUNT> numbers;
     numbers.access[0] = word;
+    Accumulator widened;
 #pragma unroll
-    for (int k = 0; k < COUNT; ++k)
-      total[k] = Number::sum(total[k], Number::widen(numbers.word[k]));
+    for (int k = 0; k < COUNT; ++k) widened.total[k] = Number::widen(numbers.word[k]);
+    return widened;
   }
+
+  __device__ __forceinline__ void add(Word word) { add(of(word)); }
 
   __device__ __forceinline__ void add(const Accumulator& other) {
 #pragma unroll
@@ -52,10 +48,9 @@ struct Accumulator {
 
 constexpr u32 NO_ENTRY = 0xffff;  // pads a unit of 16-bit entries
 
-// Adds one segment for each of ROWS rows, with the loads of BATCH entries in flight at once.
-// `read(entry, row)` loads a term. If IMPLICIT, there is no table, and the entries are the integers
-// from `unit` to `end`.
-template <class Index, int BATCH, bool IMPLICIT, class Sums, int ROWS, class Read>
+// Adds one segment for each of ROWS rows, with the loads of BATCH entries in flight at once. A unit
+// is one load of the table: a wide entry, or four 16-bit entries. `read(entry, row)` loads a term.
+template <class Index, int BATCH, class Sums, int ROWS, class Read>
 __device__ __forceinline__ void accumulate(Sums (&totals)[ROWS], const char* units, u32 unit,
                                            u32 end, Read read) {
   constexpr int UNIT = sizeof(Index) == 2 ? 4 : 1;  // entries per load
@@ -67,9 +62,7 @@ __device__ __forceinline__ void accumulate(Sums (&totals)[ROWS], const char* uni
 #pragma unroll
     for (int u = 0; u < BATCH / UNIT; ++u) {
       const bool exists = u == 0 || unit + u < end;
-      Unit entries;
-      if constexpr (IMPLICIT) entries.reg[0] = unit + u;
-      else entries = Unit::load((const Unit*)units + unit + (exists ? u : 0));
+      const Unit entries = Unit::load((const Unit*)units + unit + (exists ? u : 0));
 #pragma unroll
       for (int k = 0; k < UNIT; ++k) {
         const u32 entry = UNIT == 1 ? entries.reg[0] : entries.reg[k / 2] >> k % 2 * 16 & 0xffff;

@@ -84,6 +84,24 @@ __device__ __forceinline__ unsigned match_any(unsigned digit) {
   return peers;
 }
 
+// Returns the value that another lane passes. The whole warp must call this.
+template <class Value>
+__device__ __forceinline__ Value shuffle(Value value, int lane) {
+  if constexpr (sizeof value == 16) {
+    return {shuffle(value.x, lane), shuffle(value.y, lane), shuffle(value.z, lane),
+            shuffle(value.w, lane)};
+  } else {
+    return __shfl_sync(~0u, +value, lane);
+  }
+}
+
+// Reads a word, in global or shared memory, that other threads may be changing with atomics.
+__device__ __forceinline__ unsigned peek(const unsigned* from) {
+  unsigned value;
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
 // Counters in global memory, with which one block waits for others.
 
 __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
@@ -91,6 +109,16 @@ __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atom
 // A release. After a barrier, it publishes what the whole block has written.
 __device__ __forceinline__ void increment_count(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Returns the number of threads that arrived earlier, whose writes this one can now read.
+__device__ __forceinline__ unsigned arrive(unsigned* counter) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(earlier)
+               : "l"(counter)
+               : "memory");
+  return earlier;
 }
 
 __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned wanted) {
@@ -233,6 +261,43 @@ __device__ __forceinline__ unsigned long long add_float64(unsigned long long a,
                                                           unsigned long long b) {
   asm("add.rn.f64 %0, %0, %1;" : "+l"(a) : "l"(b));
   return a;
+}
+
+// The rest take the bits of a float32 or a float64. With an explicit rounding mode, the compiler
+// never fuses a product with a later sum.
+
+template <class Bits>
+__device__ __forceinline__ Bits multiply_floats(Bits a, Bits b) {
+  if constexpr (sizeof a == 4) asm("mul.rn.f32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f64 %0, %0, %1;" : "+l"(a) : "l"(b));
+  return a;
+}
+
+template <class Bits>
+__device__ __forceinline__ Bits multiply_add_floats(Bits a, Bits b, Bits sum) {
+  if constexpr (sizeof a == 4) asm("fma.rn.f32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  else asm("fma.rn.f64 %0, %1, %2, %0;" : "+l"(sum) : "l"(a), "l"(b));
+  return sum;
+}
+
+template <class Bits>
+__device__ __forceinline__ Bits divide_float(Bits a, unsigned count) {
+  if constexpr (sizeof a == 4)
+    asm("{ .reg .f32 n; cvt.rn.f32.u32 n, %1; div.rn.f32 %0, %0, n; }" : "+r"(a) : "r"(count));
+  else asm("{ .reg .f64 n; cvt.rn.f64.u32 n, %1; div.rn.f64 %0, %0, n; }" : "+l"(a) : "r"(count));
+  return a;
+}
+
+__device__ __forceinline__ unsigned long long widen_float32(unsigned value) {
+  unsigned long long wide;
+  asm("cvt.f64.f32 %0, %1;" : "=l"(wide) : "r"(value));
+  return wide;
+}
+
+__device__ __forceinline__ unsigned round_to_float32(unsigned long long wide) {
+  unsigned value;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=r"(value) : "l"(wide));
+  return value;
 }
 
 #endif

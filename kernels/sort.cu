@@ -1,61 +1,68 @@
-// A stable radix sort of device indices, for the segmented sum of a backward pass.
-// sorted_segments.cuh reads the result.
+// A stable radix sort of a scatter's terms by their targets. sorted_segments.cuh describes its
+// items.
 //
-// Each group of rows that shares its indices is sorted separately. An item has an index, its key,
-// in the high bits, and that index's position in the low bits. The items start in order of
-// position, and the sort keeps that order among equal keys, which makes the sums deterministic. An
-// index that selects zero gets the axis's size as its key.
+// Each group is sorted separately. The items start in order of position, and the sort keeps that
+// order among equal keys, which makes the sums deterministic.
 //
 // A block sorts whole groups in shared memory if they fit in its tile. Longer groups take two
 // launches per digit: each block first builds a histogram of its share, and then scatters that
-// share.
+// share. The first histogram also finds out whether the keys are sorted already. If they are, the
+// first scatter writes the items straight to the table, and the later launches do nothing.
 //
-// Word:  The type of an item.
-// STEP:  Which of those three jobs this launch does.
-// ITEMS: Items per thread.
-#include "axes.cuh"
-#include "lookups.cuh"
-#include "ptx.cuh"
+// Word:   The type of an item.
+// Lookup: A Terms for the first digit. For the others it is NoLookup, and x holds items.
+// STEP:   Which of those three jobs this launch does.
+// BITS:   The width of a digit. A block has at least one thread for each value of a digit.
+// ITEMS:  Items per thread.
 #include "scan.cuh"
-
-constexpr int BITS = 8, DIGITS = 1 << BITS;
+#include "terms.cuh"
 
 enum Step { WHOLE, HISTOGRAM, SCATTER };
 
-// `axes` has the axes of the positions and then those of the groups. Their x is the indices.
-template <class Arguments, class Int, int RANK>
+// A block needs the counts of all blocks before it. They are also added up for each band of this
+// many blocks, so that it has few to read.
+constexpr int BAND = 16;
+
+template <class Arguments, class Int>
 struct SortParams : Arguments {
   Int items;                    // items in all groups together
   FastDivmod<Int> positions;    // items per group
   FastDivmod<Int> blocks;       // blocks per group, unless groups are sorted whole
   Int share;                    // items per block
+  Int size;                     // the key of a skipped term
   Int position_bits, key_bits;  // the widths of an item's two fields
   Int first_bit, end_bit;       // the range of bits that this launch sorts by
-  Axis<Int> axes[RANK];
+  Int bands_at, flag_at;        // in `counts`: this digit's bands, and the flag for unsorted keys
 };
 
-template <class Item, int ITEMS>
+template <class Item, int BITS, int ITEMS>
 struct Sorter {
+  static constexpr int DIGITS = 1 << BITS;
+
   u32* totals = (u32*)shared_memory();
-  u32* starts = totals + WARP;    // where each digit's run starts in the tile
-  u32* shifts = starts + DIGITS;  // from a position in the tile to one in the group, per digit
-  u32* counts = shifts + DIGITS;  // one count for each warp and digit
+  u32* starts = totals + WARP;            // where each digit's run starts in the tile
+  u32* shifts = starts + DIGITS;          // from a position in the tile to one in the group
+  u16* counts = (u16*)(shifts + DIGITS);  // one count for each warp and digit
   Item* tile = (Item*)(counts + blockDim.x / WARP * DIGITS);
 
   struct Run {
     u32 start, length;
   };
 
+  static __device__ __forceinline__ u32 digit_of(Item item, int bit) {
+    return (u32)(item >> bit) % DIGITS;
+  }
+
   // Writes the items to the tile, sorted by the digit at `bit`. Returns the run of the digit that
   // equals this thread's number.
   __device__ __forceinline__ Run sort(const Item (&items)[ITEMS], int bit) const {
     const int lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
-    u32* own = counts + threadIdx.x / WARP * DIGITS;
-    for (int digit = lane; digit < DIGITS; digit += WARP) own[digit] = 0;
+    u16* own = counts + threadIdx.x / WARP * DIGITS;
+    for (int vector = lane; vector < DIGITS / 8; vector += WARP) ((uint4*)own)[vector] = {};
     u32 ranks[ITEMS];
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const u32 digit = (items[k] >> bit) % DIGITS, peers = match_any<BITS>(digit);
+      const u32 digit = digit_of(items[k], bit), peers = match_any<BITS>(digit);
       __syncwarp();
       ranks[k] = own[digit] + __popc(peers & ((1u << lane) - 1));
       __syncwarp();
@@ -78,46 +85,69 @@ struct Sorter {
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const u32 digit = (items[k] >> bit) % DIGITS;
+      const u32 digit = digit_of(items[k], bit);
       tile[starts[digit] + own[digit] + ranks[k]] = items[k];
     }
     return run;
   }
 };
 
-// x holds the indices for the first digit, and items for the later ones. A block must have at least
-// DIGITS threads, and `counts` has DIGITS entries per block.
-template <class Word, class Lookup, class Int, int RANK, Step STEP, int ITEMS>
+// Stands in for a Terms once the items exist.
+struct NoTerms {
+  __device__ __forceinline__ void assert_valid() const {}
+};
+
+template <class Lookup, class Params>
+__device__ __forceinline__ auto terms_of(const void* indices, const void* source,
+                                         const Params& all) {
+  if constexpr (Lookup::IS_ON_DEVICE) return Lookup(indices, source, all);
+  else return NoTerms();
+}
+
+// `counts` has one count for each block and digit, and then the bands and the flag, which must be
+// zero before the first launch. The sort also zeroes the two u32 that follow the items of `table`.
+template <class Word, class Lookup, class Int, Step STEP, int BITS, int ITEMS>
 __global__ void __launch_bounds__(1024, 1)
-    sort(const char* x, char* y, const void*,
-         const SortParams<typename Lookup::Arguments, Int, RANK> params, u32* counts) {
-  const Sorter<Word, ITEMS> sorter;
+    sort(const char* x, char* y, const void* indices,
+         const __grid_constant__ SortParams<typename Lookup::Arguments, Int> params,
+         const void* source, Word* table, u32* counts) {
+  constexpr int DIGITS = 1 << BITS;
+  constexpr bool IS_FIRST = Lookup::IS_ON_DEVICE;
+  const Sorter<Word, BITS, ITEMS> sorter;
+  auto terms = terms_of<Lookup>(indices, source, params);
   const int thread = threadIdx.x, threads = blockDim.x, bit = params.first_bit;
   const Int group = STEP == WHOLE ? 0 : params.blocks.quotient(blockIdx.x);
   const Int block = blockIdx.x - group * params.blocks.value;
   const Int origin = group * params.positions.value, begin = block * params.share;
   const int count =
       min(params.share, (STEP == WHOLE ? params.items : params.positions.value) - begin);
+  const Int bands = (params.blocks.value - 1) / BAND + 1;
+  u32* band_counts = counts + (params.bands_at + group * bands * DIGITS + thread);
+  if (IS_FIRST && blockIdx.x == 0 && thread < 2) ((u32*)(table + params.items))[thread] = 0;
 
+  const auto item_at = [&](int at) -> Word {
+    if constexpr (IS_FIRST) {
+      const Int target = terms.target_of(origin + begin + at);
+      // The group's number within the tile goes above the key.
+      const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
+      const Word key = (Word)in_tile << params.key_bits | (target < 0 ? params.size : target);
+      return key << params.position_bits |
+             (STEP == WHOLE ? params.positions.remainder(at) : begin + at);
+    } else {
+      return __ldg((const Word*)x + origin + begin + at);
+    }
+  };
   // Spare items have every bit set, so they stay last.
   Word items[ITEMS];
   const auto load = [&](int done) {
 #pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      const int at = done + first_item<ITEMS>() + k * WARP;
-      const Int number = begin + min(at, count - 1);
-      if constexpr (Lookup::IS_ON_DEVICE) {
-        const i64 index =
-            Lookup::template at<Int>(x + locate(origin + number, params.axes).x, 0, params);
-        // The group's number within the tile goes above the key.
-        const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
-        const Word key = (Word)in_tile << params.key_bits | (index < 0 ? params.size : index);
-        items[k] =
-            key << params.position_bits | (STEP == WHOLE ? params.positions.remainder(at) : number);
-      } else {
-        items[k] = __ldg((const Word*)x + origin + number);
-      }
-      if (at >= count) items[k] = ~Word{};
+    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP)
+      items[k] = item_at(min(at, count - 1)) | (at < count ? 0 : ~Word{});
+  };
+  const auto store = [&](Word* to, int done, Word kept) {
+#pragma unroll
+    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
+      if (at < count) to[origin + begin + at] = items[k] & kept;
     }
   };
 
@@ -130,35 +160,46 @@ __global__ void __launch_bounds__(1024, 1)
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) items[k] = sorter.tile[first_item<ITEMS>() + k * WARP];
     }
-    const Word kept = ~Word{} >> (8 * sizeof(Word) - params.key_bits - params.position_bits);
-#pragma unroll
-    for (int k = 0, at = first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
-      if (at < count) ((Word*)y)[begin + at] = items[k] & kept;
-    }
+    store(table, 0, ~Word{} >> (8 * sizeof(Word) - params.key_bits - params.position_bits));
   } else if constexpr (STEP == HISTOGRAM) {
-    if (thread < DIGITS) sorter.counts[thread] = 0;
+    if (!IS_FIRST && !counts[params.flag_at]) return;
+    if (thread < DIGITS) sorter.starts[thread] = 0;
     __syncthreads();
+    bool is_sorted = IS_FIRST;
 #pragma unroll 1
     for (int done = 0; done < count; done += ITEMS * threads) {
       load(done);
 #pragma unroll
-      for (int k = 0; k < ITEMS; ++k) {
-        if (done + first_item<ITEMS>() + k * WARP < count)
-          atomicAdd(sorter.counts + (items[k] >> bit) % DIGITS, 1);
+      for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
+        if (at >= count) break;
+        atomicAdd(sorter.starts + sorter.digit_of(items[k], bit), 1);
+        if (is_sorted && begin + at > 0) is_sorted = item_at(at - 1) < items[k];
       }
     }
-    __syncthreads();
-    if (thread < DIGITS) counts[(i64)blockIdx.x * DIGITS + thread] = sorter.counts[thread];
+    if (__syncthreads_or(!is_sorted) && IS_FIRST && thread == 0) counts[params.flag_at] = 1;
+    if (thread < DIGITS) {
+      counts[(i64)blockIdx.x * DIGITS + thread] = sorter.starts[thread];
+      atomicAdd(band_counts + block / BAND * DIGITS, sorter.starts[thread]);
+    }
+  } else if (!__ldg(counts + params.flag_at)) {
+#pragma unroll 1
+    for (int done = 0; IS_FIRST && done < count; done += ITEMS * threads) {
+      load(done);
+      store(table, done, ~Word{});
+    }
   } else {
     load(0);
     // Each thread tracks one digit. `next` is where this block's next item with that digit goes.
     u32 next = 0, in_group = 0;
     if (thread < DIGITS) {
-#pragma unroll 16
-      for (Int other = 0; other < params.blocks.value; ++other) {
-        const u32 theirs = __ldg(counts + (i64)(blockIdx.x - block + other) * DIGITS + thread);
+#pragma unroll
+      for (int back = 1; back < BAND; ++back)
+        next += load_if(back <= block % BAND, counts + ((i64)blockIdx.x - back) * DIGITS + thread);
+#pragma unroll 8
+      for (Int band = 0; band < bands; ++band) {
+        const u32 theirs = __ldg(band_counts + band * DIGITS);
         in_group += theirs;
-        if (other < block) next += theirs;
+        if (band < block / BAND) next += theirs;
       }
     }
     next += exclusive_scan(in_group, sorter.totals);
@@ -169,10 +210,13 @@ __global__ void __launch_bounds__(1024, 1)
       next += run.length;
       if (done + ITEMS * threads < count) load(done + ITEMS * threads);
       __syncthreads();
-      for (int at = thread; at < min(ITEMS * threads, count - done); at += threads) {
+#pragma unroll
+      for (int k = 0, at = thread; k < ITEMS; ++k, at += threads) {
+        if (at >= count - done) break;
         const Word item = sorter.tile[at];
-        ((Word*)y)[origin + (u32)(at + sorter.shifts[(item >> bit) % DIGITS])] = item;
+        ((Word*)y)[origin + (u32)(at + sorter.shifts[sorter.digit_of(item, bit)])] = item;
       }
     }
   }
+  if constexpr (STEP != SCATTER) terms.assert_valid();
 }

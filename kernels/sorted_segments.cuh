@@ -1,101 +1,127 @@
-// Reads the segments of a sum from the output of sort.cu. A segment is the items that have one key.
+// Reads the table of a scatter, which sort.cu and segments.cu write. Its items are the terms of
+// each group (see terms.cuh), sorted by target. An item has the target, its key, in the high bits,
+// and the term's position in the low bits. A segment is the items that have one key.
 //
-// The host does not know the lengths of the segments, so the positions of a long segment's partial
-// sums are derived from its start. Level l has room for one partial sum per 32^l / 2 items. A
-// segment that needs level l is longer than 32^l items, so it covers enough of that room for its
-// pieces.
+// A segment of more than CHUNK items is long. It is added in chunks, whose sums are the partial
+// sums of level 1. Those are added in chunks too, and so on. The host does not know the lengths of
+// the segments, so the slots of a segment's partial sums are derived from its start. Level l has
+// one slot per 32^l / 2 items. A segment that needs level l is longer than 32^l items, so it covers
+// enough slots for its chunks.
 #pragma once
-#include "accumulator.cuh"
 #include "lookups.cuh"
 
-constexpr u32 MAX_SEGMENT = 32;
+constexpr u32 CHUNK = 32;
 
-struct SortedParams {
-  i64 positions, size, position_bits;  // a group's items and segments, and the bits below a key
-  i64 starts_at;  // the byte offset of the CSR offsets, of which each group has size + 1
+// A chunk of a long segment. A chunk of items gives a partial sum of level 1, and a node is a chunk
+// of those.
+struct alignas(16) Chunk {
+  u32 start, length;  // of the whole segment
+  u32 number;         // within the segment
+  u32 group;
 };
 
-// If HAS_STARTS, each thread is given a segment. Otherwise it is given an item, and takes the
-// segment that starts there, if any. Empty segments then have no thread.
-template <class Item, bool HAS_STARTS>
+// The members that end in "_at" are byte offsets in the table, which begins with the items.
+struct SortedParams {
+  i64 positions, size;  // a group's items and segments
+  i64 position_bits;
+  // Each group has this many CSR offsets, one for every 2^coarse_bits segments and one for the end.
+  i64 starts, coarse_bits, starts_at;
+  i64 counts_at, chunks_at, nodes_at;  // the lengths of the two lists of Chunks, and the lists
+};
+
+struct Range {
+  u32 start, length;
+};
+
+template <class Item_>
 struct SortedSegments : LookupDefaults {
   using Arguments = SortedParams;
+  using Item = Item_;
 
+  const SortedParams& params;
   const Item* items;
   const u32* starts;
-  u32 positions;
-  int position_bits;
-  Item size;
+  const u32 positions;
 
   __device__ __forceinline__ SortedSegments(const void* table, i64 group,
                                             const SortedParams& params)
-      : items((const Item*)table + group * params.positions),
-        starts((const u32*)((const char*)table + params.starts_at) + group * (params.size + 1)),
-        positions(params.positions),
-        position_bits(params.position_bits),
-        size(params.size) {}
+      : params(params),
+        items((const Item*)table + group * params.positions),
+        starts((const u32*)((const char*)table + params.starts_at) + group * params.starts),
+        positions(params.positions) {}
 
+  // A skipped term has the size as its key.
   __device__ __forceinline__ Item key_at(u32 at) const {
-    return __ldg(items + at) >> position_bits;
+    return __ldg(items + at) >> (int)params.position_bits;
+  }
+
+  __device__ __forceinline__ u32 position_at(u32 at) const {
+    return __ldg((const u32*)(items + at)) & (1u << (int)params.position_bits) - 1;
   }
 
   __device__ __forceinline__ bool has(u32 at, Item key) const {
     return at < positions && key_at(at) == key;
   }
 
-  // Returns the first item from `low` on whose key is at least `key`, or else `high`.
+  // Returns the first item from `low` on whose key is at least `key`, or else `high`. Each step
+  // probes PROBES items at once, which trades loads for latency.
+  template <int PROBES = 1>
   __device__ __forceinline__ u32 search(Item key, u32 low, u32 high) const {
     while (low < high) {
-      const u32 middle = low + (high - low) / 2;
-      if (key_at(middle) < key) low = middle + 1;
-      else high = middle;
+      const u32 first = low, step = (high - low) / (PROBES + 1);
+#pragma unroll
+      for (int k = 1; k <= PROBES; ++k) {
+        const u32 at = first + k * step;
+        if (key_at(at) < key) low = at + 1;
+        else high = min(high, at);
+      }
     }
     return low;
   }
 
-  // Returns the end of the segment that contains item `at`. Most are short, so the search gallops.
-  __device__ __forceinline__ u32 end_of(Item key, u32 at) const {
-    if constexpr (HAS_STARTS) return __ldg(starts + key + 1);
-    u32 step = 1;
+  // Finds a segment from the CSR offsets.
+  __device__ __forceinline__ Range segment_of(Item key) const {
+    const u32* around = starts + (key >> (int)params.coarse_bits);
+    u32 start = __ldg(around), end = __ldg(around + 1);
+    if (params.coarse_bits) start = search(key, start, end), end = search(key + 1, start, end);
+    return {start, end - start};
+  }
+
+  // Finds the segment that starts at an item, without the offsets. It is empty if there is none.
+  __device__ __forceinline__ Range segment_from(u32 start, Item key) const {
+    if (key == (Item)params.size || has(start - 1, key)) return {};
+    u32 at = start, step = 1;  // most segments are short, so the search gallops
     for (; has(at + step, key); step *= 2) at += step;
-    return search(key + 1, at + 1, min(at + step, positions));
+    return {start, search(key + 1, at + 1, min(at + step, positions)) - start};
   }
 
-  // Given a segment on one level, returns the segment of its pieces' sums on the next. `start` is
-  // the first item of the original segment.
-  __device__ __forceinline__ Segment next_level(const Segment& terms, u32 start, int level) const {
-    u32 first = start >> (5 * level - 1);
-    for (int below = 1; below < level; ++below) first += positions >> (5 * below - 1);
-    return {first, first + (terms.end - terms.first + MAX_SEGMENT - 1) / MAX_SEGMENT, true};
+  // The number of slots below a level
+  __device__ __forceinline__ u32 slots_below(int level) const {
+    u32 slots = 0;
+    for (int below = 1; below < level; ++below) slots += positions >> (5 * below - 1);
+    return slots;
   }
 
-  // Finds the segment whose sum is a position of the output. Returns false if this thread has none.
-  template <class Int>
-  __device__ __forceinline__ bool of_result(Int number, Segment& segment, i64& key) const {
-    if constexpr (HAS_STARTS) {
-      segment = {__ldg(starts + number), __ldg(starts + number + 1), false};
-    } else {
-      key = key_at(number);
-      if (key == size || has(number - 1, key)) return false;
-      segment = {(u32)number, end_of(key, number), false};
-    }
-    const u32 first_item = segment.first;
-    for (int level = 1; segment.end - segment.first > MAX_SEGMENT; ++level)
-      segment = next_level(segment, first_item, level);
-    return true;
+  // The slot of a segment's first partial sum on a level
+  __device__ __forceinline__ u32 first_slot(int level, u32 start) const {
+    return slots_below(level) + (start >> (5 * level - 1));
   }
 
-  // Finds the segment for partial sum `number` of a level. Returns false if that sum is not needed.
-  __device__ __forceinline__ bool of_partial_sum(int level, u32 number, Segment& segment) const {
-    const u32 covered = 1u << (5 * level - 1), last = number * covered + covered - 1;
+  // The number of a segment's partial sums on a level. Level 0 is its terms.
+  static __device__ __forceinline__ u32 sums_on(int level, u32 length) {
+    return (length - 1ull >> 5 * level) + 1;
+  }
+
+  // Finds the chunk whose sum goes to slot `slot` of a level, counted from that level's first.
+  // `find(key, item)` gives the segment around an item. Returns false if the slot is unused.
+  template <class Find>
+  __device__ __forceinline__ bool chunk_for(int level, u32 slot, Chunk& chunk, Find find) const {
+    const u32 covered = 1u << (5 * level - 1), last = slot * covered + covered - 1;
     const Item key = key_at(last);
-    if (key == size || !(has(last - covered, key) | has(last + covered, key))) return false;
-    const u32 first_item = HAS_STARTS ? __ldg(starts + key) : search(key, 0, last);
-    segment = {first_item, end_of(key, last), false};
-    if (segment.end - segment.first <= 2 * covered) return false;
-    for (int below = 1; below < level; ++below) segment = next_level(segment, first_item, below);
-    segment.first += (number - first_item / covered) * MAX_SEGMENT;
-    segment.end = min(segment.end, segment.first + MAX_SEGMENT);
-    return segment.first < segment.end;
+    if (!(has(last - covered, key) | has(last + covered, key)) || key == (Item)params.size)
+      return false;
+    const Range segment = find(key, last);
+    chunk = {segment.start, segment.length, slot - segment.start / covered};
+    return segment.length > 2 * covered && chunk.number < sums_on(level, segment.length);
   }
 };

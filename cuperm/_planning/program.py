@@ -110,6 +110,7 @@ class Derived:
     form: tuple[Any, ...]  # of integers and strings
     nbytes: int
     uses_source: bool = False  # then the source is owned too
+    is_zeroed: bool = False
     stage: Stage = field(default_factory=Stage)  # it may read earlier derived buffers
 
 
@@ -119,7 +120,8 @@ class Program:
 
     check:   sets the error flag if an index is wrong. The host waits for this stage alone.
     derived: what owned indices keep from call to call.
-    prepare: reads only device indices, and writes only `prepared`, which lasts for the call.
+    prepare: writes `prepared`, which lasts for the call: tables of device indices, and copies of
+             inputs that `run` could not read where they are.
     run:     moves the data.
     """
 

@@ -30,6 +30,17 @@ unsigned match_any(unsigned digit) {
   return peers;
 }
 
+template <class Value>
+Value shuffle(Value value, int lane) {
+  unsigned parts[4] = {};
+  __builtin_memcpy(parts, &value, sizeof value);
+  for (int k = 0; 4 * k < sizeof value; ++k) parts[k] = exchange_in_warp(parts[k])[lane & 31];
+  __builtin_memcpy(&value, parts, sizeof value);
+  return value;
+}
+
+inline unsigned peek(const unsigned* from) { return *from; }
+inline unsigned arrive(unsigned* counter) { return (*counter)++; }
 unsigned take_ticket(unsigned* counter);
 void increment_count(unsigned* counter);
 void wait_for_count(const unsigned* counter, unsigned wanted);
@@ -62,4 +73,21 @@ inline unsigned widen_float16(unsigned short value) {
 
 inline unsigned short round_to_float16(unsigned wide) {
   return __builtin_bit_cast(unsigned short, (_Float16)__builtin_bit_cast(float, wide));
+}
+
+inline float as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double as_float(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
+inline unsigned bits_of(float value) { return __builtin_bit_cast(unsigned, value); }
+inline auto bits_of(double value) { return __builtin_bit_cast(unsigned long long, value); }
+
+constexpr auto multiply_floats = [](auto a, auto b) { return bits_of(as_float(a) * as_float(b)); };
+constexpr auto divide_float = [](auto a, unsigned count) { return bits_of(as_float(a) / count); };
+constexpr auto widen_float32 = [](auto value) { return bits_of((double)as_float(value)); };
+constexpr auto round_to_float32 = [](auto wide) { return bits_of((float)as_float(wide)); };
+
+template <class Bits>
+Bits multiply_add_floats(Bits a, Bits b, Bits sum) {
+  if constexpr (sizeof a == 4)
+    return bits_of(__builtin_fmaf(as_float(a), as_float(b), as_float(sum)));
+  else return bits_of(__builtin_fma(as_float(a), as_float(b), as_float(sum)));
 }

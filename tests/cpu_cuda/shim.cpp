@@ -44,6 +44,7 @@ struct Block {
   std::vector<Fiber> fibers;
   char *stacks, *shared;
   size_t arrivals, ended;
+  size_t voted[2];  // the last barrier of each parity at which a thread voted yes
   Warp warps[32];
 };
 
@@ -78,7 +79,7 @@ inline void run_fiber() {
 
 inline void start(Block& each, unsigned at, size_t shared_bytes) {
   each.index = {at % gridDim.x, at / gridDim.x};
-  each.arrivals = each.ended = 0;
+  each.arrivals = each.ended = each.voted[0] = each.voted[1] = 0;
   for (Warp& warp : each.warps) warp.arrivals = 0;
   memset(each.shared, POISON, shared_bytes);
   char* stack = each.stacks;
@@ -149,6 +150,13 @@ void __syncthreads() {
   const size_t everyone = ++shim::running->barriers * shim::block->fibers.size();
   ++shim::block->arrivals;
   shim::wait_until([everyone] { return shim::block->arrivals >= everyone; });
+}
+
+bool __syncthreads_or(bool vote) {
+  const size_t barrier = shim::running->barriers + 1;
+  if (vote) shim::block->voted[barrier % 2] = barrier;
+  __syncthreads();
+  return shim::block->voted[barrier % 2] == barrier;
 }
 
 const unsigned* exchange_in_warp(unsigned value) {

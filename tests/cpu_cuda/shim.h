@@ -38,6 +38,7 @@ void __stcs(T* to, T value) {
   *to = value;
 }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
@@ -55,6 +56,12 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 
 // Plain operations are atomic here, since a fiber runs alone until it waits.
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+inline void atomicMax(unsigned* to, unsigned value) { *to = max(*to, value); }
+inline unsigned atomicCAS(unsigned* to, unsigned expected, unsigned value) {
+  const unsigned before = *to;
+  if (before == expected) *to = value;
+  return before;
+}
 inline unsigned atomicOr(unsigned* to, unsigned bits) {
   const unsigned before = *to;
   *to |= bits;
@@ -62,11 +69,17 @@ inline unsigned atomicOr(unsigned* to, unsigned bits) {
 }
 
 void __syncthreads();
+bool __syncthreads_or(bool vote);
 
 // Waits for the whole warp, and returns every lane's value.
 const unsigned* exchange_in_warp(unsigned value);
 
 inline void __syncwarp() { exchange_in_warp(0); }
+inline bool __any_sync(unsigned, bool vote) {
+  const unsigned* votes = exchange_in_warp(vote);
+  for (int lane = 0; lane < 32; ++lane) vote |= votes[lane];
+  return vote;
+}
 inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned by) {
   const unsigned lane = threadIdx.x % 32;
   return exchange_in_warp(value)[lane < by ? lane : lane - by];

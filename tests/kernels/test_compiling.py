@@ -90,7 +90,7 @@ def test_each_block_has_its_registers(architecture, monkeypatch):
         assert driver.compile_errors(code, [kernel.expression], architecture) is None
         spilled, used = map(int, re.search(r"(?s)(\d+) bytes stack.*Used (\d+)", logs[-1]).groups())
         assert round_up(used, 8) * round_up(prod(block), 32) <= 2**16, kernel.expression
-        is_trimmed = architecture >= 100 and family in ("two_pass", "segment_sum_sorted")
+        is_trimmed = architecture >= 100 and family in ("two_pass", "scatter_rows")
         assert spilled <= (0 if is_trimmed else 48), kernel.expression
 
 

@@ -1,20 +1,42 @@
 """From a task to a program: the launches that a call needs, and the memory between them."""
 
 from cuperm._layout import overlap
+from cuperm._planning.builders.base import Near as Near
 from cuperm._planning.builders.base import ProgramBuilder
 from cuperm._planning.builders.device import DeviceBuilder
+from cuperm._planning.builders.gradients import ProductsBuilder, WinnersBuilder
+from cuperm._planning.builders.scatter import ScatterBuilder
+from cuperm._planning.builders.sorted_take import SortedTakeBuilder
 from cuperm._planning.builders.static import StaticBuilder
-from cuperm._planning.builders.take_adjoint import TakeAdjointBuilder
 from cuperm._planning.builders.views import ViewsBuilder
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.program import Program, Y
-from cuperm._task import Task
-
-# For each input whose address range intersects y's: its name, and y's address minus its own
-Near = tuple[tuple[str, int], ...]
+from cuperm._task import AnyTask, ProductsTask, ScatterTask, Task, WinnersTask
 
 
-def build_program(task: Task, gpu: Gpu, near: Near = ()) -> Program:
+def build_program(task: AnyTask, gpu: Gpu, near: Near = ()) -> Program:
+    if (
+        isinstance(task, Task)
+        and task.lookup
+        and task.lookup.device_indices
+        and task.epilogue.kind == "sum"
+    ):  # TEMP
+        task = ScatterTask(
+            task.x,
+            task.y,
+            task.lookup.axis,
+            task.lookup.device_indices,
+            number=task.epilogue.number,
+        )
+    match task:
+        case ScatterTask():
+            return ScatterBuilder(task, gpu, near).build()
+        case ProductsTask():
+            return ProductsBuilder(task, gpu, near).build()
+        case WinnersTask():
+            return WinnersBuilder(task, gpu, near).build()
+    if SortedTakeBuilder.suits(task, gpu):
+        return SortedTakeBuilder(task, gpu, near).build()
     assert not (task.lookup and task.epilogue.addend), "no builder passes on both yet"
     builder = _builder_for(task)(task, gpu)
     if task.y.nbytes and not _write_over_inputs(builder, task, near):
@@ -25,7 +47,7 @@ def build_program(task: Task, gpu: Gpu, near: Near = ()) -> Program:
 
 def _builder_for(task: Task) -> type[ProgramBuilder]:
     if task.lookup and task.lookup.device_indices:
-        return TakeAdjointBuilder if task.epilogue.kind == "sum" else DeviceBuilder
+        return DeviceBuilder
     return ViewsBuilder if task.views else StaticBuilder
 
 

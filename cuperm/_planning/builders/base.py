@@ -6,14 +6,14 @@ from collections.abc import Callable
 from cuperm._layout import Layout
 from cuperm._planning import select_map
 from cuperm._planning.hardware import Gpu
-from cuperm._planning.kernels import segment_sum
 from cuperm._planning.kernels.tiles import groups
-from cuperm._planning.params import Params
 from cuperm._planning.problem import Problem, simplify
-from cuperm._planning.program import KernelConfig, Program, Ref
+from cuperm._planning.program import Program, Ref, Stage
 from cuperm._planning.select import select_kernel
 from cuperm._task import Task
 
+# For each input whose address range intersects y's: its name, and y's address minus its own
+Near = tuple[tuple[str, int], ...]
 Write = Callable[[Layout, Ref], None]
 
 
@@ -55,23 +55,9 @@ class ProgramBuilder(ABC):
         return True
 
     def copy(self, x: Layout, source: Ref, y: Layout, target: Ref) -> None:
-        problem, x_offset, y_offset = groups.read_forwards(simplify(x, y, None))
-        config = select_kernel(problem, self.gpu)
-        self.run.launch(config, source.past(x_offset), target.past(y_offset))
+        launch_copy(self.run, self.gpu, x, source, y, target)
 
-    def sum(
-        self,
-        problem: Problem,
-        source: segment_sum.Source,
-        x: Ref,
-        y: Ref,
-        segments: Ref,
-        staged: KernelConfig | None = None,
-        lookup: tuple[str, Params] = ("", ()),
-    ) -> None:
-        """Launches each level of partial sums, and then the final sum, which may be `staged`."""
-        levels, last, nbytes = segment_sum.plans(problem, self.gpu, source, bool(staged))
-        partials = self.run.new_scratch(nbytes) if levels else None
-        steps = [(config, partials.past(at)) for config, at in levels] if partials else []
-        for config, target in (*steps, (staged or last, y)):
-            self.run.launch(config.with_lookup(*lookup), x, target, segments, partials=partials)
+
+def launch_copy(stage: Stage, gpu: Gpu, x: Layout, source: Ref, y: Layout, target: Ref) -> None:
+    problem, x_offset, y_offset = groups.read_forwards(simplify(x, y, None))
+    stage.launch(select_kernel(problem, gpu), source.past(x_offset), target.past(y_offset))

@@ -68,9 +68,13 @@ class StaticBuilder(ProgramBuilder):
         if quicker := select_map.quicker_sum(problem, self.gpu, is_frugal=self.is_frugal):
             return self._look_up(quicker, at)
         segments = Segments.of(problem)
-        source = segment_sum.Source.of_table(segments, problem.stats.levels)
         table = self.program.new_table(Table(format=segments))
-        return self.sum(problem, source, self.source, at, table)
+        levels, last, nbytes = segment_sum.plans(problem, self.gpu, segments, problem.stats.levels)
+        partials = self.run.new_scratch(nbytes) if levels else None
+        steps = [(config, partials.past(offset)) for config, offset in levels] if partials else []
+        for config, target in (*steps, (last, at)):
+            self.run.launch(config, self.source, target, table, partials=partials)
+        return None
 
     def _write_structured(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
         x, gpu = self.x, self.gpu

@@ -23,7 +23,14 @@ class IndexReader(NamedTuple):
         pad = NO_PAD if indices.pad is None else indices.pad
         return cls("PermuteIndices" if indices.permutes else "TakeIndices", entry, step, size, pad)
 
+    @property
+    def lookup(self) -> str:
+        return f"{self.use}<{self.entry}{', true' * self.asserts}>"
+
+    @property
+    def bounds(self) -> params.Params:
+        """An `IndexBounds`."""
+        return params.of(64, step=self.step, size=self.size, pad=self.pad)
+
     def as_lookup_of(self, config: KernelConfig) -> KernelConfig:
-        lookup = f"{self.use}<{self.entry}{', true' * self.asserts}>"
-        bounds = params.of(64, step=self.step, size=self.size, pad=self.pad)
-        return config.with_lookup(lookup, bounds)
+        return config.with_lookup(self.lookup, self.bounds)

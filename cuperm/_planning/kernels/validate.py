@@ -6,7 +6,7 @@ from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.problem import UNIT_AXIS, Axis, merged
-from cuperm._planning.program import ERROR_FLAG, INDICES, KernelConfig, Stage
+from cuperm._planning.program import ERROR_FLAG, INDICES, KernelConfig, Ref, Stage
 from cuperm._task import DeviceIndices
 
 THREADS, ITEMS = 256, 4  # ITEMS is as in the kernel
@@ -30,7 +30,9 @@ def with_checking_block(config: KernelConfig, length: int, nbytes: int) -> Kerne
     return replace(config, grid=(config.grid[0] + 1, 1), shared_bytes=4 * ceil_div(length, 32))
 
 
-def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu) -> None:
+def launch(
+    stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu, ref: Ref = INDICES
+) -> None:
     """Puts a check first in the stage. It reads each index once, even if that is broadcast."""
     layout = indices.layout
     each = [Axis(n, stride, 0) for n, stride in zip(layout.shape, layout.strides, strict=True)]
@@ -62,8 +64,8 @@ def launch(stage: Stage, indices: DeviceIndices, axis: int, size: int, gpu: Gpu)
     )
     bitmap = stage.new_scratch(4 * ceil_div(count, 32), True) if space == "GLOBAL" else None
     reader = IndexReader.of(indices, 0, size)._replace(asserts=indices.asserts)
-    target = INDICES if indices.asserts else ERROR_FLAG
-    stage.launch(reader.as_lookup_of(config), INDICES, target, bitmap=bitmap)
+    target = ref if indices.asserts else ERROR_FLAG
+    stage.launch(reader.as_lookup_of(config), ref, target, bitmap=bitmap)
     stage.launches.insert(0, stage.launches.pop())
 
 

@@ -1,0 +1,214 @@
+"""Programs for scatters, which include the backward pass of a take.
+
+The terms are reduced along the axes of the indices, and along those that a take has broadcast. Along
+any other axis in which the indices, the source or the weights vary, each group of rows has its own
+terms. The constants were measured on an H100.
+"""
+
+from dataclasses import replace
+
+from cuperm._layout import SECTOR, VECTOR_BYTES, Layout
+from cuperm._planning.builders.base import Near, launch_copy
+from cuperm._planning.builders.device import DeviceBuilder
+from cuperm._planning.builders.terms import TermsBuilder, broadcast_shape, long_axes
+from cuperm._planning.hardware import Gpu, round_up
+from cuperm._planning.kernels import pairs, scatter, scatter_per_row, scatter_rows, sorted_terms
+from cuperm._planning.kernels.claim import ClaimTable
+from cuperm._planning.kernels.segments import SegmentTable
+from cuperm._planning.kernels.sort import Sorting
+from cuperm._planning.problem import UNIT_AXIS, merged
+from cuperm._planning.program import KernelConfig, Ref, Y
+from cuperm._planning.reduction import Reduction
+from cuperm._planning.select import fills_gpu
+from cuperm._planning.terms import Columns, Terms, axes_of
+from cuperm._task import DeviceIndices, Lookup, ScatterTask, Task
+
+# Scratch memory is at most 17 bytes per term. Of those, this many are left for the CSR offsets and for
+# the sorted sources and weights, beside the items and the lists.
+SPARE_BYTES = 7
+WIDE_BYTES = 256  # from this slice size on, zeroing y costs more than finding segment starts
+FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
+
+
+class ScatterBuilder(TermsBuilder):
+    def __init__(self, task: ScatterTask, gpu: Gpu, near: Near) -> None:
+        super().__init__(task.y, gpu, near)
+        self.task, axis = task, task.axis
+        self.use_indices("indices", task.indices, task.y.shape[axis])
+        self.use_indices("source", task.source, task.x.shape[axis])
+        self.weights = task.weights and self.input("weights", task.weights.layout)
+        arrays = self.layout_of("indices"), self.layout_of("source"), self.weights
+        self._per_index = [each for each in arrays if each]
+        values = task.x.with_axis(axis, 1, 0) if task.source else task.x
+        shapes = (each.shape for each in (values, *self._per_index, task.y.with_axis(axis, 1, 0)))
+        self.shape = broadcast_shape(*shapes)
+
+    def write(self) -> None:
+        task = self.task
+        if 0 in self.shape or not (task.x.nbytes and self.y.nbytes):
+            return None if task.updates else self.clear()
+        long = long_axes(self.shape)
+        summed = [a for a in long if a == task.axis or self.y.shape[a] == 1]
+        varies = [any(e.shape[a] > 1 and e.strides[a] for e in self._per_index) for a in long]
+        self.grouped = [a for a, v in zip(long, varies, strict=True) if v and a not in summed]
+        reduction = self._reduction(summed, [a for a in long if a not in summed + self.grouped])
+        is_plain = not (task.source or task.weights)
+        if task.reduce == "last":
+            # A take by the winners is quicker for rows that share their indices.
+            is_per_row = is_plain and self.grouped and reduction.columns.total == 1
+            if is_per_row and scatter_per_row.plan(reduction, self.gpu):
+                return self._per_row(reduction)
+            return self._last(reduction)
+        staged = scatter_rows.plan(reduction, self.gpu) if is_plain else None
+        if staged and fills_gpu(staged, self.gpu):
+            return self._staged(reduction, staged)
+        if is_plain and scatter_per_row.plan(reduction, self.gpu):
+            return self._per_row(reduction)
+        return self._direct(reduction)
+
+    def _reduction(self, summed: list[int], shared: list[int]) -> Reduction:
+        task, shape, y = self.task, self.shape, self.y
+        if task.gates:  # the kernel finds each gate at its array's offsets
+            x = self.input("x", task.x, task.x.contiguous())
+            self.input("x_gate", task.gates[0], x)
+            self.input("y_gate", task.gates[1], y)
+        else:
+            x = self.input("x", task.x)
+        if task.source:
+            assert all(a == task.axis or x.shape[a] == 1 for a in summed)
+            x_step = x.broadcast(x.shape).strides[task.axis]
+        else:
+            x = self._flattened(x, summed)
+            x_step = (*merged(axes_of(shape, summed, x, None)), UNIT_AXIS)[0].x_stride
+        y_step = y.broadcast(y.shape).strides[task.axis]
+        steps = [x_step, y_step]
+        steps += [s for axis in axes_of(shape, self.grouped, x, y) for s in axis.strides]
+        return Reduction(
+            x=x,
+            y=y,
+            terms=self.terms(shape, summed, self.grouped, self.weights),
+            columns=Columns.of(shape, shared, x, y, steps=steps),
+            groups=axes_of(shape, self.grouped, x, y, self.weights),
+            x_step=x_step,
+            y_step=y_step,
+            reduce=task.reduce,
+            number=task.number,
+            weight=task.weights and task.weights.number,
+            is_gated=bool(task.gates),
+            updates=task.updates,
+        )
+
+    def _flattened(self, x: Layout, summed: list[int]) -> Layout:
+        """x with one stride for all summed axes. It is copied if its strides forbid that."""
+        if len(merged(axes_of(self.shape, summed, x, None))) <= 1:
+            return x
+        others = [a for a in range(len(x.shape)) if a not in summed]
+        before = sum(a < self.task.axis for a in others)
+        order = [*others[:before], *summed[::-1], *others[before:]]
+        ranks = tuple(len(order) - order.index(a) for a in range(len(order)))
+        x = x.broadcast(self.shape)
+        copy, source = x.ordered_like(x._replace(strides=ranks)), self.refs["x"]
+        self.refs["x"] = self.program.new_prepared(copy.nbytes)
+        launch_copy(self.program.prepare, self.gpu, x, source, copy, self.refs["x"])
+        return copy
+
+    def _per_row(self, reduction: Reduction) -> None:
+        config = scatter_per_row.plan(
+            replace(reduction, terms=self.asserting(reduction.terms)), self.gpu
+        )
+        assert config
+        self.program.run.launch(config, self.refs["x"], Y, self.refs["indices"])
+
+    def _table(self, terms: Terms, offset_bytes: int, is_staged: bool = False) -> SegmentTable:
+        """`offset_bytes` is the room for CSR offsets, per term."""
+        may_narrow = is_staged or terms.groups > 1  # elsewhere, one width means fewer kernels
+        if self.is_kept(terms):
+            return self.kept_table(terms, may_narrow)
+        offsets = offset_bytes * terms.positions // 4 + 1 if offset_bytes else 0
+        return SegmentTable(terms, Sorting(terms, self.gpu, may_narrow), offsets, not is_staged)
+
+    def _staged(self, reduction: Reduction, config: KernelConfig) -> None:
+        table = self._table(reduction.terms, SPARE_BYTES + 1, is_staged=True)
+        self.program.run.launch(table.as_lookup_of(config), self.refs["x"], Y, self.sort(table))
+
+    def _has_starts(self, reduction: Reduction) -> bool:
+        """Whether a thread takes a position of y. Otherwise it takes a term."""
+        size, count = reduction.terms.size, reduction.terms.positions
+        if reduction.columns.slice_bytes >= WIDE_BYTES and not reduction.updates:
+            return size <= 32 * count
+        is_cheap = reduction.columns.slice_bytes >= SECTOR or self.is_kept(reduction.terms)
+        return size <= 2 * count if is_cheap else 2 * size <= count
+
+    def _direct(self, reduction: Reduction) -> None:
+        terms, run, weight = reduction.terms, self.program.run, reduction.weight
+        has_starts = self._has_starts(reduction)
+        flat = merged(replace(axis, x_stride=0, y_stride=0) for axis in terms.position_axes)
+        is_reread = (
+            bool(scatter.slab_words(reduction, self.gpu)) and 4 * terms.size <= terms.positions
+        )
+        by_item = weight is not None and (len(flat) > 1 or (is_reread and weight.itemsize <= 4))
+        table = self._table(
+            self.deciding(terms), has_starts * (SPARE_BYTES - 4 * bool(terms.sources))
+        )
+        # Sources that are not kept share the table's buffer, and so the sort's spare room.
+        shares = bool(terms.sources) and not self.is_kept(table.terms)
+        sources_at = round_up(table.nbytes, VECTOR_BYTES)
+        items = self.sort(table, sources_at - table.nbytes + 4 * terms.count if shares else 0)
+        further = {name: self.refs.get(name) for name in ("weights", "x_gate", "y_gate")}
+        if terms.sources:
+            stage, sources = self.program.prepare, items.past(sources_at)
+            if not shares:
+                stage, sources = self.new_buffer(terms, "sources", (), 4 * terms.count)
+            self.launch(
+                stage, self.asserting(terms, False), sorted_terms.plan(table), items, sources
+            )
+            further["sources"] = sources
+        if weight and by_item:
+            config, weights = sorted_terms.plan(table, weight.itemsize), further["weights"]
+            further["weights"] = in_order = run.new_scratch(weight.itemsize * terms.count)
+            self.launch(run, terms, config, items, in_order, weights=weights)
+        if table.has_lists:
+            partials_bytes, arrivals_bytes = scatter.partials_bytes(reduction)
+            further["partials"] = partials = run.new_scratch(partials_bytes + arrivals_bytes + 4)
+            further["arrivals"] = partials.past(partials_bytes)
+        if not (has_starts or reduction.updates):
+            self.clear()
+        for config in scatter.plans(reduction, table, self.gpu, has_starts, by_item):
+            run.launch(config, self.refs["x"], Y, items, **further)
+
+    def _last(self, reduction: Reduction) -> None:
+        terms, columns = reduction.terms, reduction.columns
+        is_small = terms.count * columns.total * columns.word <= FEW_BYTES
+        is_few = terms.count <= (FEW_TERMS if is_small else pairs.THREADS)
+        claims = ClaimTable(terms)
+        if not (reduction.updates or terms.sources or (is_few and is_small) or claims.hashes):
+            return self._take_winners(reduction, self.claim(claims))
+        claims, table = (ClaimTable(terms, True), None) if is_few else (claims, self.claim(claims))
+        if not reduction.updates:
+            self.clear()
+        config = pairs.plan(
+            "CLAIMED" if table else "CLAIMING",
+            claims,
+            columns,
+            reduction.groups,
+            (reduction.x_step, reduction.y_step),
+            (reduction.x.span, self.y.span),
+            self.gpu,
+        )
+        return self.launch(
+            self.program.run, self.asserting(terms), config, self.refs["x"], Y, table=table
+        )
+
+    def _take_winners(self, reduction: Reduction, claims: Ref) -> None:
+        """A table with a claim for each position is the indices of a take; see claims.cuh."""
+        axis, y, x = self.task.axis, self.y, reduction.x.broadcast(self.shape)
+        for a, extent in enumerate(y.shape):
+            x = x.with_axis(a, 1, 0) if extent == 1 else x
+        x = x.with_axis(axis, reduction.terms.positions, reduction.x_step)
+        table, stride = Layout((1,) * len(y.shape), (0,) * len(y.shape), 4, 0), 4
+        for a in (axis, *self.grouped):
+            table, stride = table.with_axis(a, y.shape[a], stride), stride * y.shape[a]
+        lookup = Lookup(axis, device_indices=DeviceIndices(table, True, permutes=False, pad=0))
+        DeviceBuilder(Task(x, y, lookup), self.gpu, self.program, self.refs["x"], claims).write(
+            y, Y
+        )

@@ -1,0 +1,86 @@
+"""Configures kernels/scatter_per_row.cu. The constants were measured on an H100."""
+
+from dataclasses import replace
+from math import prod
+
+from cuperm._indices.statistics import MAX_SEGMENT
+from cuperm._layout import VECTOR_BYTES
+from cuperm._planning import params
+from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
+from cuperm._planning.problem import UNIT_AXIS, merged
+from cuperm._planning.program import KernelConfig
+from cuperm._planning.reduction import Reduction
+
+MAX_TERMS = MAX_SEGMENT**3  # in a row, as in the kernel
+MAX_POSITIONS = 8  # per term, beyond a tile's worth
+TILE = 256  # a tile of several rows has up to this many terms and positions
+WARPS = 4  # per block
+MIN_RESIDENT = 4  # warps per SM
+FEW_TERMS = 1024  # one warp goes through these in the time of a sort
+
+
+def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
+    """Returns None unless indices select single words, in enough rows that fit in shared memory."""
+    terms, columns, size = reduction.terms, reduction.columns, reduction.terms.size
+    along = merged(terms.position_axes) or [UNIT_AXIS]
+    if columns.slice_words > 1 or len(along) > 1 or terms.positions > MAX_TERMS:
+        return None
+    pairs = zip(reduction.groups, terms.group_axes, strict=True)
+    axes = [*columns.axes, *(replace(axis, z_stride=own.x_stride) for axis, own in pairs)]
+    axes = merged(sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride)))
+    rows = prod(axis.extent for axis in axes)
+    is_serial = rows < MIN_RESIDENT * gpu.multiprocessors and terms.positions > FEW_TERMS
+    if is_serial or size > MAX_POSITIONS * terms.positions + TILE:
+        return None
+    longest = max(size, terms.positions)
+    is_stacked = 2 * longest <= TILE and rows * longest >= TILE * WARP * gpu.multiprocessors
+    tile_rows = TILE // longest if is_stacked else 1
+    total = reduction.accumulator_bytes
+    states_at = round_up(tile_rows * size * total, VECTOR_BYTES)
+    overflows_at = round_up(states_at + 2 * tile_rows * size + 4, VECTOR_BYTES)
+    overflow = round_up(round_up(2 * total, 4) + 4, min(total, VECTOR_BYTES))
+    overflows = tile_rows * (terms.positions // (MAX_SEGMENT + 1))
+    warp_bytes = round_up(overflows_at + overflows * overflow, VECTOR_BYTES)
+    if MIN_RESIDENT * warp_bytes > gpu.shared_bytes:
+        return None
+    # If few warps fit on an SM, blocks of one waste no room, and each needs more loads in flight.
+    is_large = WARP * warp_bytes > gpu.shared_bytes
+    warps, bits = (
+        1 if is_large else WARPS,
+        params.integer_bits(rows, reduction.x.span, reduction.y.span),
+    )
+    bits = max(bits, terms.bits)
+    config = KernelConfig(
+        family="scatter_per_row",
+        reason="a row's totals fit in shared memory, so its indices need no sort",
+        word=columns.word,
+        template_args=dict(
+            Number=reduction.number_type,
+            Int=f"i{bits}",
+            RANK=max(1, len(axes)),
+            BITS=next(n for n in (10, 13, 16) if tile_rows * size < 2**n),
+            ITEMS=16 if is_large and total <= 8 else 8 if total <= 8 else 4,
+            STACKED=is_stacked,
+            UPDATES=reduction.updates,
+        ),
+        params=params.of(
+            bits,
+            rows=rows,
+            x_step=reduction.x_step,
+            y_step=reduction.y_step,
+            axes=params.axes(axes or [UNIT_AXIS], bits),
+        )
+        + params.of(
+            32,
+            row_terms=params.fast_divmod(terms.positions),
+            row_positions=params.fast_divmod(size),
+            tile_rows=tile_rows,
+            states_at=states_at,
+            overflows_at=overflows_at,
+            warp_bytes=warp_bytes,
+        ),
+        grid=(ceil_div(rows, tile_rows * warps), 1),
+        block=(WARP * warps, 1),
+        shared_bytes=warps * warp_bytes,
+    )
+    return terms.targets._replace(step=along[0].x_stride).as_lookup_of(config)

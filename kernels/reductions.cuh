@@ -1,0 +1,117 @@
+// The reductions of a scatter, as number types like those of epilogues.cuh, and the arithmetic of
+// its weights. Every total starts with all bits zero.
+#pragma once
+#include "accumulator.cuh"
+
+template <class Number>
+struct Mean : Number {};
+
+template <class Number>
+constexpr bool is_mean = false;
+template <class Number>
+constexpr bool is_mean<Mean<Number>> = true;
+
+template <class Word>
+struct Last {
+  using Bits = Word;
+  using Total = Word;
+  static __device__ __forceinline__ Total widen(Bits value) { return value; }
+  static __device__ __forceinline__ Total sum(Total, Total later) { return later; }
+  static __device__ __forceinline__ Bits round(Total total) { return total; }
+};
+
+// A maximum or a minimum. A total is an unsigned key that rises with the value's rank, so the
+// result does not depend on the order of the terms, not even in the payload of a NaN.
+//
+// MANTISSA: The bits in a float's mantissa, or 0 for an integer.
+template <class Bits_, bool IS_SIGNED, int MANTISSA, bool IS_MIN>
+struct Extremum {
+  using Bits = Bits_;
+  using Total = WordOf<(sizeof(Bits) < 4 ? 4 : sizeof(Bits))>;  // with the value in its top bits
+  static constexpr int SPARE = 8 * (sizeof(Total) - sizeof(Bits)), TOP = 8 * sizeof(Total) - 1;
+  static constexpr Total SIGN = (Total)1 << TOP, ALL = ~Total{} << SPARE;
+  // The NaNs below -infinity wrap around to the top, which leaves -infinity at zero.
+  static constexpr Total NANS = (((Total)1 << MANTISSA) - 1) << SPARE;
+  static constexpr Total FLIPPED = MANTISSA ? IS_MIN * SIGN : IS_SIGNED * SIGN ^ IS_MIN * ALL;
+
+  static __device__ __forceinline__ Total widen(Bits value) {
+    const Total bits = (Total)value << SPARE ^ FLIPPED;
+    return MANTISSA ? (bits ^ (-(bits >> TOP) | SIGN) & ALL) - NANS : bits;
+  }
+
+  static __device__ __forceinline__ Total sum(Total a, Total b) { return max(a, b); }
+
+  static __device__ __forceinline__ Bits round(Total key) {
+    key += NANS;
+    return (key ^ (MANTISSA ? (key >> TOP ? SIGN : ALL) : 0) ^ FLIPPED) >> SPARE;
+  }
+};
+
+// Whether two floats are the same maximum or minimum. All NaNs tie, but the two zeros do not.
+template <class Bits>
+__device__ __forceinline__ bool ties(Bits a, Bits b) {
+  constexpr Bits INFINITE = sizeof(Bits) == 4 ? 0xffull << 24 : 0x7ffull << 53;  // without its sign
+  return a == b || ((Bits)(a << 1) > INFINITE && (Bits)(b << 1) > INFINITE);
+}
+
+// Converts between the totals of float32 and float64.
+template <class To, class From>
+__device__ __forceinline__ To converted(From total) {
+  if constexpr (sizeof(To) > sizeof(From)) return widen_float32(total);
+  else if constexpr (sizeof(To) < sizeof(From)) return round_to_float32(total);
+  else return total;
+}
+
+// In place of the number type of the weights
+struct Unweighted {
+  using Bits = u8;
+  using Total = void;
+};
+
+template <class Weight>
+constexpr bool is_weighted = sizeof(typename Weight::Bits) > 1;
+
+// The numbers of a word, each times the weight, and rounded only to the accumulator's type.
+template <class Number, class Weight, class Word>
+__device__ __forceinline__ auto weighted(Word word, typename Weight::Bits weight) {
+  auto products = Accumulator<Number, Word>::of(word);
+  if constexpr (is_weighted<Weight>) {
+    const auto factor = converted<typename Number::Total>(Weight::widen(weight));
+#pragma unroll
+    for (int k = 0; k < products.COUNT; ++k)
+      products.total[k] = multiply_floats(products.total[k], factor);
+  }
+  return products;
+}
+
+// Writes the reduction of `count` terms. If it UPDATES y, the value there takes part, and a
+// position without terms is not touched.
+template <bool UPDATES, bool STREAMS = false, class Number, class Word>
+__device__ __forceinline__ void write_result(Accumulator<Number, Word> totals, u32 count, char* y) {
+  if constexpr (UPDATES) {
+    if (count == 0) return;
+    auto own = Accumulator<Number, Word>::of(*(const Word*)y);
+    own.add(totals);
+    totals = own;
+  }
+  if constexpr (is_mean<Number>) {
+#pragma unroll
+    for (int k = 0; k < totals.COUNT; ++k)
+      totals.total[k] = divide_float(totals.total[k], max(count, 1u));
+  }
+  const Word result = count ? totals.rounded() : Word{};
+  if constexpr (STREAMS) __stcs((Word*)y, result);
+  else *(Word*)y = result;
+}
+
+// Zeroes the numbers of a word wherever the two gates do not tie.
+template <class Number, class Word>
+__device__ __forceinline__ Word gated(Word word, Word gate, Word other_gate) {
+  constexpr int COUNT = Accumulator<Number, Word>::COUNT;
+  Vector<typename Number::Bits, COUNT> numbers, a, b;
+  numbers.access[0] = word, a.access[0] = gate, b.access[0] = other_gate;
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k)
+    numbers.word[k] = ties(a.word[k], b.word[k]) ? numbers.word[k] : 0;
+  return numbers.access[0];
+}

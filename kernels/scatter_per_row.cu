@@ -1,0 +1,147 @@
+// A scatter of single elements with no sort, for many rows whose results fit in shared memory.
+//
+// A warp keeps the totals of a tile of rows there, and goes through the terms in order, 32 at a
+// time. Of the lanes that have the same target, the first adds all their terms, one after another.
+//
+// The order of the additions is that of the other kernels. Each position counts the terms of its
+// current chunk. When a 33rd arrives, the position is given an Overflow, to which its full chunks
+// go.
+//
+// Word:    One element.
+// Lookup:  A TakeIndices.
+// Number:  A number type from epilogues.cuh or reductions.cuh.
+// BITS:    Enough bits for the number of a tile's positions.
+// ITEMS:   Terms that each thread loads at once.
+// STACKED: A tile may hold several rows.
+// UPDATES: y's own values take part.
+#include "assertions.cuh"
+#include "axes.cuh"
+#include "reductions.cuh"
+
+constexpr u32 CHUNK = 32;
+// A position's state has its count in these low bits, and above them its Overflow's number, from 1.
+constexpr int COUNT_BITS = 6;
+
+// Two levels of partial sums, which is enough for 32^3 terms
+template <class Sums>
+struct Overflow {
+  Sums of_chunks, of_nodes;
+  u32 chunks;
+
+  __device__ __forceinline__ void add(const Sums& chunk) {
+    if (chunks % CHUNK == 0) {
+      of_nodes.add(of_chunks);
+      of_chunks = {};
+    }
+    of_chunks.add(chunk);
+    ++chunks;
+  }
+};
+
+// In `axes`, which counts the rows, z is the indices.
+template <class Int, int RANK>
+struct ScatterPerRowParams : IndexBounds {
+  Int rows, x_step, y_step;
+  Axis<Int> axes[RANK];
+  FastDivmod<i32> row_terms, row_positions;
+  i32 tile_rows;
+  // A warp's shared memory has the totals, the states, a count of Overflows, and those Overflows.
+  i32 states_at, overflows_at, warp_bytes;
+};
+
+template <class Word, class Lookup, class Number, class Int, int RANK, int BITS, int ITEMS,
+          bool STACKED, bool UPDATES>
+__global__ void scatter_per_row(const char* x, char* y, const void* indices,
+                                const __grid_constant__ ScatterPerRowParams<Int, RANK> params) {
+  using Sums = Accumulator<Number, Word>;
+  constexpr u32 SKIPPED = (1 << BITS) - 1;
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  const Int first_row = ((Int)blockIdx.x * (blockDim.x / WARP) + warp) * params.tile_rows;
+  if (first_row >= params.rows) return;
+  const int rows = min((Int)params.tile_rows, params.rows - first_row);
+  const int terms = rows * params.row_terms.value;
+  char* own = shared_memory() + warp * params.warp_bytes;
+  Sums* totals = (Sums*)own;
+  u16* states = (u16*)(own + params.states_at);
+  auto* overflows = (Overflow<Sums>*)(own + params.overflows_at) - 1;
+
+  typename Lookup::Entry entries[ITEMS];
+  Word loaded[ITEMS];
+  const auto row_of = [&](int term) { return STACKED ? params.row_terms.quotient(term) : 0; };
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) {
+      const int term = min(first + k * WARP + lane, terms - 1), row = row_of(term);
+      const Int position = term - row * params.row_terms.value;
+      const auto location = locate<Int>(first_row + row, params.axes);
+      entries[k] =
+          __ldg((const typename Lookup::Entry*)((const char*)indices +
+                                                (location.z + position * (Int)params.step)));
+      loaded[k] = __ldg((const Word*)(x + (location.x + position * params.x_step)));
+    }
+  };
+  load(0);
+  for (int at = 16 * lane; at < params.overflows_at; at += 16 * WARP) *(uint4*)(own + at) = {};
+
+  bool is_valid = true;
+#pragma unroll 1
+  for (int first = 0; first < terms; first += ITEMS * WARP) {
+    u32 targets[ITEMS], peers[ITEMS];
+    Word values[ITEMS];
+#pragma unroll
+    for (int k = 0, term = first + lane; k < ITEMS; ++k, term += WARP) {
+      const int target = Lookup::template position_of<int>(entries[k], params);
+      is_valid &= target != OUT_OF_RANGE;
+      const bool is_skipped = target < 0 || term >= terms;
+      targets[k] = is_skipped ? SKIPPED : row_of(term) * params.row_positions.value + target;
+      values[k] = loaded[k];
+    }
+    if (first + ITEMS * WARP < terms) load(first + ITEMS * WARP);
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) peers[k] = match_any<BITS>(targets[k]);
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k) {
+      const bool leads = targets[k] != SKIPPED && (peers[k] & (1u << lane) - 1) == 0;
+      u32 waiting = leads ? peers[k] : 0, state = 0;
+      Sums total;
+      __syncwarp();
+      if (leads) total = totals[targets[k]], state = states[targets[k]];
+      for (Word value = values[k];; value = shuffle(values[k], __ffs(waiting) - 1)) {
+        if (waiting) {
+          if (state & CHUNK) {
+            u32 number = state >> COUNT_BITS;
+            if (!number) {
+              number = atomicAdd((u32*)(own + params.overflows_at) - 1, 1) + 1;
+              overflows[number] = {};
+            }
+            overflows[number].add(total);
+            total = {}, state = number << COUNT_BITS;
+          }
+          total.add(value), ++state;
+          waiting &= waiting - 1;
+        }
+        if (!__any_sync(~0u, waiting)) break;
+      }
+      if (leads) totals[targets[k]] = total, states[targets[k]] = state;
+    }
+  }
+  __syncwarp();
+
+#pragma unroll 4
+  for (int at = lane; at < rows * params.row_positions.value; at += WARP) {
+    Sums total = totals[at];
+    u32 count = states[at];
+    if (count >> COUNT_BITS) {
+      Overflow<Sums> overflow = overflows[count >> COUNT_BITS];
+      count = count % (1 << COUNT_BITS) + CHUNK * overflow.chunks;
+      overflow.add(total);
+      total = overflow.of_nodes;
+      total.add(overflow.of_chunks);
+    }
+    const int row = STACKED ? params.row_positions.quotient(at) : 0;
+    const Int position = at - row * params.row_positions.value;
+    const Int offset = locate<Int>(first_row + row, params.axes).y + position * params.y_step;
+    write_result<UPDATES>(total, count, y + offset);
+  }
+  assert_indices<Lookup>(is_valid);
+}
