@@ -1,7 +1,8 @@
 """The one description of a call to cuperm that `run`, `check`, `bench` and the tests share.
 
-Each operation has a class here, which says how to call cuperm and what NumPy makes of the same
-inputs. `case.Case` derives the rest: the layouts, the expected bytes, and the kernels.
+Each operation has a class here or in `scatters.py`, which says how to call cuperm and what NumPy
+makes of the same inputs. `case.Case` derives the rest: the layouts, the expected bytes, and the
+kernels.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,15 @@ from cuperm._commands.cases import chains
 from cuperm._commands.cases.arena import Shape, with_extent
 from cuperm._commands.cases.case import Case as Case
 from cuperm._commands.cases.case import Operand
-from cuperm._commands.cases.indices import index_map_of, permutation_of, selection_of
+from cuperm._commands.cases.indices import (
+    as_given,
+    index_map_of,
+    permutation_of,
+    positions_of,
+    selection_of,
+)
+from cuperm._commands.cases.scatters import ScatterCase as ScatterCase
+from cuperm._commands.cases.scatters import ScatterGradientCase as ScatterGradientCase
 from cuperm._functions import Check
 from cuperm._fuse.chain import Chain, ChainOp
 from cuperm._fuse.examples import Examples
@@ -121,6 +130,7 @@ class DeviceIndexCase(Case):
     index_view: str = "dense"
     pad_index: int | None = None
     check: Check = False
+    owned: bool = False  # The indices of a take are an `Indices`.
 
     @property
     def permutes(self) -> bool:
@@ -141,8 +151,12 @@ class DeviceIndexCase(Case):
         if self.permutes:
             is_inverse = self.function == "inverse"
             return partial(cuperm.permute, axis=self.axis, inverse=is_inverse, check=self.check)
-        function = getattr(cuperm, self.function)
-        return partial(function, axis=self.axis, pad_index=self.pad_index, check=self.check)
+        function, size = getattr(cuperm, self.function), self.shape[self.axis]
+        reading: dict[str, Any] = dict(pad_index=self.pad_index, check=self.check)
+        if self.owned:
+            own = partial(cuperm.Indices, size=size, **reading)
+            return lambda x, indices, out=None: function(x, own(indices), self.axis, out=out)
+        return partial(function, axis=self.axis, **reading)
 
     def op(self) -> Op:
         return self._forward_op().adjoint(self.shape) if self.adjoint else self._forward_op()
@@ -164,26 +178,14 @@ class DeviceIndexCase(Case):
         return random.random(self.index_shape).argsort(self.axis)
 
     def prepare(self, memory: NDArray[np.uint8]) -> None:
-        """Mixes in negative indices, the pad index and, unless they would fail, invalid ones."""
-        random, size, limits = self.random(), self.shape[self.axis], np.iinfo(self.index_dtype)
-        indices = self.arena.inputs[1].within(memory).view(self.index_dtype)
-        drawn = self.plain_indices(random)
-        if -size >= limits.min:
-            drawn = np.where(random.random(drawn.shape) < 0.1, drawn - size, drawn)
-        drawn = drawn.astype(self.index_dtype)
-        if self.pad_index is not None:
-            drawn[random.random(drawn.shape) < 0.1] = self.pad_index
-        if not (self.permutes or self.check):
-            edges = size, -size - 1, 2**32, -(2**32), limits.min, limits.max
-            invalid = np.array([n for n in edges if limits.min <= n <= limits.max], drawn.dtype)
-            replacements = random.choice(invalid, drawn.shape)
-            drawn = np.where(random.random(drawn.shape) < 0.05, replacements, drawn)
-        indices[...] = drawn
+        random, size, dtype = self.random(), self.shape[self.axis], self.index_dtype
+        plain, is_wild = self.plain_indices(random), not (self.permutes or self.check)
+        indices = self.arena.inputs[1].within(memory).view(dtype)
+        indices[...] = as_given(plain, size, dtype, self.pad_index, is_wild, random)
 
     def reference(self, x: NDArray[Any], *operands: Any) -> NDArray[Any]:
-        indices, size = operands[0].view(self.index_dtype), self.shape[self.axis]
-        is_valid = (indices >= -size) & (indices < size) & (indices != self.pad_index)
-        positions = np.where(is_valid, indices.astype(np.int64) % max(size, 1), FILL)
+        indices = operands[0].view(self.index_dtype)
+        positions = positions_of(indices, self.shape[self.axis], self.pad_index)
         if self.function == "inverse":
             positions = positions.argsort(self.axis % positions.ndim)
         if self.function == "take" or positions.ndim == 1:

@@ -59,12 +59,23 @@ class Case(ABC):
         """Returns the shape of the forward result."""
         return self.shape
 
+    def output(self) -> tuple[Shape, Dtype]:
+        """Returns the shape and the dtype of what the call returns."""
+        return self.shape if self.adjoint else self.result_shape(), self.dtype
+
     def operands(self) -> tuple[Operand, ...]:
         return ()
 
     def is_torch_only(self) -> bool:
-        """Tells whether the call needs tensors. Such a call takes no `out` either."""
+        """Tells whether the call needs tensors."""
         return False
+
+    def takes_out(self) -> bool:
+        return not self.is_torch_only()
+
+    def on_cpu_path(self) -> "Case":
+        """Returns the case for where no kernel runs, and sums therefore round differently."""
+        return self
 
     def prepare(self, memory: NDArray[np.uint8]) -> None:  # noqa: B027
         """Gives meaningful values to those inputs in the arena that random bytes do not suit."""
@@ -86,15 +97,14 @@ class Case(ABC):
 
     @cached_property
     def arena(self) -> Arena:
-        shapes = self.shape, self.result_shape()
-        x_shape, y_shape = reversed(shapes) if self.adjoint else shapes
+        x_shape = self.result_shape() if self.adjoint else self.shape
         before_x, before_y = (offset * self.itemsize for offset in self.offsets)
         x = place(x_shape, self.dtype, self.view, GUARD_BYTES + before_x)
         if self.out in ("x", "shifted"):
             shift = self.itemsize if self.out == "shifted" else 0
-            y = place(y_shape, self.dtype, self.view, GUARD_BYTES + before_x + shift)
+            y = place(*self.output(), self.view, GUARD_BYTES + before_x + shift)
         else:
-            y = place(y_shape, self.dtype, self.out or "dense", x.end + before_y)
+            y = place(*self.output(), self.out or "dense", x.end + before_y)
         inputs, end = [x], max(x.end, y.end)
         for operand in self.operands():
             inputs.append(place(*operand, start=end))
@@ -105,11 +115,14 @@ class Case(ABC):
         """Returns the arena's bytes before the call, and as they must be after it."""
         before = np.frombuffer(self.random().bytes(self.arena.size), np.uint8).copy()
         self.prepare(before)
-        inputs = [each.within(before) for each in self.arena.inputs]
-        result = self._adjoint_reference(*inputs) if self.adjoint else self.reference(*inputs)
-        after = before.copy()
+        result, after = self.expected(before), before.copy()
         self.arena.y.within(after)[...] = result
         return before, after
+
+    def expected(self, before: NDArray[np.uint8]) -> NDArray[Any]:
+        """Returns what the call must make of an arena that holds these bytes."""
+        inputs = [each.within(before) for each in self.arena.inputs]
+        return self._adjoint_reference(*inputs) if self.adjoint else self.reference(*inputs)
 
     def _adjoint_reference(self, y: NDArray[Any], *operands: Any) -> NDArray[Any]:
         """Sends each element of y back to where the forward reference takes it from.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd, isqrt, prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from cuperm._indices.statistics import FILL
 from cuperm._layout import SECTOR
 
 BLOCK = 128  # the number of neighbours that move together in "blocks"
+# A uniform number to this power gives a few frequent indices, or one that is nearly all of them.
+SKEWS = {"hubs": 2, "hub": 200}
+RAGGED_LENGTH = 1024  # the length to which the sequences of "ragged" are padded
 
 
 def permutation_of(kind: str, n: int, random: np.random.Generator) -> NDArray[np.int64]:
@@ -46,6 +50,35 @@ def index_map_of(
     return IndexMap(indices, size, mask=mask, specialize=specialize)
 
 
+def as_given(
+    positions: NDArray[np.int64],
+    size: int,
+    dtype: str,
+    pad_index: int | None,
+    is_wild: bool,
+    random: np.random.Generator,
+) -> NDArray[Any]:
+    """Mixes in negative indices, the pad index and, if it `is_wild`, ones that are out of range."""
+    limits, shape = np.iinfo(dtype), positions.shape
+    if -size >= limits.min:
+        positions = np.where(random.random(shape) < 0.1, positions - size, positions)
+    indices = positions.astype(dtype)
+    if pad_index is not None:
+        indices[random.random(shape) < 0.1] = pad_index
+    if is_wild:
+        edges = size, -size - 1, 2**32, -(2**32), limits.min, limits.max
+        invalid = np.array([n for n in edges if limits.min <= n <= limits.max], dtype)
+        replacements = random.choice(invalid, shape)
+        indices = np.where(random.random(shape) < 0.05, replacements, indices)
+    return indices
+
+
+def positions_of(indices: NDArray[Any], size: int, pad_index: int | None) -> NDArray[np.int64]:
+    """Counts indices from the front, with FILL for the pad index and for one out of range."""
+    is_valid = (indices >= -size) & (indices < size) & (indices != pad_index)
+    return np.where(is_valid, indices.astype(np.int64) % max(size, 1), FILL)
+
+
 def needed_bytes(taken: NDArray[np.int64], shape: Sequence[int], axis: int, itemsize: int) -> int:
     """Counts the bytes in those sectors of a contiguous array that the indices touch."""
     run, rows = prod(shape[axis:][1:]) * itemsize, prod(shape[:axis])
@@ -77,6 +110,17 @@ def selection_of(kind: str, size: int, random: np.random.Generator) -> NDArray[n
             return np.where(
                 random.random(count) < 0.5, size // 3, random.integers(size, size=count)
             )
+        case "hubs" | "hub":
+            return random.permutation(size)[
+                (random.random(count) ** SKEWS[name] * size).astype(int)
+            ]
+        case "ragged":  # where the tokens lie, of sequences whose lengths vary by a factor of 4
+            sequence, token = np.divmod(np.arange(size), RAGGED_LENGTH)
+            lengths = random.uniform(1, 4, sequence[-1] + 1)
+            return np.sort((token / lengths[sequence]).argsort()[:count])
+        case "relative":  # the clamped distances between the tokens of a sequence
+            tokens = np.arange(isqrt(count))
+            return np.ravel(np.clip(tokens[:, None] - tokens + size // 2, 0, size - 1))
         case "stretched":  # as a nearest-neighbour resampling
             return np.arange(count) * size // max(count, 1)
         case "runs":  # stretches of about 100 neighbours, in any order

@@ -72,6 +72,7 @@ def _compile_ahead(cases: list[Case]) -> None:
 
 def check_case(case: Case, machine: Machine) -> Result:
     """Runs a case in each library that can express it. torch has no negative strides."""
+    case = case if machine.gpu else case.on_cpu_path()
     before, wanted = case.contents()
     memories = {}
     if all(s >= 0 for each in (*case.arena.inputs, case.arena.y) for s in each.layout.strides):
@@ -92,7 +93,7 @@ def arenas_after(case: Case, call: Callable[..., Any], memory: Any) -> Iterator[
     The second call is made only if the case names no `out`. Its result is copied to where y lies.
     """
     inputs, y = [array_in(memory, each) for each in case.arena.inputs], case.arena.y
-    if not case.is_torch_only():
+    if case.takes_out():
         call(*inputs, out=array_in(memory, y))
         yield bytes_of(memory)
     if not case.out:
