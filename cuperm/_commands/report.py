@@ -58,7 +58,7 @@ def bench_lines(cases: list[Result]) -> Iterator[str]:
         for case in listed:
             warning = "" if case["ok"] else "  WRONG RESULT"
             yield f"  {case['name']:{width}} {_figures(case)}{warning}"
-        if group in ("random-axes", "sweep", "sweep-wide"):
+        if group in ("random-axes", "sweep", "sweep-wide", "sweep-scatter"):
             for kind in dict.fromkeys(map(_kind, listed)):
                 yield f"  {kind}: {_summary([case for case in listed if _kind(case) == kind])}"
         elif "share" in listed[0]:
@@ -99,6 +99,8 @@ def _figures(case: Result) -> str:
     if first_calls := case.get("first_call_seconds"):
         best += "; first call " + ", ".join(f"{n} {s:.2f} s" for n, s in first_calls.items())
         best += f"; {case['learning_bytes'] / 1e9:.1f} GB to learn"
+    if "kept_bytes" in case:
+        best += f"; Indices keep {case['kept_bytes']:,} B"
     return (
         f"{case['microseconds']:10,.1f} {case['gigabytes_per_second']:6,.0f} {case['share']:6.3f} "
         f"{case['extra_bytes']:12,}  {best}"

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuperm._backends.torch.tensors import raw
 from cuperm._commands import cases
 from cuperm._commands.backends import random_tensor
-from cuperm._commands.bench import models, overheads, sweeps
+from cuperm._commands.bench import models, overheads, scatter_sweep, scatters, sweeps
+from cuperm._commands.bench.checking import checked
 from cuperm._commands.bench.workloads import Workload, listed
 from cuperm._commands.cases.arena import view_of
 from cuperm._commands.memory import is_exhaustion
@@ -40,19 +40,22 @@ KINDS = {
     "live": "indices on the device",
     "per-row": "indices for each row",
     "chains": "fuse",
+    "scatter": "scatter",
 }
 
 
 def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
     """Lists every measurement, as its group, its name, and a function that returns its results."""
-    workloads = [*listed(), *sweeps.workloads(seed)]
+    workloads = [*listed(), *sweeps.workloads(seed), *scatter_sweep.workloads(seed)]
     return [
         *((w.group, w.name, partial(measure, w, peer_names)) for w in workloads),
         ("model", "training step", partial(models.training_step, peer_names)),
         ("model", "experts", partial(models.expert_steps, peer_names)),
         ("calls", "host time", overheads.host_times),
         ("calls", "host time of fuse", overheads.fuse_host_times),
+        ("calls", "host time of scatter", overheads.scatter_host_times),
         ("startup", "first calls", overheads.startup),
+        ("startup", "graph batches", partial(overheads.startup, "first_graph_batches")),
     ]
 
 
@@ -71,6 +74,8 @@ def run(group: str, name: str, job: Job) -> list[Result]:
 
 
 def measure(workload: Workload, peer_names: list[str]) -> list[Result]:
+    if isinstance(workload.case, cases.ScatterCase):
+        return scatters.measure(workload, peer_names)
     torch.cuda.empty_cache()
     case, backward = workload.case, workload.backward
     if isinstance(case, cases.PermutationCase | cases.IndexMapCase):
@@ -79,6 +84,8 @@ def measure(workload: Workload, peer_names: list[str]) -> list[Result]:
     x, operands = _random_array(case, case.view, seed=0), _operands(case)
     ours = _our_function(workload, case, operands)
     peers = peers_of(case, x, *operands, backward=backward)
+    if workload.moved_bytes:
+        peers = replace(peers, moved_bytes=workload.moved_bytes[backward])
     inputs = [x]
     if workload.group == "small":
         count = max(2, min(ROTATED_INPUTS, ROTATED_BYTES // x.nbytes))
@@ -107,7 +114,7 @@ def measure(workload: Workload, peer_names: list[str]) -> list[Result]:
     first_calls = {}
     if isinstance(case, cases.ChainCase):
         first_calls["cuperm"], learning_bytes = _first_call(lambda: work_of(ours, x)())
-    is_right, extra_bytes = _checked(work_of(ours, x), x, wanted)
+    is_right, extra_bytes = checked(work_of(ours, x), wanted, in_place=bool(case.out))
     del wanted
 
     is_dense = x.storage_offset() == 0 and x.is_contiguous()
@@ -160,7 +167,7 @@ def _random_array(case: cases.Case, view: str, seed: int) -> Tensor:
 def _operands(case: cases.Case) -> list[Tensor]:
     if not isinstance(case, cases.DeviceIndexCase):
         return [_random_array(case, operand.view, seed=1) for operand in case.operands()]
-    if len(case.index_shape) == 1:
+    if len(case.index_shape) == 1 or case.indices == "relative":
         return [torch.tensor(case.plain_indices(case.random()), device="cuda")]
     # Indices for each row are so many that they are drawn on the GPU.
     axis, generator = case.axis % len(case.shape), torch.Generator("cuda").manual_seed(0)
@@ -200,19 +207,3 @@ def _first_call(work: Work) -> tuple[float, int]:
     before = torch.cuda.memory_allocated()
     _, seconds = timed(work, torch.cuda.synchronize)
     return seconds, torch.cuda.max_memory_allocated() - before
-
-
-def _checked(work: Work, x: Tensor, wanted: Tensor) -> tuple[bool, int]:
-    """Tells whether a first call gives `wanted`, and its peak memory beyond the result's."""
-    import cupy
-
-    # The allocator will hand this block to the call, so it must not hold the right answer.
-    torch.full_like(raw(wanted), 85)
-    pool = cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"] + pool.total_bytes()
-    got = work()
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] + pool.total_bytes()
-    extra = peak - before - (0 if got is x else got.nbytes)
-    return got.is_contiguous() and torch.equal(raw(got), raw(wanted)), extra

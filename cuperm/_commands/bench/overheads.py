@@ -30,6 +30,8 @@ from cuperm.nn import Permute
 
 Call = Callable[..., Any]
 
+GRAPH_BATCHES = 1000
+
 
 def _host_time(name: str, ours: Call, peers: dict[str, Call], inputs: Sequence[Any] = ()) -> Result:
     """Checks and times the functions. If there are `inputs`, they cycle through those arguments."""
@@ -38,6 +40,10 @@ def _host_time(name: str, ours: Call, peers: dict[str, Call], inputs: Sequence[A
     works = {"cuperm": ours} | peers
     if inputs:
         works = {key: starmap(call, cycle(inputs)).__next__ for key, call in works.items()}
+    return _host_result(name, is_right, works)
+
+
+def _host_result(name: str, is_right: bool, works: dict[str, Work]) -> Result:
     times = wall_times(works, torch.cuda.synchronize, rounds=21)
     result = {"group": "calls", "name": name, "ok": is_right}
     return result | {"microseconds": times.pop("cuperm"), "peer_microseconds": times}
@@ -154,8 +160,59 @@ def fuse_host_times() -> list[Result]:
         return [repeated, _host_time("fuse, new size", ours, {"the chain": theirs})]
 
 
-def startup() -> list[Result]:
-    """Runs `first_calls` in a new process, with an empty kernel cache."""
+def scatter_host_times() -> list[Result]:
+    keys, slots = _random(64, 512), torch.randperm(4096, device="cuda")[:64]
+    ours, theirs = _random(4096, 512), _random(4096, 512)
+    results = [
+        _host_time(
+            "cache write",
+            lambda: cuperm.scatter(keys, slots, 0, into=ours, reduce="last", check=False),
+            {"index_copy_": lambda: theirs.index_copy_(0, slots, keys)},
+        )
+    ]
+    # The 1,024 newest calls are cached, so there must be more batches for each to count as new.
+    batches = _graph_batches(3 * GRAPH_BATCHES)
+    middle = sorted(batches, key=lambda batch: len(batch[1]))[len(batches) // 2]
+    for name, call in _MESSAGE_PASSES.items():
+        works: dict[str, Work] = {
+            "cuperm": starmap(call, cycle(batches)).__next__,
+            "a repeated call": starmap(call, cycle([middle])).__next__,
+            "torch": starmap(_messages_in_torch, cycle(batches)).__next__,
+        }
+        is_right = all(torch.equal(call(*each), _messages_in_torch(*each)) for each in batches)
+        results.append(_host_result(f"{name}, two new sizes", is_right, works))
+    return results
+
+
+def _graph_batches(count: int) -> list[tuple[Tensor, ...]]:
+    """Returns the features, targets, sources and weights of graphs, whose sums are all exact."""
+    x, weights = _random(4000, 64).round(), _random(8000).round()
+    ends = torch.randint(2**30, (2, 8000), device="cuda")
+    sizes = np.random.default_rng(0).integers((500, 1000), (4000, 8000), (count, 2)).tolist()
+    return [(x[:n], ends[0, :e] % n, ends[1, :e] % n, weights[:e]) for n, e in sizes]
+
+
+def _messages(x: Tensor, target: Any, source: Any, weights: Tensor) -> Any:
+    return cuperm.scatter(x, target, 0, size=len(x), source=source, weights=weights, check="assert")
+
+
+def _messages_by_new_indices(x: Tensor, target: Tensor, source: Tensor, weights: Tensor) -> Any:
+    to, origin = (cuperm.Indices(each, len(x), check="assert") for each in (target, source))
+    return cuperm.scatter(x, to, 0, source=origin, weights=weights)
+
+
+def _messages_in_torch(x: Tensor, target: Tensor, source: Tensor, weights: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add_(0, target, x[source] * weights[:, None])
+
+
+_MESSAGE_PASSES: dict[str, Call] = {
+    "messages": _messages,
+    "messages, new Indices": _messages_by_new_indices,
+}
+
+
+def startup(function: str = "first_calls") -> list[Result]:
+    """Runs a function of this module in a new process, with an empty kernel cache."""
     with tempfile.TemporaryDirectory() as cache:
         root = str(Path(cuperm.__file__).parent.parent)
         environment = os.environ | {
@@ -163,21 +220,32 @@ def startup() -> list[Result]:
             "CUDA_CACHE_DISABLE": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         }
-        script = f"import json, {__name__} as m; print(json.dumps([*m.first_calls({cache!r})]))"
+        script = f"import json, {__name__} as m; print(json.dumps([*m.{function}({cache!r})]))"
         command = [sys.executable, "-c", script]
         ran = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     return list(json.loads(ran.stdout))
 
 
+def _record(cache: str, name: str, *calls: tuple[Work, Work]) -> Result:
+    """Times the calls, each of which comes with its reference, and counts their kernels."""
+    before, total, is_right = len(list(Path(cache).glob("*.cubin"))), 0.0, True
+    for call, reference in calls:
+        y, seconds = timed(call, torch.cuda.synchronize)
+        total, is_right = total + seconds, bool((y == reference()).all()) and is_right
+    count = len(list(Path(cache).glob("*.cubin"))) - before
+    return dict(group="startup", name=name, ok=is_right, seconds=total, kernels=count)
+
+
+def first_graph_batches(cache: str) -> Iterator[Result]:
+    """The second way to pass messages counts only the kernels that the first did not need."""
+    batches, bind = _graph_batches(GRAPH_BATCHES), functools.partial
+    for name, call in _MESSAGE_PASSES.items():
+        calls = ((bind(call, *each), bind(_messages_in_torch, *each)) for each in batches)
+        yield _record(cache, f"{GRAPH_BATCHES} graphs, {name}", *calls)
+
+
 def first_calls(cache: str) -> Iterator[Result]:
-    def record(name: str, *calls: tuple[Work, Work]) -> Result:
-        """Times the calls, each of which comes with its reference, and counts their kernels."""
-        before, total, is_right = len(list(Path(cache).glob("*.cubin"))), 0.0, True
-        for call, reference in calls:
-            y, seconds = timed(call, torch.cuda.synchronize)
-            total, is_right = total + seconds, bool((y == reference()).all()) and is_right
-        count = len(list(Path(cache).glob("*.cubin"))) - before
-        return dict(group="startup", name=name, ok=is_right, seconds=total, kernels=count)
+    record = functools.partial(_record, cache)
 
     def permuting(x: Tensor, perm: Any) -> tuple[Work, Work]:
         indices = perm.indices if isinstance(perm, Permutation) else perm

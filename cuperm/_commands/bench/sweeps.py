@@ -1,6 +1,6 @@
 """Workloads that follow from a rule or a seed. A random one's name begins with its kind."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 from math import prod
@@ -51,7 +51,7 @@ def _transpositions(group: str, draw: Random, size: int, count: int) -> list[Wor
         is_even = group == "sweep" or max(shape) < (10_000 if rank == 2 else 5000)
         if is_even and 0.8 < prod(shape) / words < 1.2 and axes != sorted(axes):
             kind = f"axes-{size}B" if group == "sweep" else "aligned" if is_aligned else "any"
-            name = f"{kind} {_spelled(shape)} to {''.join(map(str, axes))}"
+            name = f"{kind} {spelled(shape)} to {''.join(map(str, axes))}"
             case = case_of("transpose", shape, DTYPES[size], axes=axes)
             drawn.append(Workload(group, name, case))
     return drawn
@@ -59,17 +59,17 @@ def _transpositions(group: str, draw: Random, size: int, count: int) -> list[Wor
 
 def _rows(draw: Random, size: int, count: int) -> Iterator[Workload]:
     for _ in range(count):
-        length = _extent(draw, 2, STAGED_BYTES // size)
+        length = random_extent(draw, 2, STAGED_BYTES // size)
         shape = [RANDOM_BYTES // size // length, length]
         case = case_of("permutation", shape, DTYPES[size], axis=1)
-        yield Workload("sweep", f"rows-{size}B {_spelled(shape)}", case)
+        yield Workload("sweep", f"rows-{size}B {spelled(shape)}", case)
 
 
 def _lookups(draw: Random, families: list[str], count: int) -> Iterator[Workload]:
     """Yields maps or device indices, on the last axis or the one before, in rows up to 200 KB."""
     for family, size in islice(zip(cycle(families), cycle([2, 4, 2, 1])), count):
-        inner = draw.choice([1, _extent(draw, 2, 2048)])
-        length = _extent(draw, 16, max(256, 200_000 // size // inner))
+        inner = draw.choice([1, random_extent(draw, 2, 2048)])
+        length = random_extent(draw, 16, max(256, 200_000 // size // inner))
         shape = [RANDOM_BYTES // 2 // (size * length * inner), length, *[inner] * (inner > 1)]
         others = ["sorted", "runs", "stretched"] if family == "maps" else ["permutation"]
         kind, dtype = draw.choice(["distinct", "random", *others]), DTYPES[size]
@@ -84,7 +84,7 @@ def _lookups(draw: Random, families: list[str], count: int) -> Iterator[Workload
             case = device(function="permute")
         else:
             case = device(function="take" if family == "live" else "take_along_axis", indices=kind)
-        yield Workload("sweep-wide", f"{family} {_spelled(shape)} {dtype} {indices}", case)
+        yield Workload("sweep-wide", f"{family} {spelled(shape)} {dtype} {indices}", case)
 
 
 def _chains(draw: Random) -> Iterator[Workload]:
@@ -92,8 +92,8 @@ def _chains(draw: Random) -> Iterator[Workload]:
     for chain, size in islice(zip(cycle(chains), cycle([2, 4, 1])), 24):
         multiple = {"merged": 2, "patches": 16}.get(chain, 1)
         least, most = 12 // multiple + 1, 400 // multiple
-        height, width = (multiple * _extent(draw, least, most) for _ in range(2))
-        channels = _extent(draw, 3, 128)
+        height, width = (multiple * random_extent(draw, least, most) for _ in range(2))
+        channels = random_extent(draw, 3, 128)
         item = {
             "windows": [height, width, channels],
             "merged": [height, width, channels],
@@ -102,15 +102,15 @@ def _chains(draw: Random) -> Iterator[Workload]:
         }.get(chain, [channels, height, width])
         nbytes = RANDOM_BYTES // (8 if chain == "scans" else 2)
         shape = [max(1, nbytes // size // prod(item)), *item]
-        name = f"chains {_spelled(shape)} {DTYPES[size]} {chain}"
+        name = f"chains {spelled(shape)} {DTYPES[size]} {chain}"
         yield Workload("sweep-wide", name, case_of("chain", shape, DTYPES[size], steps=chain))
 
 
-def _extent(draw: Random, least: int, most: int) -> int:
+def random_extent(draw: Random, least: int, most: int) -> int:
     """Draws evenly on a log scale. A third are multiples of 16, as many real extents are."""
     extent: int = round(least * (most / least) ** draw.random())
     return extent - extent % 16 if draw.random() < 1 / 3 and extent > 16 else extent
 
 
-def _spelled(shape: list[int]) -> str:
+def spelled(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
