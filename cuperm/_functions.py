@@ -1,20 +1,19 @@
 """The public functions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from cuperm._arguments import ASSERT, checked_int64, checked_mode, is_symbolic, recorded
+from cuperm._arguments import Check as Check
 from cuperm._backends import Array, Ops, backend_for
-from cuperm._dynamo import is_compiling
 from cuperm._indices.validation import checked_flag, checked_integer, has_rows
 from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import DevicePermute, Take
+from cuperm._owned_indices import Indices, refuse_pad
 from cuperm._permutation import Permutation
 
-Check = bool | Literal["assert"]
-
-_ASSERT: Check = "assert"  # A literal is this very object, so it needs no further check.
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _ADDS = Ops(Transpose), Ops(lambda _: Add())
 _PERMUTES = Ops(lambda key: DevicePermute(*key))
@@ -74,8 +73,8 @@ def permute(
     """
     if type(inverse) is not bool:
         inverse = checked_flag(inverse, "inverse")
-    if check is not _ASSERT and type(check) is not bool:
-        check = _checked_mode(check)
+    if check is not ASSERT and type(check) is not bool:
+        check = checked_mode(check)
     if isinstance(perm, Permutation):
         return (perm.inverse if inverse else perm)(x, -1 if axis is None else axis, out=out)
     if axis is None:
@@ -87,27 +86,10 @@ def permute(
     return _PERMUTES.apply((axis, inverse, check), x, (perm,), out)
 
 
-def _checked_mode(check: object) -> Check:
-    if isinstance(check, str) and check == "assert":
-        return "assert"
-    if not isinstance(check, bool | np.bool_):
-        raise TypeError(f'check is {check!r:.60}; it must be True, False or "assert"')
-    return bool(check)
-
-
 def _rank(x: object) -> int | None:
     """Returns the number of axes, or None under `torch.fx.symbolic_trace`."""
     rank = getattr(x, "ndim", 1)
     return rank if type(rank) is int else None
-
-
-def _recorded(function: Callable[..., Array], x: Array, *indices: Any, **options: Any) -> Array:
-    """Records the call as one node of a torch.fx graph."""
-    backend_for(x)  # This raises unless x is a torch.fx proxy.
-    from cuperm._backends.torch.proxies import record
-
-    y: Array = record(function, x, *indices, **options)
-    return y
 
 
 def _refuse_axis_order(x: Any, perm: Sequence[Any]) -> None:
@@ -135,7 +117,8 @@ def take(
     Args:
         x: A torch, CuPy or NumPy array.
         indices: Integers of any shape, as an array or as nested lists. They may drop or repeat
-            elements. Negative indices count from the end.
+            elements. Negative indices count from the end. An `Indices` brings its own pad, is not
+            checked again, and must have the axis's length as its size.
         axis: The axis to select from. It may be None only if `x` is 1-D.
         out: An array to write the result to. It must have the result's shape, dtype, library and
             device, and it may overlap the input.
@@ -150,10 +133,11 @@ def take(
         with `axis` replaced by the shape of `indices`.
 
     Raises:
-        TypeError: An argument has an unsupported type or dtype.
-        ValueError: An index is out of range, `axis` is None although `x` is not 1-D, `pad_index`
-            does not fit in an int64, or `out` has the wrong shape or device, is read-only or
-            overlaps itself.
+        TypeError: An argument has an unsupported type or dtype, or `pad_index` is passed with an
+            `Indices`.
+        ValueError: An index is out of range, an `Indices` has another size, `axis` is None although
+            `x` is not 1-D, `pad_index` does not fit in an int64, or `out` has the wrong shape or
+            device, is read-only or overlaps itself.
         numpy.exceptions.AxisError: `axis` is out of range.
         RuntimeError: `out` is passed although a gradient is required, or a CUDA graph is being
             captured and the call has ``check=True`` or indices that come from the host.
@@ -166,10 +150,12 @@ def take(
     """
     if type(axis) is not int:
         if axis is None and _rank(x) is None:
-            return _recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
+            return recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
         axis = _only_axis(x) if axis is None else checked_integer(axis, "axis")
-    if check is not _ASSERT and type(check) is not bool:
-        check = _checked_mode(check)
+    if check is not ASSERT and type(check) is not bool:
+        check = checked_mode(check)
+    if type(indices) is Indices:
+        return _take_owned(x, indices, axis, out, pad_index)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, False, out, pad_index, check)
     return _TAKES.apply((axis, False, None, check), x, (indices,), out)
@@ -222,8 +208,8 @@ def take_along_axis(
     """
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
-    if check is not _ASSERT and type(check) is not bool:
-        check = _checked_mode(check)
+    if check is not ASSERT and type(check) is not bool:
+        check = checked_mode(check)
     if pad_index is not None:
         return _take_with_pad(x, indices, axis, True, out, pad_index, check)
     return _TAKES.apply((axis, True, None, check), x, (indices,), out)
@@ -238,15 +224,22 @@ def _only_axis(x: Any) -> int:
 def _take_with_pad(
     x: Array, indices: Any, axis: int, along: bool, out: Any, pad: Any, check: Check
 ) -> Array:
-    if type(pad).__name__ == "SymInt":  # torch.export passes a dynamic size as a SymInt.
-        y: Array = backend_for(x).apply(_TAKES.make((axis, along, pad, check)), x, (indices,), out)
+    key = axis, along, checked_int64(pad, "pad_index"), check
+    if is_symbolic(pad):
+        y: Array = backend_for(x).apply(_TAKES.make(key), x, (indices,), out)
         return y
-    if type(pad) is not int:
-        checked_integer(pad, "pad_index")
-        pad = int(pad)  # Here torch.jit.trace warns that the value becomes a constant.
-    if not is_compiling() and not -(2**63) <= pad < 2**63:
-        raise ValueError(f"pad_index is {pad}; it must fit in an int64")
-    return _TAKES.apply((axis, along, pad, check), x, (indices,), out)
+    return _TAKES.apply(key, x, (indices,), out)
+
+
+def _take_owned(x: Array, indices: Indices, axis: int, out: Any, pad: Any) -> Array:
+    refuse_pad(pad)
+    if not indices._suits(x, axis, "x", "indices"):
+        return recorded(take, x, indices, axis=axis, out=out)
+    key, operands = (axis, False, *indices._reading), (indices._operand(),)
+    if is_symbolic(indices._reading.pad):
+        y: Array = backend_for(x).apply(_TAKES.make(key), x, operands, out)
+        return y
+    return _TAKES.apply(key, x, operands, out)
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:
@@ -277,7 +270,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
     """
     if axes is None:
         if (rank := _rank(x)) is None:
-            return _recorded(transpose, x, out=out)
+            return recorded(transpose, x, out=out)
         order = tuple(range(rank - 1, -1, -1))
     elif isinstance(axes, _SEQUENCES):
         order = tuple([a if type(a) is int else checked_integer(a, "an axis") for a in axes])
@@ -308,7 +301,7 @@ def copy(x: Array, *, out: Array | None = None) -> Array:
         True
     """
     if (rank := _rank(x)) is None:
-        return _recorded(copy, x, out=out)
+        return recorded(copy, x, out=out)
     return _TRANSPOSES.apply(tuple(range(rank)), x, (), out)
 
 

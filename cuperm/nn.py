@@ -1,7 +1,7 @@
 """A permutation as a torch module.
 
 Importing this module registers cuperm's operators with torch, and allows `torch.load` to create
-`Permutation` and `IndexMap` objects.
+`Permutation`, `IndexMap` and `Indices` objects.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from cuperm._backends.torch.routing import apply
 from cuperm._index_map import IndexMap
 from cuperm._indices.validation import checked_flag, checked_integer, has_values
 from cuperm._ops.device import DevicePermute
+from cuperm._owned_indices import Indices
 from cuperm._permutation import Permutation
 
 __all__ = ["Permute"]
@@ -30,7 +31,7 @@ _NEVER_FILLED = (
 )
 
 # These classes are safe to unpickle, because they validate their state.
-torch.serialization.add_safe_globals([Permutation, IndexMap])
+torch.serialization.add_safe_globals([Permutation, IndexMap, Indices])
 
 
 class Permute(torch.nn.Module):

@@ -1,13 +1,15 @@
 """Finds the back end for an array. Only a back end imports its array library."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling, is_imported
-from cuperm._ops.op import Op, Operands
+from cuperm._ops.op import Check, Op, Operands, Reading
 
 Array = TypeVar("Array")
 
@@ -22,6 +24,21 @@ class Backend(Protocol):
 
     def explain(self, op: Op, x: Any) -> str:
         """Says what `apply` would run for an operation that has no operands."""
+
+    def copy_indices(self, indices: Any, size: int, reading: Reading, check: Check) -> Any:
+        """The checked copy that an `Indices` holds. On a GPU it has an owner, unless it is traced."""
+
+    def may_own(self, indices: Any, is_new: bool) -> bool:
+        """Whether `copy_indices` would give these an owner now, if they need one at all.
+
+        Only indices that are new in a CUDA graph capture may get an owner that belongs to it.
+        """
+
+    def stored_device(self, x: Any) -> object:
+        """What stands for x's device in a pickle."""
+
+    def restored(self, values: NDArray[Any], device: Any) -> Any:
+        """The values as an array on what `stored_device` gave."""
 
 
 appliers: dict[type, Callable[[Op, Any, Operands, Any], Any]] = {}  # by the type of x
@@ -43,7 +60,30 @@ class Ops:
         return y
 
 
+def backend_named(name: str) -> Backend:
+    modules = {"torch": "torch.routing", "cupy": "cupy_arrays", "numpy": "numpy_arrays"}
+    backend: Backend = import_module(f"cuperm._backends.{modules[name]}")
+    return backend
+
+
+def backend_to_hold(indices: object) -> Backend:
+    """Indices that are no array become a NumPy array, or under torch.compile a tensor."""
+    if is_compiling():
+        from cuperm._backends.torch import routing
+
+        return routing
+    return _found(indices) or backend_named("numpy")
+
+
 def backend_for(x: object) -> Backend:
+    if (backend := _found(x)) is None:
+        raise TypeError(
+            f"the input is of type {type(x).__name__}; it must be a torch, CuPy or NumPy array"
+        )
+    return backend
+
+
+def _found(x: object) -> Backend | None:
     if is_imported("torch"):
         import torch
 
@@ -62,6 +102,4 @@ def backend_for(x: object) -> Backend:
             from cuperm._backends import cupy_arrays
 
             return cupy_arrays
-    raise TypeError(
-        f"the input is of type {type(x).__name__}; it must be a torch, CuPy or NumPy array"
-    )
+    return None

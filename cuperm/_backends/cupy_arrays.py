@@ -9,8 +9,9 @@ import cupy
 from cuperm._indices.device import unbroadcast_index
 from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import rules
-from cuperm._ops.op import Op, Operands
-from cuperm._runtime import driver, executor
+from cuperm._ops.device import Take
+from cuperm._ops.op import Check, Op, Operands, Reading
+from cuperm._runtime import driver, executor, owners
 from cuperm._runtime.protocols import Device, DeviceArrays
 
 name = "cupy"
@@ -69,6 +70,27 @@ def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
             rules.check_library(cupy.ndarray, op, operands, out)
             return _CUPY.irregular(op, x, operands, out)
     return executor.execute(_CUPY, op, x, operands, out)
+
+
+def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Any:
+    with _CUPY.device(indices.data.device_id).current():
+        copy, nothing = indices.copy(order="C"), cupy.empty((size, 0), "u1")
+    apply(Take(0, False, reading.pad, check), nothing, (copy,), None)  # which only checks
+    owners.register(_CUPY, copy, view := copy.view(), size, reading)
+    return view
+
+
+def may_own(indices: Any, is_new: bool) -> bool:
+    return True
+
+
+def stored_device(x: Any) -> int:
+    return int(x.data.device_id)
+
+
+def restored(values: Any, device: int) -> Any:
+    with _CUPY.device(device).current():
+        return cupy.asarray(values)
 
 
 def _uploaded(indices: Any, argument: str) -> Any:

@@ -10,12 +10,16 @@ from cuperm._indices.device import unbroadcast_index
 from cuperm._indices.statistics import FILL
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.op import Op, Operands
+from cuperm._ops.device import Take
+from cuperm._ops.op import Check, Op, Operands, Reading
+from cuperm._ops.scatter import Scatter, ScatterInto
 
 name = "numpy"
 
 
 class _Primitives:
+    xp = np
+
     def take(self, x: NDArray[Any], indices: Any, axis: int) -> Any:
         return x.take(indices, axis)
 
@@ -65,15 +69,68 @@ class _Primitives:
         y[np.broadcast_to(positions == FILL, y.shape)] = np.zeros((), x.dtype)
         return y
 
+    def reduce_at(self, totals: Any, positions: Any, terms: Any, axis: int, reduce: str) -> Any:
+        at = list(np.indices(terms.shape, sparse=True))
+        at[axis] = positions
+        if terms.size:  # `at` is many times faster on one axis
+            offsets = np.ravel_multi_index(at, totals.shape).ravel()
+            (np.add if reduce == "sum" else np.maximum).at(totals.ravel(), offsets, terms.ravel())
+        return totals
+
+    def cast(self, x: NDArray[Any], dtype: Any) -> Any:
+        return x.astype(dtype, copy=False)
+
+    def raw(self, x: NDArray[Any]) -> Any:
+        return x
+
+    def is_concrete(self, x: NDArray[Any]) -> bool:
+        return True
+
 
 @untraced
 def apply(op: Op, x: NDArray[Any], operands: Operands, out: Any) -> Any:
+    rules.check_library(np.ndarray, op, operands, out)
     _check(op, x, operands := op.through_host(x, *operands), out)
-    y = op.reference(_Primitives(), x, *op.in_bounds(_Primitives(), x, *operands))
-    if out is None:
+    if isinstance(op, Scatter):
+        y = _scattered(op, x, operands, out)
+    else:
+        y = op.reference(_Primitives(), x, *op.in_bounds(_Primitives(), x, *operands))
+    if out is None or y is out:
         return y
     out[...] = y
     return out
+
+
+def _scattered(op: Scatter, x: NDArray[Any], operands: Operands, out: Any) -> Any:
+    for name, array in (op.named(x, operands) | {op.output_name: out}).items():
+        if isinstance(array, np.ma.MaskedArray):
+            name = op.input_name if name == "x" else name
+            raise TypeError(f"{name} is a masked array, which scatter does not take; fill it first")
+    plain = [np.asarray(each) for each in (x, *operands)]  # a matrix has other operators
+    with np.errstate(all="ignore"):  # a GPU overflows in silence too
+        if isinstance(op, ScatterInto):
+            op.update(_Primitives(), np.asarray(out), *plain)
+            return out
+        return np.ascontiguousarray(op.reference(_Primitives(), *plain))
+
+
+@untraced
+def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Any:
+    """The indices may also be anything that `take` copies through the host."""
+    (values,) = Take(0, False, reading.pad, check).through_host(np.empty((size, 0), "u1"), indices)
+    return np.array(values, order="C")
+
+
+def may_own(indices: Any, is_new: bool) -> bool:
+    return True
+
+
+def stored_device(x: Any) -> None:
+    return None
+
+
+def restored(values: NDArray[Any], device: None) -> Any:
+    return values
 
 
 def explain(op: Op, x: NDArray[Any]) -> str:
@@ -82,11 +139,10 @@ def explain(op: Op, x: NDArray[Any]) -> str:
 
 
 def _check(op: Op, x: NDArray[Any], operands: Operands, out: Any) -> None:
-    rules.check_numpy_dtype(x.dtype)
-    rules.check_library(np.ndarray, op, operands, out)
+    rules.check_numpy_dtype(x.dtype, op.input_name)
     shape = op.result(x, *operands)
     if out is not None:
-        rules.check_like(x, shape, out, "out")
-        rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0))
+        rules.check_like(x, shape, out, op.output_name)
+        rules.check_out_layout(Layout(out.shape, out.strides, out.itemsize, 0), op.output_name)
         if not out.flags.writeable:
-            raise ValueError("out is read-only; it must be writable")
+            raise ValueError(f"{op.output_name} is read-only; it must be writable")

@@ -14,7 +14,7 @@ from cuperm._fuse.learning import Function, Learner
 from cuperm._fuse.rerouting import adjoint_route, count_copies, inverse_of, route_for_strides
 from cuperm._fuse.routes import forward_route
 from cuperm._indices.statistics import FILL
-from cuperm._runtime.tables import captured
+from cuperm._runtime.lasting import captured
 
 Strides = tuple[int, ...] | None  # In elements, or None for a C-contiguous array
 

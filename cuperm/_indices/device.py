@@ -11,7 +11,17 @@ from numpy.typing import NDArray
 from cuperm._indices.validation import BadIndexError, checked_indices
 
 
-def check_in_range(indices: NDArray[Any], size: int, pad: int | None) -> None:
+def native(indices: NDArray[Any]) -> NDArray[Any]:
+    """Returns the indices in an integer dtype that every library and kernel can read."""
+    if indices.dtype.hasobject:  # Python's integers, of which some exceed 64 bits
+        return np.asarray(indices.clip(-(2**63), 2**63 - 1), np.int64)
+    dtype = f"{indices.dtype.kind}{indices.itemsize}"
+    return indices.astype(dtype, copy=False).view(dtype)
+
+
+def check_in_range(
+    indices: NDArray[Any], size: int, pad: int | None, name: str = "indices"
+) -> None:
     """Raises BadIndexError for the first index that is neither in range nor equal to `pad`."""
     indices = indices[unbroadcast_index(indices.strides)]
     if not indices.size or (-size <= int(indices.min()) and int(indices.max()) < size):
@@ -22,7 +32,7 @@ def check_in_range(indices: NDArray[Any], size: int, pad: int | None) -> None:
         allowed = f"each is from {-size} to {size - 1}" if size else "none is in range"
         padding = "" if pad is None else f", or the pad_index {pad}"
         raise BadIndexError(
-            f"{_named('indices', at)} is {indices[at]}; for an axis of length {size}, "
+            f"{_named(name, at)} is {indices[at]}; for an axis of length {size}, "
             f"{allowed}{padding}"
         )
 

@@ -6,15 +6,20 @@ from typing import Any
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import check_aligned, number_type
-from cuperm._ops.op import Array, Caller, Dtypes, Op, Operand, Primitives, Shape
+from cuperm._ops.op import Array, Caller, Dtypes, Op, Operand, Primitives, Reading, Shape
 from cuperm._task import Epilogue, Task
 
 
 class Transpose(Op):
-    """A copy is the transposition that leaves every axis where it is."""
+    """A copy is the transposition that leaves every axis where it is.
 
-    def __init__(self, axes: Sequence[int]) -> None:
-        self.axes = tuple(axes)
+    It has a reading if x belongs to an `Indices`.
+    """
+
+    indexed = ("x",)
+
+    def __init__(self, axes: Sequence[int], readings: tuple[Reading, ...] = ()) -> None:
+        self.axes, self.readings = tuple(axes), readings
         self.settings = (self.axes,)
 
     def result(self, x: Array) -> Shape:
@@ -50,9 +55,6 @@ class Add(Op):
 
     def reference(self, library: Primitives, x: Any, addend: Any) -> Any:
         return library.add(x, addend)
-
-    def adjoint(self, shape: Sequence[int]) -> None:
-        return None
 
     def batched(self, call: Caller, count: int, x: Any, addend: Any) -> Any:
         return call(self, x.expand(count, *x.shape[1:]), (addend.expand(count, *addend.shape[1:]),))

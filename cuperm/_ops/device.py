@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.device import check_in_range, check_permutations
+from cuperm._indices.device import check_in_range, check_permutations, native
 from cuperm._indices.validation import MAX_LENGTH, on_host
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import check_aligned, number_type, summing
 from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
-from cuperm._ops.op import Array, Caller, Check, Dtypes, Op, Operand, Operands, Primitives, Shape
-from cuperm._task import DeviceIndices, Lookup, Task
+from cuperm._ops.op import Array, Caller, Check, Dtypes, Op, Operand, Operands, Primitives, Reading, Shape
+from cuperm._task import Lookup, Task
 
 _SUM = "the backward pass of a take"
 
@@ -35,6 +35,19 @@ def _is_lone_index(value: Any) -> bool:
     return type(value) is not int and hasattr(value, "numel") and value.shape in ((), (1,))
 
 
+def without_masked_pad(indices: Any, pad: int | None) -> Any:
+    """A mask that hides only the pad says nothing new."""
+    if not isinstance(indices, np.ma.MaskedArray):
+        return indices
+    return indices.data if (indices.data[indices.mask] == pad).all() else indices
+
+
+def check_sortable(count: int, size: int, function: str) -> None:
+    """A sort key holds a position and the number of an index."""
+    if count > min(MAX_LENGTH, 2**62 // size):
+        raise ValueError(f"{function} cannot sort {count:,} indices for one axis of {size:,}")
+
+
 class DeviceIndexed(Op):
     operands = (Operand("indices", "indices", is_indices=True),)
     inverse = keeps_indices = False
@@ -51,19 +64,12 @@ class DeviceIndexed(Op):
     def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         """Raises for the first index that is invalid."""
 
-    @cached_property
-    def unchecked(self) -> Op:
-        return type(self)(*self.settings) if self.check else self
-
     def through_host(self, x: Array, indices: object) -> Operands:
         values = on_host(self.as_meant(indices), self.operands[0].argument)
         self.frame(tuple(x.shape), values.shape)
         if self.check:
             self.check_on_host(x.shape, values)
-        if values.dtype.hasobject:  # Python's integers, of which some exceed 64 bits
-            return (np.asarray(values.clip(-(2**63), 2**63 - 1), np.int64),)
-        native = f"{values.dtype.kind}{values.itemsize}"
-        return (values.astype(native, copy=False).view(native),)
+        return (native(values),)
 
     def result(self, x: Array, indices: Array) -> Shape:
         return self.frame(tuple(x.shape), tuple(indices.shape)).result
@@ -71,15 +77,9 @@ class DeviceIndexed(Op):
     def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> Task:
         check_aligned("reading the indices", indices)
         frame = self.frame(x.shape, indices.shape)
-        on_device = DeviceIndices(
-            indices.reshaped(frame.indices),
-            is_signed="uint" not in str(dtypes["indices"]),
-            permutes=self.permutes,
-            pad=self.pad,
-            checks=self.check is True,
-            asserts=isinstance(self.check, str),
-            keeps=self.keeps_indices,
-        )
+        indices, (reading,) = indices.reshaped(frame.indices), self.readings
+        on_device = reading.on_device(indices, dtypes["indices"], self.permutes)
+        on_device = on_device._replace(keeps=self.keeps_indices)
         lookup = Lookup(frame.axis, device_indices=on_device, inverse=self.inverse)
         return Task(x.reshaped(frame.x), y.reshaped(frame.y), lookup)
 
@@ -100,7 +100,10 @@ class DevicePermute(DeviceIndexed):
 
     def __init__(self, axis: int, inverse: bool, check: Check = False) -> None:
         self.axis, self.inverse = self.settings = axis, inverse
-        self.check = check
+        self.check, self.readings = check, (Reading(None, check),)
+
+    def with_readings(self, readings: tuple[Reading, ...]) -> Op:
+        return DevicePermute(self.axis, self.inverse, readings[0].check)
 
     def frame(self, x: Shape, indices: Shape) -> Frame:
         axis = rules.axis_within(len(x), self.axis)
@@ -154,6 +157,9 @@ class DevicePermute(DeviceIndexed):
     def side_outputs(self, x: Array, *operands: Any) -> dict[str, Array]:
         return {"kept_indices": operands[0]} if self.keeps_indices else {}
 
+    def separately(self, call: Caller, x: Any, operands: Operands) -> tuple[Any, ...]:
+        return call(self.with_readings(self.readings), x, operands), operands[0].clone()
+
     def copying(self, indices: Any) -> Op | None:
         """A shared permutation is copied, since it may change before the backward pass.
 
@@ -184,9 +190,20 @@ class DevicePermute(DeviceIndexed):
 class Take(DeviceIndexed):
     """As `numpy.take_along_axis` if `along`, otherwise as `numpy.take`."""
 
-    def __init__(self, axis: int, along: bool, pad: int | None, check: Check = False) -> None:
+    def __init__(
+        self,
+        axis: int,
+        along: bool,
+        pad: int | None,
+        check: Check = False,
+        is_owned: bool = False,
+        is_clean: bool = False,
+    ) -> None:
         self.axis, self.along, self.pad = self.settings = axis, along, pad
-        self.check = check
+        self.check, self.readings = check, (Reading(pad, check, is_owned, is_clean),)
+
+    def with_readings(self, readings: tuple[Reading, ...]) -> Op:
+        return Take(self.axis, self.along, *readings[0])
 
     def frame(self, x: Shape, indices: Shape) -> Frame:
         axis = rules.axis_within(len(x), self.axis)
@@ -220,10 +237,7 @@ class Take(DeviceIndexed):
         return Take(frame.axis + 1, True, self.pad, self.check)
 
     def as_meant(self, indices: Any) -> Any:
-        """A mask that hides only the pad says nothing new."""
-        if not isinstance(indices, np.ma.MaskedArray):
-            return indices
-        return indices.data if (indices.data[indices.mask] == self.pad).all() else indices
+        return without_masked_pad(indices, self.pad)
 
     def reference(self, library: Primitives, x: Any, indices: Any) -> Any:
         axis, shape = self.axis % x.ndim, self.result(x, indices)
@@ -234,7 +248,7 @@ class Take(DeviceIndexed):
         return library.take_or_fill(x, positions, axis).reshape(shape)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
-        return TakeAdjoint(self.axis, self.along, self.pad, shape)
+        return TakeAdjoint(self.axis, self.along, self.pad, shape, *self.readings[0][2:])
 
     def check_on_host(self, x: Sequence[int], indices: NDArray[Any]) -> None:
         check_in_range(indices, x[self.axis], self.pad)
@@ -247,15 +261,24 @@ class TakeAdjoint(DeviceIndexed):
     """
 
     sums = inverse = True
-    shape: Shape
 
-    def __init__(self, axis: int, along: bool, pad: int | None, shape: Sequence[int]) -> None:
-        self.take, self.pad, self.shape = Take(axis, along, pad), pad, tuple(shape)
-        self.settings = (axis, along, pad, self.shape)
+    def __init__(
+        self, axis: int, along: bool, pad: int | None, shape: Sequence[int], *ownership: bool
+    ) -> None:
+        """`ownership` is the last members of a `Reading`."""
+        self.take, self.pad = Take(axis, along, pad, False, *ownership), pad
+        self.shape = self.extents = tuple(shape)
+        self.settings, self.readings = (axis, along, pad, self.shape), self.take.readings
 
     @cached_property
     def calls(self) -> Any:
-        return self.calls_for(self.take.settings)  # the shape is in each call's key, as out's
+        return self.calls_for(self.take.settings)
+
+    def with_readings(self, readings: tuple[Reading, ...]) -> Op:
+        return TakeAdjoint(self.take.axis, self.take.along, self.pad, self.shape, *readings[0][2:])
+
+    def lengths(self, x: Array, *operands: Any) -> tuple[int, ...]:
+        return (self.shape[self.take.axis],)
 
     def frame(self, y: Shape, indices: Shape) -> Frame:
         taken = self.take.frame(self.shape, indices)
@@ -266,8 +289,8 @@ class TakeAdjoint(DeviceIndexed):
     def stacked(self, frame: Frame, count: int) -> Op:
         return TakeAdjoint(frame.axis + 1, True, self.pad, (count, *frame.y))
 
-    def into(self, shape: Shape) -> Op:
-        return TakeAdjoint(self.take.axis, self.take.along, self.pad, shape)
+    def resized(self, extents: Shape) -> Op:
+        return self.take.adjoint(extents)
 
     def result(self, x: Array, indices: Array) -> Shape:
         number_type(x.dtype, "the gradient", _SUM)
@@ -277,8 +300,8 @@ class TakeAdjoint(DeviceIndexed):
         epilogue, task = summing(dtypes["x"], _SUM, x, y), super().lower(dtypes, x, indices, y)
         assert task.lookup
         size = task.y.shape[task.lookup.axis]
-        if y.nbytes and (count := x.nbytes * size // y.nbytes) > min(MAX_LENGTH, 2**62 // size):
-            raise ValueError(f"{_SUM} cannot sort {count:,} indices for one axis of {size:,}")
+        if y.nbytes:
+            check_sortable(x.nbytes * size // y.nbytes, size, _SUM)
         return task._replace(epilogue=epilogue)
 
     def reference(self, library: Any, y: Any, indices: Any) -> Any:

@@ -17,10 +17,14 @@ _NUMBERS = {
 _COMPLEX_PARTS = {"complex64": _NUMBERS["float32"], "complex128": _NUMBERS["float64"]}
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def number_type(dtype: object, name: str, function: str, *, with_complex: bool = True) -> Number:
     """What adds this torch or NumPy dtype, or its parts. Raises if nothing does."""
     types = _NUMBERS | _COMPLEX_PARTS if with_complex else _NUMBERS
-    if not (found := types.get(str(dtype).removeprefix("torch."))):
+    if not (found := types.get(dtype_name(dtype))):
         floats = "float16, bfloat16, float32, float64" + ", complex64, complex128" * with_complex
         raise TypeError(f"{name} has dtype {dtype}; {function} takes {floats} and the integers")
     return found

@@ -41,17 +41,17 @@ def checked_axes(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
     return from_front
 
 
-def check_numpy_dtype(dtype: np.dtype[Any]) -> None:
+def check_numpy_dtype(dtype: np.dtype[Any], name: str = "x") -> None:
     if dtype.hasobject or dtype.itemsize not in ITEM_SIZES:
         raise TypeError(
-            f"x has dtype {dtype}; its items must be plain data of 1, 2, 4, 8 or 16 bytes"
+            f"{name} has dtype {dtype}; its items must be plain data of 1, 2, 4, 8 or 16 bytes"
         )
 
 
 def check_library(library: type[Any], op: Op, operands: Operands, out: object) -> None:
     pairs = zip(op.operands, operands, strict=True)
     arrays = [(operand.argument, array) for operand, array in pairs if not operand.is_indices]
-    for name, other in arrays if out is None else [*arrays, ("out", out)]:
+    for name, other in arrays if out is None else [*arrays, (op.output_name, out)]:
         if not isinstance(other, library):
             raise TypeError(
                 f"{name} is of type {_type_name(type(other))}; like the input, it must be a "
@@ -64,6 +64,10 @@ def check_like(x: Any, shape: tuple[int, ...], other: Any, name: str) -> None:
         raise TypeError(f"{name} has dtype {other.dtype}; it must have the input's, {x.dtype}")
     if not must_be_alike(other.shape, shape):
         raise ValueError(f"{name} has shape {tuple(other.shape)}; it must have {shape}")
+    check_device(x, other, name)
+
+
+def check_device(x: Any, other: Any, name: str) -> None:
     if other.device != x.device:
         raise ValueError(f"{name} is on device {other.device}; the input is on device {x.device}")
 
@@ -83,10 +87,10 @@ def refuse_upload(is_capturing: bool) -> None:
         )
 
 
-def check_out_layout(layout: Layout) -> None:
+def check_out_layout(layout: Layout, name: str) -> None:
     if overlaps_itself(layout):
         raise ValueError(
-            f"out has shape {layout.shape} and overlaps itself; "
+            f"{name} has shape {layout.shape} and overlaps itself; "
             "each element needs memory of its own"
         )
 

@@ -7,9 +7,10 @@ from typing import Any
 from cuperm._ops.op import Op
 from cuperm._planning import params
 from cuperm._planning.program import ERROR_FLAG, Buffer, Launch, Program, Ref, Stage
-from cuperm._runtime import source
+from cuperm._runtime import owners, source
+from cuperm._runtime.lasting import captured
 from cuperm._runtime.protocols import Device, DeviceArrays, Size
-from cuperm._runtime.tables import DeviceTable, captured, table_on
+from cuperm._runtime.tables import DeviceTable, table_on
 
 Addresses = tuple[int, ...]
 # Takes the sizes, the stream, and the addresses of the call's arrays. A Launcher has the same form,
@@ -34,10 +35,14 @@ class Binder:
     def bind(self, names: Sequence[str], is_fresh: bool) -> Bound:
         """`names` are those of the arrays whose addresses a call passes, starting with x and y."""
         program, arrays = self._program, [Ref(name) for name in names]
-        prepared = [*arrays, *(Ref("prepared", n) for n in range(len(program.prepared)))]
+        derived = [*arrays, *(Ref("derived", n) for n in range(len(program.derived)))]
+        prepared = [*derived, *(Ref("prepared", n) for n in range(len(program.prepared)))]
         bound = self._stage(program.run, prepared)
         if program.prepare.launches:
             bound = self._after_preparing(self._stage(program.prepare, prepared), bound)
+        readings = zip(self._op.indexed, self._op.readings, strict=False)
+        if owned := [names.index(name) for name, reading in readings if reading.is_owned]:
+            bound = self._with_owners(bound, owned, derived)
         if (blocks := max((each.config.cluster for each in program.launches), default=1)) > 1:
             bound = _if_clusters_fit(bound, self._device, blocks)
         if program.check.launches:
@@ -127,6 +132,44 @@ class Binder:
 
         nbytes = tuple(each.nbytes for each in self._program.prepared)
         return prepare_and_run, (nbytes, first[1], second[1])
+
+    def _with_owners(self, bound: Bound, owned: list[int], refs: list[Ref]) -> Bound:
+        """Waits for what the owners of the addresses at `owned` keep, and builds what they lack."""
+        run, library, device, owner_at = bound[0], self._library, self._device, owners.by_address.get
+        steps, sizes = [], []
+        for number, each in enumerate(self._program.derived):
+            fill, size = self._stage(each.stage, refs[: refs.index(Ref("derived", number)) + 1])
+            steps.append((each.slot, each.uses_source, fill))
+            sizes.append((each.form, each.nbytes, size))
+
+        def run_with_owners(sizes: Any, stream: int, addresses: Addresses) -> None:
+            capture, found = device.capture_id(stream), [owner_at(addresses[at]) for at in owned]
+            used = [owner.copy for owner in found if owner]
+            for copy in used:
+                copy.wait(stream, capture)
+            try:
+                for (slot, uses_source, fill), (form, nbytes, size) in zip(steps, sizes[0]):  # noqa: B905
+                    # An array has no owner if a hook, say, has saved it for autograd as a copy.
+                    owner = found[0]
+                    if uses_source:
+                        owner, form = found[1] and owner, (form, found[1] and found[1].identity)
+                    if owner and (kept := owner.find(slot, form, capture)):
+                        kept.wait(stream, capture)
+                    else:
+                        lasts = owner is not None and capture is None
+                        memory, address = library.allocate(nbytes, device.index, lasting=lasts)
+                        fill(size, stream, (*addresses, address))
+                        kept = owners.Filled(device, stream, memory, address, form)
+                        if owner:
+                            owner.keep(slot, capture, kept)
+                    used.append(kept)
+                    addresses += (kept.address,)
+                run(sizes[1], stream, addresses)
+            finally:
+                for each in used:
+                    each.note_use(stream)
+
+        return run_with_owners, (tuple(sizes), bound[1])
 
 
 def _size(launch: Launch) -> Size:

@@ -165,6 +165,9 @@ class CudaDevice:
         # The default stream cannot be captured, and asking about it fails during another's capture.
         return stream > runtime.streamLegacy and bool(runtime.streamIsCapturing(stream))
 
+    def capture_id(self, stream: int) -> int | None:
+        return libcuda.capture_id(stream) if self.is_capturing(stream) else None
+
     def event(self) -> "_Event":
         return _Event(self)
 
@@ -190,6 +193,14 @@ class _Event:
 
     def is_done(self) -> bool:
         return bool(self._event.done)
+
+    def block(self, stream: int) -> None:
+        with self._device.current():
+            runtime.streamWaitEvent(stream, self._event.ptr)
+
+    def synchronize_beside_capture(self) -> None:
+        with libcuda.beside_capture():
+            runtime.eventSynchronize(self._event.ptr)
 
 
 class _ErrorFlag(_Event):

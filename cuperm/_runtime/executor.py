@@ -20,7 +20,7 @@ from cuperm._runtime import source
 from cuperm._runtime.binding import BadIndexError, Binder, NoClusterError, Run
 from cuperm._runtime.patterns import MAX_GUARDED_CALLS, Family, Key
 from cuperm._runtime.protocols import DeviceArrays, Signature
-from cuperm._task import Task
+from cuperm._task import AnyTask
 
 _IN_PLACE: Near = (("x", 0),)
 
@@ -59,6 +59,8 @@ def execute(library: DeviceArrays, op: Any, x: Any, operands: Operands, out: Any
     elif operands:
         others, addresses, rooms = zip(*map(library.describe, operands), strict=True)
         key += others
+    if op.extents:
+        key += ((op.extents, ()),)
     if out is not None:
         signature, y_address, y_room = library.describe(out)
         key = (key if y_address != x_address else (_IN_PLACE,) + key[1:]) + (signature,)
@@ -136,6 +138,7 @@ def _new_call(library: DeviceArrays, op: Op, key: Key) -> Any:
 
 def _planned(library: DeviceArrays, op: Op, key: Key, may_cluster: bool = True) -> Call:
     arrays = _named(op, key)
+    op = op.resized(key[2 + len(op.operands)][0]) if op.extents else op
     task, outputs = _lowered(library, op, arrays)
     device = library.device(arrays["x"].device)
     gpu = device.gpu if may_cluster else replace(device.gpu, clusters=lambda blocks: 0)
@@ -157,25 +160,26 @@ def _planned(library: DeviceArrays, op: Op, key: Key, may_cluster: bool = True) 
 
 def _lowered(
     library: DeviceArrays, op: Op, arrays: dict[str, Signature]
-) -> tuple[Task, dict[str, Signature]]:
+) -> tuple[AnyTask, dict[str, Signature]]:
     """Checks the arrays, and gives the task and what the outputs are like, by name."""
     x, out, operands = arrays["x"], arrays.get("y"), [arrays[each.name] for each in op.operands]
-    op = op.into(tuple(out.shape)) if out else op
     layouts, shape = {"x": _layout(library, x)}, op.result(x, *operands)
     layouts |= {name: _layout(library, each) for name, each in arrays.items()}
+    y = x._replace(shape=shape, dtype=op.dtype or x.dtype)
     if out:
-        rules.check_like(x, shape, out, "out")
-        rules.check_out_layout(layouts["y"])
+        rules.check_like(x, shape, out, op.output_name)
+        rules.check_out_layout(layouts["y"], op.output_name)
     else:
-        layouts["y"] = layouts["x"]._replace(shape=shape).contiguous()
+        layouts["y"] = Layout(shape, (), y.dtype.itemsize, 0).contiguous()
     task = op.lower({name: each.dtype for name, each in arrays.items()}, **layouts)
-    return task, {"y": x._replace(shape=shape), **op.side_outputs(x, *operands)}
+    return task, {"y": y, **op.side_outputs(x, *operands)}
 
 
 def _named(op: Op, key: Key) -> dict[str, Signature]:
     """The call's arrays. "y" is among them only if it is an `out`."""
     names = "x", *(each.name for each in op.operands), "y"
-    return {name: Signature(*each) for name, each in zip(names, key[1:], strict=False)}
+    arrays = (Signature(*each) for each in key[1:] if len(each) == len(Signature._fields))
+    return dict(zip(names, arrays, strict=False))
 
 
 def _layout(library: DeviceArrays, array: Signature) -> Layout:

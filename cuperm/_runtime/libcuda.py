@@ -47,6 +47,15 @@ def resident_clusters(kernel: int, blocks: int, shared_bytes: int, stream: int =
     return 0 if ask(ctypes.byref(count), ctypes.c_void_p(kernel), config) else count.value
 
 
+def capture_id(stream: int) -> int:
+    """The id of the capture that a stream is in. It is unique in the process."""
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    answers = ctypes.byref(status), ctypes.byref(number), None, None, None
+    if error := load().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *answers):
+        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
+    return number.value
+
+
 @contextmanager
 def beside_capture() -> Iterator[None]:
     """Lets this thread allocate, and wait for other streams, while a graph is being captured."""

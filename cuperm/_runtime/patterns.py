@@ -11,7 +11,8 @@ MAX_SIZES = 3  # that change at once
 MAX_GUARDED_CALLS, MAX_PATTERNS, MAX_PLANNED = 64, 32, 8  # since each kind is tried in turn
 
 # A call's key is the inputs that lie near `out` (None if there are none), and then the fields of a
-# Signature for each array: x, the operands in order, and any `out`.
+# Signature for each array: x, the operands in order, and any `out`. If the operation has `extents`,
+# they come before `out`, as a shape with no strides.
 Key = tuple[Any, ...]
 Position = tuple[int, int, int]  # of a number in a key: the array, shape or strides, and the axis
 

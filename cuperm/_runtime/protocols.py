@@ -32,6 +32,17 @@ class Signature(NamedTuple):
 IRREGULAR = ((), (), None, None, 0), 0, 0
 
 
+class Event(Protocol):
+    def record(self, stream: int) -> None: ...
+    def is_done(self) -> bool: ...
+
+    def block(self, stream: int) -> None:
+        """Makes the stream's later work wait for it."""
+
+    def synchronize_beside_capture(self) -> None:
+        """Makes the host wait for it, although a graph is being captured."""
+
+
 class ErrorFlag(Protocol):
     """A word of pinned host memory, which a kernel sets if it finds an invalid index."""
 
@@ -66,8 +77,10 @@ class Device(Protocol):
 
     def is_capturing(self, stream: int) -> bool: ...
 
-    def event(self) -> Any:
-        """A CUDA event, with the methods `record(stream)` and `is_done()`."""
+    def capture_id(self, stream: int) -> int | None:
+        """A number for the capture that the stream is in, which no other capture has."""
+
+    def event(self) -> Event: ...
 
     def error_flag(self) -> ErrorFlag:
         """A cleared flag that no other call is using."""

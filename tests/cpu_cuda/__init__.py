@@ -28,7 +28,7 @@ def simulating(programs, gpu, backwards=False):
         arrays = SimulatedNumpy(device)
         patch.setitem(_backends.appliers, np.ndarray, arrays.apply)
         patch.setattr(Examples, "has_kernels", True)
-        for name in ("apply", "explain"):
+        for name in ("apply", "copy_indices", "explain"):
             patch.setattr(numpy_arrays, name, getattr(arrays, name))
         yield device
 

@@ -31,6 +31,9 @@ class CpuDevice:
         self.gpu, self._programs, self._backwards = gpu, programs, backwards
         self.launched, self.uploads, self.waits, self.capturing = [], 0, 0, False
         self.largest_cluster, self._spans = 16, []
+        # `capturing` may be the id of a capture. Work runs at once on any stream, so events only
+        # log who waits for which stream: another stream, or "host".
+        self.stream, self.event_waits, self.is_idle = 0, [], True
 
     def allow(self, owner, begin, end):
         """Kernels may touch these bytes for as long as their owner lives."""
@@ -117,12 +120,35 @@ class CpuDevice:
         return blocks <= self.largest_cluster
 
     def is_capturing(self, stream):
-        return self.capturing
+        return bool(self.capturing)
+
+    def capture_id(self, stream):
+        return self.capturing or None
+
+    def event(self):
+        return _Event(self)
 
     def error_flag(self):
         error_flag = _ErrorFlag(self)
         self.allow(error_flag, error_flag.address, error_flag.address + 4)
         return error_flag
+
+
+class _Event:
+    def __init__(self, device):
+        self._device = device
+
+    def record(self, stream):
+        self._stream = stream
+
+    def is_done(self):
+        return self._device.is_idle
+
+    def block(self, stream):
+        self._device.event_waits.append((stream, self._stream))
+
+    def synchronize_beside_capture(self):
+        self.block("host")
 
 
 class _ErrorFlag:

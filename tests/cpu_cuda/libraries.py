@@ -5,10 +5,11 @@ from math import prod
 import numpy as np
 import torch
 
+from cuperm._backends.numpy_arrays import copy_indices
 from cuperm._backends.torch.tensors import TorchLibrary
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._runtime import executor
+from cuperm._runtime import executor, owners
 from cuperm._runtime.protocols import IRREGULAR, DeviceArrays
 
 POISON = 0xA5
@@ -31,7 +32,7 @@ class _OnCpuDevice:
         return itself
 
     def stream(self, index):
-        return 0
+        return self._device.stream
 
     def allocator(self, index):
         def allocate(shape, strides, dtype):
@@ -81,6 +82,11 @@ class SimulatedNumpy(_OnCpuDevice, DeviceArrays):
         if not all(isinstance(each, np.ndarray) for each in operands):
             return self.irregular(op, x, operands, out)
         return executor.execute(self, op, x, operands, out)
+
+    def copy_indices(self, indices, size, reading, check):
+        copy = copy_indices(indices, size, reading, check)
+        owners.register(self, copy, view := copy.view(), size, reading)
+        return view
 
     def explain(self, op, x):
         return executor.explain(self, op, x)

@@ -200,7 +200,7 @@ def test_every_batch_size_in_turn(cupy, outer):
 
 
 def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):
-    from cuperm._runtime import tables
+    from cuperm._runtime import lasting
 
     p, x = shuffled(777, False), numbered(2, 777, device="cuda")
     p(x)
@@ -208,7 +208,7 @@ def test_a_table_can_be_dropped_while_python_shuts_down(monkeypatch):
         p(x)
     torch.cuda.synchronize()
     gc.collect()
-    retired, before = tables._retired, len(tables._retired)
-    monkeypatch.setattr(tables, "_retired", None)  # as the interpreter does at exit
+    retired, before = lasting._retired, len(lasting._retired)
+    monkeypatch.setattr(lasting, "_retired", None)  # as the interpreter does at exit
     del p
     assert len(retired) == before + 1

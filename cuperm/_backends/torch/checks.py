@@ -1,6 +1,7 @@
 """What a call requires of torch tensors."""
 
-from typing import Any
+from functools import reduce
+from operator import and_
 
 import torch
 from torch import Tensor
@@ -14,12 +15,12 @@ from cuperm._ops.op import Op, Operands
 
 def checked_result(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> tuple[int, ...]:
     """The result's shape, after all checks that read no memory."""
-    check_tensor(x, "x")
+    check_tensor(x, op.input_name)
     check_operands(op, x, operands)
     shape = op.result(x, *operands)
     if out is not None:
-        check_tensor(out, "out")
-        rules.check_like(x, shape, out, "out")
+        check_tensor(out, op.output_name)
+        rules.check_like(x, shape, out, op.output_name)
     return shape
 
 
@@ -28,6 +29,13 @@ def check_operands(op: Op, x: Tensor, operands: Operands) -> None:
         if operand.is_indices:
             check_indices(array, x, operand.argument)
         else:
+            check_tensor(array, operand.argument)
+
+
+def check_values(op: Op, operands: Operands) -> None:
+    """For a call whose indices may still be in any form."""
+    for operand, array in zip(op.operands, operands, strict=True):
+        if not operand.is_indices:
             check_tensor(array, operand.argument)
 
 
@@ -55,14 +63,24 @@ def check_indices(indices: Tensor, x: Tensor | None = None, name: str = "indices
         )
 
 
-def are_right(op: Any, x: Tensor, indices: Tensor) -> Tensor:
-    """Whether `op.check_on_host` would pass, as a 0-d tensor, so that nothing waits."""
+def are_right(op: Op, x: Tensor, *operands: Tensor) -> Tensor:
+    """Whether the check on the host would pass, as a 0-d tensor, so that nothing waits."""
+    if op.permutes:
+        return _are_permutations(op, x, *operands)
+    each = zip(operands, op.lengths(x, *operands), op.readings, strict=False)
+    answers = [_are_in_range(a, length, how.pad) for a, length, how in each if how.check]
+    return reduce(and_, answers)
+
+
+def _are_in_range(indices: Tensor, length: int, pad: int | None) -> Tensor:
+    is_valid = primitives.positions(indices, length, None) >= 0
+    if pad is None or (pad < 0 and not indices.is_signed()):
+        return is_valid.all()
+    return (is_valid | (indices.long() == pad)).all()
+
+
+def _are_permutations(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     positions = primitives.positions(indices, x.shape[op.axis], None)
-    pad: int | None = op.pad
-    if not op.permutes:
-        if pad is None or (pad < 0 and not indices.is_signed()):
-            return (positions >= 0).all()
-        return ((positions >= 0) | (indices.long() == pad)).all()
     axis = op.axis if indices.ndim > 1 else 0
     # Every position is hit by a valid index only if no index is out of range or repeated.
     named = (positions * 0).scatter(axis, positions.clamp(min=0), (positions >= 0).long())

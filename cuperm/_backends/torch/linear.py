@@ -78,7 +78,7 @@ differentiably: Callable[..., Tensor] = Reorder.apply
 
 def call_operator(op: Op, x: Tensor, operands: Operands, name: str = "") -> Tensor:
     """`name` stands for the operation's constant, if it has one."""
-    return _OPERATORS[type(op)][op.check](x, *operands, *([name] if name else []), *op.settings)
+    return _OPERATORS[type(op)][op.check](x, *op.arguments(operands, name))
 
 
 def in_torch(op: Op, x: Tensor, operands: Operands, library: Any = primitives) -> Tensor:

@@ -41,6 +41,8 @@ class LatePrimitives:
     No tensor can be added to such a program's constants, so static indices become nodes.
     """
 
+    xp = torch
+
     def __getattr__(self, name: str) -> Any:
         return partial(_with_constants, getattr(primitives, name))
 

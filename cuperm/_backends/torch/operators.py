@@ -46,17 +46,18 @@ _compiled: set[object] = set()
 
 
 def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
-    checks.check_tensor(x, "x")
+    checks.check_tensor(x, op.input_name)
     checks.check_operands(op, x, operands)
     if out is None:
         return _fresh(op, x, operands)
     checks.checked_result(op, x, operands, out)
     refuse_gradient(x, operands, out)
     if not is_dynamo_compiling():
-        checks.check_storage(out, "out")
+        checks.check_storage(out, op.output_name)
     if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
         # This specializes a compiled graph to one shape.
-        _check_layout(tuple([index(n) for n in out.shape]), tuple([index(s) for s in out.stride()]))
+        shape, strides = [index(n) for n in out.shape], [index(s) for s in out.stride()]
+        _check_layout(tuple(shape), tuple(strides), op.output_name)
     return out.copy_(_fresh(op, x, operands))
 
 
@@ -125,6 +126,6 @@ def _is_nested(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 @run_while_tracing
-def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    rules.check_out_layout(Layout(shape, strides, 1, 0))
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...], name: str) -> bool:
+    rules.check_out_layout(Layout(shape, strides, 1, 0), name)
     return True

@@ -9,6 +9,11 @@ from cuperm._backends.torch.internals import is_plain
 from cuperm._indices.device import unbroadcast_index
 from cuperm._indices.statistics import FILL
 
+# For each item size, a dtype that DLPack and index_select both take and that keeps every bit
+RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+xp, is_concrete = torch, is_plain
+
 
 def take(x: Tensor, indices: Any, axis: int) -> Tensor:
     return x.index_select(axis, _tensor(indices, x))
@@ -79,6 +84,20 @@ def add_along(y: Tensor, positions: Tensor, shape: tuple[int, ...], axis: int) -
         for each in (y, positions)
     )
     return add_at(terms, targets, shape[axis], at)
+
+
+def reduce_at(totals: Tensor, positions: Tensor, terms: Tensor, axis: int, reduce: str) -> Tensor:
+    if reduce == "sum":
+        return totals.scatter_add(axis, positions.expand(terms.shape), terms)
+    return totals.scatter_reduce(axis, positions.expand(terms.shape), terms, "amax")
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def raw(x: Tensor) -> Tensor:
+    return x.detach().view(RAW_DTYPES[x.itemsize])
 
 
 def _tensor(indices: Any, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from cuperm._ops.op import Op, Operands
 
 
 def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
-    operands = op.map_indices(lambda each, name: _as_argument(op.as_meant(each), name), operands)
+    operands = op.map_indices(lambda each, name: as_argument(op.as_meant(each), name), operands)
     y = call_operator(op, x, operands, op.constant.serialize() if op.constant else "")
     if out is None:
         return y
@@ -30,13 +30,20 @@ def _copied(y: Any, out: Any) -> Any:
     return out.copy_(y)
 
 
-def record(function: Callable[..., Any], x: Any, *indices: Any, **options: Any) -> Any:
-    """For a call of a public function whose meaning depends on the rank of x."""
-    arguments = (x, *(_as_argument(each, "indices") for each in indices))
-    return x.tracer.create_proxy("call_function", function, arguments, options)
+def record(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """For a call of a public function whose meaning depends on a shape, or on an `Indices`."""
+    given = [each._array if _is_indices(each) else each for each in (*arguments, *options.values())]
+    tracer = next(each.tracer for each in given if isinstance(each, Proxy))
+    if options.get("into") is not None or options.get("out") is not None:
+        torch.fx.node.has_side_effect(function)
+    return tracer.create_proxy("call_function", function, arguments, options)
 
 
-def _as_argument(indices: Any, name: str) -> Any:
-    if isinstance(indices, torch.Tensor | Proxy):
+def as_argument(indices: Any, name: str) -> Any:
+    if isinstance(indices, torch.Tensor | Proxy) or _is_indices(indices):
         return indices
     return torch.from_numpy(on_host(indices, name).copy())
+
+
+def _is_indices(value: object) -> bool:
+    return hasattr(type(value), "__fx_create_arg__")

@@ -11,6 +11,7 @@ from torch.fx import Proxy
 from cuperm._backends.torch import checks, operators, proxies, tensors
 from cuperm._backends.torch.internals import (
     PLAIN_TYPES,
+    has_storage,
     increment_version,
     is_batched_gradient,
     is_plain,
@@ -19,10 +20,13 @@ from cuperm._backends.torch.internals import (
 from cuperm._backends.torch.linear import differentiably
 from cuperm._backends.torch.tensors import explain, run, uploaded
 from cuperm._indices.validation import checked_integer, refuse_masked
-from cuperm._ops.op import Op, Operands
+from cuperm._ops.copy import Add, Transpose
+from cuperm._ops.device import Take
+from cuperm._ops.op import Check, Op, Operands, Reading
+from cuperm._runtime import owners
 from cuperm._runtime.executor import execute
 
-__all__ = ["apply", "explain", "name"]
+__all__ = ["apply", "copy_indices", "explain", "may_own", "name", "restored", "stored_device"]
 
 name = "torch"
 
@@ -42,14 +46,50 @@ def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
             return differentiably(op, run, _derive, unwrapped(x), *operands)
         operators.refuse_gradient(x, operands, out)
     if out is None:
-        if op.shape is None:
-            return execute(tensors.library, op, x, operands, None)
-        return run(op, x, operands)
+        return execute(tensors.library, op, x, operands, None)
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("out is an inference tensor; it can be written only in inference mode")
+        raise RuntimeError(
+            f"{op.output_name} is an inference tensor; it can be written only in inference mode"
+        )
     execute(tensors.library, op, x, operands, out)
     increment_version((out,))
     return out
+
+
+def may_own(indices: Tensor, is_new: bool) -> bool:
+    if is_dynamo_compiling() or not (is_plain(indices) and has_storage(indices)):
+        return False
+    return is_new or not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def stored_device(x: Tensor) -> Tensor:
+    """An empty tensor, which `torch.load` moves as its `map_location` says."""
+    return x.new_empty(0, dtype=torch.uint8)
+
+
+def restored(values: Any, device: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(device.device)
+
+
+def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Tensor:
+    checking = Take(0, False, reading.pad, check)
+    if not isinstance(indices, Tensor):  # which only Dynamo passes
+        indices = _as_tensor(checking.as_meant(indices), "indices", None)
+    checks.check_indices(indices)
+    if not may_own(indices, is_new=True):
+        if not check:
+            return operators.apply(Transpose(tuple(range(indices.ndim))), indices, (), None)
+        # The copy depends on the check, so that no compiler drops it.
+        zeros = operators.apply(checking, indices.new_zeros(1).expand(size), (indices,), None)
+        return operators.apply(Add(), indices, (zeros,), None)
+    checks.check_storage(indices, "indices")
+    with torch.inference_mode(False):  # so that autograd may save it later
+        copy = indices.clone(memory_format=torch.contiguous_format)
+        view = copy.detach()
+    if check:
+        run(checking, copy.new_empty((size, 0), dtype=torch.uint8), (copy,))
+    owners.register(tensors.library, copy, view, size, reading)
+    return view
 
 
 def _derive(op: Op, gradient: Tensor, operands: Operands) -> Any:
@@ -64,19 +104,21 @@ def _apply_indirectly(op: Op, x: Tensor, operands: Operands, out: Tensor | None)
     pairs = zip(op.operands, operands, strict=True)
     if any(o.is_indices and not isinstance(a, Tensor) for o, a in pairs):
         if not is_dynamo_compiling():
+            checks.check_values(op, operands)
             return apply(op.unchecked, x, uploaded(op, x, operands), out)
         operands = op.map_indices(lambda a, name: _as_tensor(op.as_meant(a), name, x), operands)
     return operators.apply(op, x, operands, out)
 
 
-def _as_tensor(indices: Any, name: str, x: Tensor) -> Tensor:
+def _as_tensor(indices: Any, name: str, x: Tensor | None) -> Tensor:
     """What `on_host` reads, in steps that Dynamo can trace."""
     if not isinstance(indices, _SEQUENCES):
         refuse_masked(indices, name)
         checks.check_indices(tensor := torch.as_tensor(indices), x, name)
         return tensor
     if _has_arrays(indices):
-        return torch.stack([_as_tensor(row, name, x).to(x.device) for row in indices])
+        rows = [_as_tensor(row, name, x) for row in indices]
+        return torch.stack([row.to((rows[0] if x is None else x).device) for row in rows])
     return torch.tensor(_integers(indices), dtype=torch.int64, device="cpu")
 
 

@@ -11,17 +11,18 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from cuperm._backends.torch import checks, internals, primitives
 from cuperm._backends.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
+from cuperm._backends.torch.primitives import RAW_DTYPES as RAW_DTYPES
+from cuperm._backends.torch.primitives import raw as raw
 from cuperm._backends.torch.threads import in_new_thread
 from cuperm._indices.device import unbroadcast_index
-from cuperm._layout import VECTOR_BYTES, Layout
+from cuperm._layout import VECTOR_BYTES, Layout, dense_strides
 from cuperm._ops import rules
 from cuperm._ops.op import Op, Operands
+from cuperm._ops.scatter import ScatterInto
 from cuperm._runtime import executor
 from cuperm._runtime.executor import execute
 from cuperm._runtime.protocols import IRREGULAR, Device, DeviceArrays
 
-# For each item size, a dtype that DLPack and index_select both take and that keeps every bit
-RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 
 
@@ -59,15 +60,16 @@ class TorchLibrary(DeviceArrays):
         return x.is_cuda and not torch.version.hip
 
     def irregular(self, op: Any, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
-        if copied := op.side_outputs(x, *operands):
-            y = execute(self, type(op)(*op.settings, op.check), x, operands, None)
-            return y, *(each.clone() for each in copied.values())
+        if op.side_outputs(x, *operands):
+            return op.separately(run, x, operands)
         op, operands = self._with_readable_indices(op, x, operands)
         x, operands = _regular(op, x, operands, out)
+        if out is not None and (out.is_conj() or out.is_neg()):
+            _check_layout(op, out)
+            start = out.resolve_conj().resolve_neg() if op.updates else None
+            return out.copy_(execute(self, op, x, operands, start))
         if not self.has_kernels(x):
             return _without_kernels(op, x, operands, out)
-        if out is not None and (out.is_conj() or out.is_neg()):
-            return _copied(execute(self, op, x, operands, None), out)
         return execute(self, op, x, operands, out)
 
     def _with_readable_indices(self, op: Op, x: Tensor, operands: Operands) -> tuple[Op, Operands]:
@@ -114,7 +116,7 @@ library = TorchLibrary()
 
 
 def run(op: Op, x: Tensor, operands: Operands) -> Any:
-    return execute(library, op, x, operands, None if op.shape is None else x.new_empty(op.shape))
+    return execute(library, op, x, operands, None)
 
 
 def explain(op: Op, x: Tensor) -> str:
@@ -125,30 +127,40 @@ def explain(op: Op, x: Tensor) -> str:
 
 
 def _without_kernels(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
-    dtype, operands = x.dtype, op.in_bounds(primitives, x, *operands)
+    dtype, operands = op.dtype or x.dtype, op.in_bounds(primitives, x, *operands)
     # torch adds no wide unsigned types, but signed ones wrap to the same bits.
-    if not (op.sums and (dtype.is_floating_point or dtype.is_complex)):
+    if not (op.widens or (op.sums and (dtype.is_floating_point or dtype.is_complex))):
         pairs = zip(op.operands, operands, strict=True)
         x, operands = raw(x), tuple([a if o.is_indices else raw(a) for o, a in pairs])
-    y: Tensor = op.reference(primitives, x, *operands).contiguous().view(dtype)
-    return y if out is None else _copied(y, out)
-
-
-def _copied(y: Tensor, out: Tensor) -> Tensor:
-    rules.check_out_layout(Layout(tuple(out.shape), out.stride(), 1, 0))
-    if out.is_conj() or out.is_neg():
-        return out.copy_(y)
-    raw(out).copy_(raw(y))
+    if out is None:
+        y: Tensor = op.reference(primitives, x, *operands)
+        return _compact(y).view(dtype)
+    _check_layout(op, out)
+    if not isinstance(op, ScatterInto):
+        raw(out).copy_(raw(op.reference(primitives, x, *operands)))
+    elif not out.is_meta:
+        op.update(primitives, out.detach().view(x.dtype), x, *operands)
     return out
+
+
+def _compact(y: Tensor) -> Tensor:
+    """With exactly the strides that a compiler expects, even along axes of extent 1."""
+    strides = dense_strides(tuple(y.shape))
+    return y if y.stride() == strides else y.new_empty(y.shape).copy_(y)
+
+
+def _check_layout(op: Op, out: Tensor) -> None:
+    rules.check_out_layout(Layout(tuple(out.shape), out.stride(), 1, 0), op.output_name)
 
 
 def _regular(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> tuple[Tensor, Operands]:
     """Checks a call, and gives its inputs with their values in their memory."""
     checks.checked_result(op, x, operands, out)
     if out is not None:
-        checks.check_storage(out, "out")
+        checks.check_storage(out, op.output_name)
     pairs = zip(op.operands, operands, strict=True)
-    return _materialized(x, "x"), tuple([_materialized(a, o.argument) for o, a in pairs])
+    operands = tuple([_materialized(a, o.argument) for o, a in pairs])
+    return _materialized(x, op.input_name), operands
 
 
 def _materialized(x: Tensor, name: str) -> Tensor:
@@ -170,7 +182,3 @@ def uploaded(op: Op, x: Tensor, operands: Operands) -> Operands:
     # Before they are read: if they are on a GPU, that alone would ruin the capture.
     rules.refuse_upload(x.is_cuda and torch.cuda.is_current_stream_capturing())
     return op.map_indices(upload, op.through_host(x, *operands))
-
-
-def raw(x: Tensor) -> Tensor:
-    return x.detach().view(RAW_DTYPES[x.itemsize])
