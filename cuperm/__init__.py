@@ -1,8 +1,8 @@
 """Reorder GPU arrays at the speed of a copy.
 
 Use `Permutation` and `IndexMap` for static indices, which are known in advance. Use `permute`,
-`take` and `take_along_axis` to read by device indices, which may change at every call, and `scatter`
-and `scatter_along_axis` to write by them. `Indices` keeps what several such calls share.
+`take` and `take_along_axis` to read by device indices, which may change at every call, and
+`scatter` and `scatter_along_axis` to write by them. `Indices` keeps what several such calls share.
 `transpose`, `copy` and `add` work between memory layouts, and `fuse` runs a chain of data movements
 in one pass. `cuperm.nn.Permute` is a permutation as a torch module.
 

@@ -138,7 +138,7 @@ class Indices:
         dtype = np.dtype(dtype_name(self._array.dtype))
         return {
             "version": 1,
-            # `torch.load` rejects the pickled form of empty `bytes`, but accepts an empty bytearray.
+            # `torch.load` rejects the pickled form of empty `bytes`, but not an empty bytearray.
             "indices": values.astype(dtype.newbyteorder("<")).tobytes() or bytearray(),
             "dtype": dtype.name,
             "shape": tuple(values.shape),

@@ -217,10 +217,10 @@ def _scatter(
         operands = (*operands, weights)
     key = into is not None, axis, along, readings, weights is not None, reduce, length
     out = out if into is None else into
-    if type(length) is not int or readings[0][0] is not None or readings[-1][0] is not None:
-        if is_symbolic(length) or is_symbolic(readings[0][0]) or is_symbolic(readings[-1][0]):
-            y: Array = backend_for(values).apply(_made(key), values, operands, out)
-            return y
+    pads = readings[0][0], readings[-1][0]
+    if (type(length) is not int or pads != (None, None)) and any(map(is_symbolic, (length, *pads))):
+        y: Array = backend_for(values).apply(_made(key), values, operands, out)
+        return y
     return _SCATTERS.apply(key, values, operands, out)
 
 

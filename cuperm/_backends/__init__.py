@@ -26,7 +26,7 @@ class Backend(Protocol):
         """Says what `apply` would run for an operation that has no operands."""
 
     def copy_indices(self, indices: Any, size: int, reading: Reading, check: Check) -> Any:
-        """The checked copy that an `Indices` holds. On a GPU it has an owner, unless it is traced."""
+        """The checked copy that an `Indices` holds. On a GPU it has an owner, unless traced."""
 
     def may_own(self, indices: Any, is_new: bool) -> bool:
         """Whether `copy_indices` would give these an owner now, if they need one at all.

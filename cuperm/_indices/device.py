@@ -32,8 +32,7 @@ def check_in_range(
         allowed = f"each is from {-size} to {size - 1}" if size else "none is in range"
         padding = "" if pad is None else f", or the pad_index {pad}"
         raise BadIndexError(
-            f"{_named(name, at)} is {indices[at]}; for an axis of length {size}, "
-            f"{allowed}{padding}"
+            f"{_named(name, at)} is {indices[at]}; for an axis of length {size}, {allowed}{padding}"
         )
 
 

@@ -12,10 +12,21 @@ from cuperm._indices.device import check_in_range, check_permutations, native
 from cuperm._indices.validation import MAX_LENGTH, on_host
 from cuperm._layout import Layout
 from cuperm._ops import rules
-from cuperm._ops.epilogue import check_aligned, number_type, summing
+from cuperm._ops.epilogue import check_aligned, number_type
 from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
-from cuperm._ops.op import Array, Caller, Check, Dtypes, Op, Operand, Operands, Primitives, Reading, Shape
-from cuperm._task import Lookup, Task
+from cuperm._ops.op import (
+    Array,
+    Caller,
+    Check,
+    Dtypes,
+    Op,
+    Operand,
+    Operands,
+    Primitives,
+    Reading,
+    Shape,
+)
+from cuperm._task import AnyTask, Lookup, ScatterTask, Task
 
 _SUM = "the backward pass of a take"
 
@@ -74,7 +85,7 @@ class DeviceIndexed(Op):
     def result(self, x: Array, indices: Array) -> Shape:
         return self.frame(tuple(x.shape), tuple(indices.shape)).result
 
-    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> Task:
+    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> AnyTask:
         check_aligned("reading the indices", indices)
         frame = self.frame(x.shape, indices.shape)
         indices, (reading,) = indices.reshaped(frame.indices), self.readings
@@ -260,7 +271,7 @@ class TakeAdjoint(DeviceIndexed):
     `shape` is the shape of that x.
     """
 
-    sums = inverse = True
+    sums = True
 
     def __init__(
         self, axis: int, along: bool, pad: int | None, shape: Sequence[int], *ownership: bool
@@ -296,13 +307,14 @@ class TakeAdjoint(DeviceIndexed):
         number_type(x.dtype, "the gradient", _SUM)
         return super().result(x, indices)
 
-    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> Task:
-        epilogue, task = summing(dtypes["x"], _SUM, x, y), super().lower(dtypes, x, indices, y)
-        assert task.lookup
-        size = task.y.shape[task.lookup.axis]
+    def lower(self, dtypes: Dtypes, x: Layout, indices: Layout, y: Layout) -> AnyTask:
+        check_aligned(_SUM, x, y)
+        task = super().lower(dtypes, x, indices, y)
+        assert isinstance(task, Task) and task.lookup and task.lookup.device_indices
+        axis, number = task.lookup.axis, number_type(dtypes["x"], "the gradient", _SUM)
         if y.nbytes:
-            check_sortable(x.nbytes * size // y.nbytes, size, _SUM)
-        return task._replace(epilogue=epilogue)
+            check_sortable(x.nbytes * task.y.shape[axis] // y.nbytes, task.y.shape[axis], _SUM)
+        return ScatterTask(task.x, task.y, axis, task.lookup.device_indices, number=number)
 
     def reference(self, library: Any, y: Any, indices: Any) -> Any:
         frame = self.frame(tuple(y.shape), tuple(indices.shape))

@@ -97,7 +97,9 @@ class Scatter(Indexed):
         origin = frame.y
         if self.has_source:
             if (length := found.origin[found.axis]) > MAX_LENGTH:
-                raise ValueError(f"source cannot index an axis of {length:,}; it must be below 2^31")
+                raise ValueError(
+                    f"source cannot index an axis of {length:,}; it must be below 2^31"
+                )
             origin = (*frame.x[: frame.axis], length, *frame.x[frame.axis + 1 :])
         if self.widens:
             check_aligned(f'reduce="{self.reduce}"', *layouts.values())

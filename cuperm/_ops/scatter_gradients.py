@@ -95,7 +95,9 @@ class Dots(_Products):
         target, arrays["x"] = arrays["x"], arrays["values"]
         size = found.target[found.axis]
         terms = scatter_reference.Terms(library, found.axis, size, self.readings, arrays)
-        return library.cast(scatter_reference.dots(terms, target), self.dtype).reshape(found.indices)
+        return library.cast(scatter_reference.dots(terms, target), self.dtype).reshape(
+            found.indices
+        )
 
 
 class WeightedTakeAndDots(WeightedTake):

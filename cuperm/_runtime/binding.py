@@ -135,11 +135,16 @@ class Binder:
 
     def _with_owners(self, bound: Bound, owned: list[int], refs: list[Ref]) -> Bound:
         """Waits for what the owners of the addresses at `owned` keep, and builds what they lack."""
-        run, library, device, owner_at = bound[0], self._library, self._device, owners.by_address.get
+        run, library, device, owner_at = (
+            bound[0],
+            self._library,
+            self._device,
+            owners.by_address.get,
+        )
         steps, sizes = [], []
         for number, each in enumerate(self._program.derived):
             fill, size = self._stage(each.stage, refs[: refs.index(Ref("derived", number)) + 1])
-            steps.append((each.slot, each.uses_source, fill))
+            steps.append((each.slot, each.uses_source, each.is_zeroed, fill))
             sizes.append((each.form, each.nbytes, size))
 
         def run_with_owners(sizes: Any, stream: int, addresses: Addresses) -> None:
@@ -148,7 +153,8 @@ class Binder:
             for copy in used:
                 copy.wait(stream, capture)
             try:
-                for (slot, uses_source, fill), (form, nbytes, size) in zip(steps, sizes[0]):  # noqa: B905
+                for step, (form, nbytes, size) in zip(steps, sizes[0]):  # noqa: B905
+                    slot, uses_source, is_zeroed, fill = step
                     # An array has no owner if a hook, say, has saved it for autograd as a copy.
                     owner = found[0]
                     if uses_source:
@@ -158,6 +164,8 @@ class Binder:
                     else:
                         lasts = owner is not None and capture is None
                         memory, address = library.allocate(nbytes, device.index, lasting=lasts)
+                        if is_zeroed:
+                            device.zero(address, nbytes, stream)
                         fill(size, stream, (*addresses, address))
                         kept = owners.Filled(device, stream, memory, address, form)
                         if owner:

@@ -52,13 +52,15 @@ class Dry(SimulatedNumpy):
         is_summed = case.adjoint or isinstance(case, AddCase)
         dtype = np.dtype(case.dtype if is_summed and case.dtype in DTYPES else f"V{case.itemsize}")
         has_indices = isinstance(case, DeviceIndexCase)
-        has_out, key = bool(case.out or (has_indices and case.adjoint)), []
+        has_out, key = bool(case.out), []
         for each in (x, *operands, *[y] * has_out):
             own = np.dtype(each.dtype) if has_indices and each in operands else dtype
             layout = each.layout
             key.append((layout.shape, layout.strides, own, self._device, layout.misalignment))
             if each is x and isinstance(case, PermutationCase) and case.function != "Permutation":
                 key.append(((case.shape[case.axis],), (8,), np.dtype("i8"), self._device, 0))
+        if extents := case.op().extents:
+            key.insert(1 + len(operands), (extents, ()))
         return ((("x", 0),) if case.out == "x" else () if has_out else None), *key
 
 
