@@ -22,7 +22,11 @@ struct Accumulator {
     numbers.access[0] = word;
     Accumulator widened;
 #pragma unroll
-    for (int k = 0; k < COUNT; ++k) widened.total[k] = Number::widen(numbers.word[k]);
+    for (int k = 0; k < COUNT; ++k) {
+      // This shift cancels the one that widens a bfloat16.
+      if constexpr (sizeof(Bits) != 2) widened.total[k] = Number::widen(numbers.word[k]);
+      else widened.total[k] = Number::widen(numbers.reg[k / 2] >> k % 2 * 16);
+    }
     return widened;
   }
 

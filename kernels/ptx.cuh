@@ -77,9 +77,14 @@ __device__ __forceinline__ unsigned match_any(unsigned digit) {
   unsigned peers = ~0u;
 #pragma unroll
   for (int bit = 0; bit < BITS; ++bit) {
-    const bool is_set = digit >> bit & 1;
-    const unsigned lanes = __ballot_sync(~0u, is_set);
-    peers &= is_set ? lanes : ~lanes;
+    // From C++, each bit would take twice the instructions. The test is a shift, since with a mask
+    // ptxas sets all predicates at once, and may then fail to allocate them.
+    asm volatile(
+        "{ .reg .pred is_set; .reg .b32 lanes; shl.b32 lanes, %1, %2; setp.lt.s32 is_set, lanes, 0;"
+        "vote.sync.ballot.b32 lanes, is_set, -1; @!is_set not.b32 lanes, lanes;"
+        "and.b32 %0, %0, lanes; }"
+        : "+r"(peers)
+        : "r"(digit), "r"(31 - bit));
   }
   return peers;
 }

@@ -20,6 +20,9 @@ struct Last {
   static __device__ __forceinline__ Bits round(Total total) { return total; }
 };
 
+__device__ __forceinline__ u32 sign_mask(u32 bits) { return (i32)bits >> 31; }
+__device__ __forceinline__ u64 sign_mask(u64 bits) { return (i64)bits >> 63; }
+
 // A maximum or a minimum. A total is an unsigned key that rises with the value's rank, so the
 // result does not depend on the order of the terms, not even in the payload of a NaN.
 //
@@ -36,7 +39,7 @@ struct Extremum {
 
   static __device__ __forceinline__ Total widen(Bits value) {
     const Total bits = (Total)value << SPARE ^ FLIPPED;
-    return MANTISSA ? (bits ^ (-(bits >> TOP) | SIGN) & ALL) - NANS : bits;
+    return MANTISSA ? (bits ^ (sign_mask(bits) | SIGN)) - NANS : bits;
   }
 
   static __device__ __forceinline__ Total sum(Total a, Total b) { return max(a, b); }

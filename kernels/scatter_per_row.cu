@@ -55,7 +55,8 @@ __global__ void scatter_per_row(const char* x, char* y, const void* indices,
                                 const __grid_constant__ ScatterPerRowParams<Int, RANK> params) {
   using Sums = Accumulator<Number, Word>;
   constexpr u32 SKIPPED = (1 << BITS) - 1;
-  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  // The shuffle tells the compiler that whole warps take each branch on `warp`.
+  const int lane = threadIdx.x % WARP, warp = shuffle(threadIdx.x / WARP, 0);
   const Int first_row = ((Int)blockIdx.x * (blockDim.x / WARP) + warp) * params.tile_rows;
   if (first_row >= params.rows) return;
   const int rows = min((Int)params.tile_rows, params.rows - first_row);

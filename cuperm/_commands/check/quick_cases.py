@@ -17,6 +17,7 @@ from cuperm._commands.cases import (
 )
 from cuperm._commands.cases.arena import Dtype, Shape, itemsize_of
 from cuperm._commands.cases.chains import Step
+from cuperm._commands.check.quick_scatters import scatter_cases
 
 WORD_SIZES = (1, 2, 4, 8, 16)
 INDEX_DTYPES = ["int64", "int32", "uint16", "int16", "uint64", "uint32", "int8", "uint8"]
@@ -30,6 +31,7 @@ def quick_cases(fill_bytes: int = 2_000_000) -> Iterator[Case]:
     yield from _maps(fill_bytes // 2)
     yield from _map_sums(fill_bytes // 2)
     yield from device_index_cases(fill_bytes)
+    yield from scatter_cases(fill_bytes // 2)
     yield from chain_cases(fill_bytes // 2)
 
 

@@ -15,19 +15,6 @@ from cuperm._task import AnyTask, ProductsTask, ScatterTask, Task, WinnersTask
 
 
 def build_program(task: AnyTask, gpu: Gpu, near: Near = ()) -> Program:
-    if (
-        isinstance(task, Task)
-        and task.lookup
-        and task.lookup.device_indices
-        and task.epilogue.kind == "sum"
-    ):  # TEMP
-        task = ScatterTask(
-            task.x,
-            task.y,
-            task.lookup.axis,
-            task.lookup.device_indices,
-            number=task.epilogue.number,
-        )
     match task:
         case ScatterTask():
             return ScatterBuilder(task, gpu, near).build()
