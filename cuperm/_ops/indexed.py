@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from cuperm._indices.device import check_in_range, native
 from cuperm._indices.validation import on_host
@@ -13,7 +13,7 @@ from cuperm._ops import rules
 from cuperm._ops.device import Frame, Take, without_masked_pad
 from cuperm._ops.epilogue import check_aligned, dtype_name
 from cuperm._ops.extents import is_known, must_be_alike, must_broadcast
-from cuperm._ops.op import Array, Caller, Dtypes, Op, Operand, Operands, Reading, Shape
+from cuperm._ops.op import Array, Caller, Check, Dtypes, Op, Operand, Operands, Reading, Shape
 from cuperm._task import DeviceIndices
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -45,7 +45,7 @@ class Indexed(Op):
     """
 
     slots: ClassVar[tuple[str, ...]]  # all the operands that its torch operator has room for
-    terms_name: ClassVar[str | None] = None  # of the input that is the origin
+    terms_name: ClassVar[str] = ""  # of any input that is the origin
     own: tuple[Any, ...] = ()  # the subclass's further arguments
     is_linear = False
     widens = True
@@ -156,10 +156,27 @@ class Indexed(Op):
         return self.dtype
 
     def arguments(self, operands: Operands, constant: str) -> tuple[Any, ...]:
+        """If it checks, two flags at the end say which of the indices and the source."""
         given = dict(zip(self.names, operands, strict=True))
-        source_pad = self.readings[1].pad if self.has_source else None
-        pads = self.readings[0].pad, source_pad
-        return *[given.get(name) for name in self.slots], self.axis, self.along, *pads, *self.own
+        first, second = self.readings[0], self.readings[1] if self.has_source else Reading()
+        checks = (bool(first.check), bool(second.check)) if self.check else ()
+        arrays = [given.get(name) for name in self.slots]
+        return *arrays, self.axis, self.along, first.pad, second.pad, *self.own, *checks
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[Any], check: Check) -> tuple[Self, Operands]:
+        """The inverse of `arguments`."""
+        given = {n: a for n, a in zip(cls.slots, arguments, strict=False) if a is not None}
+        axis, along, pad, source_pad, *own = arguments[len(cls.slots) :]
+        checks = (
+            [check if is_checked else False for is_checked in own[-2:]] if check else [False] * 2
+        )
+        readings = Reading(pad, checks[0]), Reading(source_pad, checks[1])
+        extras = tuple([name for name in given if name not in ("indices", "source")])
+        op = cls(
+            axis, along, readings[: 1 + ("source" in given)], extras, *own[: -2 if check else None]
+        )
+        return op, tuple(given.values())
 
     def framed(self, found: Geometry) -> Frame:
         """In the terms of the take: its x is the target, and its y holds the terms."""
@@ -183,7 +200,7 @@ class Indexed(Op):
         count = prod(found.indices)
         per_index = (*[1] * len(before), count, *[1] * len(after))
         flat = {name: per_index if name in _PER_INDEX else shape for name, shape in shapes.items()}
-        if self.terms_name and not self.has_source:
+        if self.terms_name in flat and not self.has_source:
             flat[self.terms_name] = (*before, count, *after)
         return flat
 

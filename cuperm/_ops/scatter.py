@@ -10,7 +10,7 @@ from cuperm._ops import rules, scatter_reference
 from cuperm._ops.device import Take, check_sortable
 from cuperm._ops.epilogue import check_aligned, dtype_name, number_type
 from cuperm._ops.indexed import FLOATS, Geometry, Indexed, Shapes
-from cuperm._ops.op import Array, Dtypes, Op, Operands, Primitives, Reading, Shape
+from cuperm._ops.op import Array, Dtypes, Op, Primitives, Reading, Shape
 from cuperm._task import Number, Reduce, ScatterTask, Weights
 
 _REDUCTIONS = get_args(Reduce)
@@ -54,12 +54,6 @@ class Scatter(Indexed):
 
     def resized(self, extents: Shape) -> Op:
         return type(self)(self.axis, self.along, self.readings, self.extras, self.reduce, *extents)
-
-    def arguments(self, operands: Operands, constant: str) -> tuple[Any, ...]:
-        if not self.check:
-            return super().arguments(operands, constant)
-        are_checked = self.readings[0].check, self.has_source and self.readings[1].check
-        return *super().arguments(operands, constant), *[bool(each) for each in are_checked]
 
     def geometry(self, shapes: Shapes) -> Geometry:
         return self.from_origin(shapes["x"], self.size, shapes)
@@ -119,6 +113,10 @@ class Scatter(Indexed):
         found, arrays = self.flattened(x, operands)
         terms = scatter_reference.Terms(library, found.axis, self.size, self.readings, arrays)
         return scatter_reference.scatter(terms, self.reduce, arrays.get("base"))
+
+    def updating(self) -> "ScatterInto":
+        """For an operation whose last operand is the base."""
+        return ScatterInto(self.axis, self.along, self.readings, self.extras[:-1], *self.own)
 
     def adjoint(self, shape: Sequence[int]) -> Op:
         return Take(self.axis or 0, self.along, *self.readings[0].unchecked())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 
 def _private(name: str, stand_in: Any = None) -> Any:
@@ -109,7 +110,7 @@ _dispatch_modes = _private("_C:_len_torch_dispatch_stack", _perhaps)
 _has_function_mode = _private("_C:_is_torch_function_mode_enabled", _perhaps)
 _PRE_DISPATCH = _private("_C:DispatchKey.PreDispatch")  # where torch.export's tracer sits
 _is_included = _private("_C:_dispatch_tls_is_dispatch_key_included", _perhaps)
-_transforms_are_active = _private("_C:_are_functorch_transforms_active", _perhaps)
+are_transforms_active = _private("_C:_are_functorch_transforms_active", _perhaps)
 _MAY_LAUNCH = HAS_NATIVE_AUTOGRAD and None not in (
     _PRE_DISPATCH,
     _private("autograd.forward_ad:_current_level"),
@@ -125,7 +126,7 @@ def is_plain(x: Tensor) -> bool:
         or _is_jit_tracing()
         or _dispatch_modes()
         or (_has_function_mode() and _is_included(_PRE_DISPATCH))
-        or _transforms_are_active()
+        or are_transforms_active()
     )
 
 
@@ -186,6 +187,41 @@ def has_derivative(x: Tensor) -> bool:
         return True
     # A compiled graph enters a dual level without telling `forward_ad`.
     return forward_ad.unpack_dual(x, level=0).tangent is not None
+
+
+def primal(x: Tensor) -> Tensor:
+    """x without its tangent at the current level."""
+    return forward_ad.unpack_dual(x, level=0).primal
+
+
+def is_final(gradient: Tensor) -> bool:
+    """Whether nothing differentiates or transforms the backward pass that has this gradient."""
+    return not (
+        is_dynamo_compiling()
+        or torch.is_grad_enabled()
+        or not _MAY_LAUNCH
+        or forward_ad._current_level >= 0
+        or are_transforms_active()
+        or is_batched_gradient(gradient)
+    )
+
+
+_creation = _private("_C:_autograd._get_creation_meta")
+
+
+def refuse_update(into: Tensor) -> None:
+    """Raises where autograd would raise only once `into` has been written."""
+    base = into if into._base is None else into._base
+    if into.requires_grad and (into.is_leaf or base.is_leaf):
+        raise RuntimeError(
+            "into is a leaf that requires grad, or a view of one, so an in-place operation cannot "
+            "update it; clone it, or call scatter under torch.no_grad()"
+        )
+    if base is not into and _creation and _creation(into).name != "DEFAULT":
+        raise RuntimeError(
+            "into is a view that autograd does not allow to be modified in place, such as one of "
+            "several from one call, or one that was made under no_grad; make it by plain indexing"
+        )
 
 
 def forward_mode_enabled() -> Any:

@@ -1,9 +1,9 @@
-"""Operations as torch sees them: one autograd function, and operators made from an `Op` class.
+"""Operations as torch sees them: an autograd function, and operators made from an `Op` class.
 
-Every operation is linear, so its derivatives follow from it and its adjoint. They are registered
-the way torch's native operators' are, so they hold wherever the operator appears: eager, compiled,
-under torch.func, or in an exported program. `torch.library.register_autograd` would give a
-forward-mode derivative of zero, silently.
+The derivatives of a linear operation follow from it and its adjoint; scatter_derivatives.py has the
+others. All are registered the way torch's native operators' are, so they hold wherever the operator
+appears: eager, compiled, under torch.func, or in an exported program.
+`torch.library.register_autograd` would give a forward-mode derivative of zero, silently.
 """
 
 from collections.abc import Callable
@@ -15,16 +15,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cuperm._backends.torch import checks, internals, onnx, primitives, tensors
+from cuperm._backends.torch.scatter_derivatives import scattering
 from cuperm._indices.static import named
+from cuperm._ops.indexed import Indexed
 from cuperm._ops.op import Caller, Check, Op, Operands
 from cuperm._runtime.executor import execute
 
-_LIBRARY = torch.library.Library("cuperm", "DEF")
-_OPERATORS: dict[type[Op], dict[Check, Callable[..., Tensor]]] = {}
+LIBRARY = torch.library.Library("cuperm", "DEF")
+OPERATORS: dict[type[Op], dict[Check, Callable[..., Tensor]]] = {}
 
 
 class Reorder(internals.SingleLevelFunction):
-    """The autograd function of every operation.
+    """The autograd function of every linear operation.
 
     `run` computes the result. `derive` applies an operation so that it has derivatives in turn.
     """
@@ -78,7 +80,7 @@ differentiably: Callable[..., Tensor] = Reorder.apply
 
 def call_operator(op: Op, x: Tensor, operands: Operands, name: str = "") -> Tensor:
     """`name` stands for the operation's constant, if it has one."""
-    return _OPERATORS[type(op)][op.check](x, *op.arguments(operands, name))
+    return OPERATORS[type(op)][op.check](x, *op.arguments(operands, name))
 
 
 def in_torch(op: Op, x: Tensor, operands: Operands, library: Any = primitives) -> Tensor:
@@ -88,30 +90,41 @@ def in_torch(op: Op, x: Tensor, operands: Operands, library: Any = primitives) -
     return op.reference(library, x, *operands)  # type: ignore[no-any-return]
 
 
-def linear_operator(kind: type[Op], schema: str, check: Check = False) -> None:
-    """The arguments are x, the operands, the name of any constant, and then the settings."""
+def declared(schema: str, check: Check) -> tuple[str, Any]:
+    """The name and the overload of a new operator, which has no kernels yet."""
     waits = (torch.Tag.cudagraph_unsafe,) if check is True else ()
-    defined = _LIBRARY.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, *waits))
-    operator = _OPERATORS.setdefault(kind, {})[check] = getattr(torch.ops.cuperm, defined).default
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
+    return name, getattr(torch.ops.cuperm, name).default
+
+
+def define_operator(kind: type[Op], schema: str, check: Check = False) -> None:
+    """The operator takes x, and then what `Op.arguments` gives."""
+    defined, operator = declared(f"{schema} -> Tensor", check)
+    OPERATORS.setdefault(kind, {})[check] = operator
     make: Callable[..., Op] = kind
     make, count = partial(make, check=check) if check else make, len(kind.operands)
+    is_indexed = issubclass(kind, Indexed)
+    slots = kind.slots if issubclass(kind, Indexed) else [each.name for each in kind.operands]
+    of_values = [at for at, name in enumerate(slots) if name not in kind.indexed]
 
     def parsed(rest: tuple[Any, ...]) -> tuple[Op, Operands, str]:
+        if is_indexed:
+            return *kind.from_arguments(rest, check), ""  # type: ignore[attr-defined]
         operands, settings = rest[:count], rest[count:]
         if settings and isinstance(name := settings[0], str):
             return make(named(name), *settings[1:]), operands, name
         return make(*settings), operands, ""
 
     def values(x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
-        return [x, *(a for o, a in zip(kind.operands, rest, strict=False) if not o.is_indices)]
+        return [x, *[rest[at] for at in of_values if rest[at] is not None]]
 
     def kernel(x: Tensor, *rest: Any) -> Any:
         op, operands, _ = parsed(rest)
-        return tensors.run(op, x, operands)
+        return tensors.run_operator(op, x, operands)
 
     def fake(x: Tensor, *rest: Any) -> Tensor:
         op, operands, _ = parsed(rest)
-        return x.new_empty(checks.checked_result(op, x, operands, None))
+        return x.new_empty(checks.checked_result(op, x, operands, None), dtype=op.dtype)
 
     def differentiated(x: Tensor, *rest: Any) -> Tensor:
         if onnx.is_exporting():
@@ -124,7 +137,9 @@ def linear_operator(kind: type[Op], schema: str, check: Check = False) -> None:
         op, operands, name = parsed(rest)
         derive = partial(call_operator, name=name)
         with internals.within_operator():
-            return differentiably(op, partial(_below_autograd, modes, derive), derive, x, *operands)
+            return _with_derivatives(
+                op, partial(_below_autograd, modes, derive), derive, x, operands
+            )
 
     def differentiated_publicly(keys: Any, x: Tensor, *rest: Any) -> Any:
         def below(*_: object) -> Any:
@@ -134,25 +149,33 @@ def linear_operator(kind: type[Op], schema: str, check: Check = False) -> None:
             return below()
         op, operands, name = parsed(rest)
         if internals.has_storage(x):
-            return differentiably(op, below, partial(call_operator, name=name), x, *operands)
+            return _with_derivatives(op, below, partial(call_operator, name=name), x, operands)
         # Under torch.func, only torch's own functions have derivatives now. Ours still checks, and
         # its result is used so that no compiler drops it.
         checked, y = below().detach(), in_torch(op, x, operands).contiguous()
         return y.where(checked == 0, y)
 
     def batched(info: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
-        op, operands, name = parsed(rest)
-        pairs = zip((x, *operands), dims, strict=False)
+        op, _, name = parsed(rest)
+        pairs = [
+            (a, dim) for a, dim in zip((x, *rest), dims, strict=False) if isinstance(a, Tensor)
+        ]
         stacks = (each[None] if dim is None else each.movedim(dim, 0) for each, dim in pairs)
         return op.batched(partial(call_operator, name=name), info.batch_size, *stacks), 0
 
-    _LIBRARY.impl(defined, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(defined, kernel, "CompositeExplicitAutograd")
     if internals.HAS_NATIVE_AUTOGRAD:
-        _LIBRARY.impl(defined, differentiated, "Autograd")
+        LIBRARY.impl(defined, differentiated, "Autograd")
     else:
-        _LIBRARY.impl(defined, differentiated_publicly, "Autograd", with_keyset=True)
-    torch.library.register_fake(f"cuperm::{defined}", fake, lib=_LIBRARY)
-    torch.library.register_vmap(f"cuperm::{defined}", batched, lib=_LIBRARY)
+        LIBRARY.impl(defined, differentiated_publicly, "Autograd", with_keyset=True)
+    torch.library.register_fake(f"cuperm::{defined}", fake, lib=LIBRARY)
+    torch.library.register_vmap(f"cuperm::{defined}", batched, lib=LIBRARY)
+
+
+def _with_derivatives(op: Op, run: Any, derive: Caller, x: Tensor, operands: Operands) -> Tensor:
+    if op.is_linear:
+        return differentiably(op, run, derive, x, *operands)
+    return scattering(op, run, derive, None, x, *operands)
 
 
 def _below_autograd(modes: internals.GradModes, call: Caller, *arguments: Any) -> Any:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cuperm._backends.torch import checks, onnx
-from cuperm._backends.torch.linear import call_operator, in_torch, linear_operator
+from cuperm._backends.torch import checks, internals, onnx
+from cuperm._backends.torch.linear import call_operator, define_operator, in_torch
+from cuperm._backends.torch.scatter_operators import call_update, update_by_copy
 from cuperm._backends.torch.sharding import is_dtensor, on_shards
 from cuperm._dynamo import run_while_tracing
 from cuperm._indices.static import named
@@ -23,23 +24,25 @@ from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import DevicePermute, Take, TakeAdjoint
 from cuperm._ops.extents import is_known
 from cuperm._ops.op import Op, Operands
+from cuperm._ops.scatter import Scatter, ScatterInto
 from cuperm._ops.static import StaticPermute, StaticTake
 
+_ON_LOCAL = "apply them to what to_local() or full_tensor() gives"
 _PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
 _TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
-linear_operator(StaticPermute, "permute(Tensor x, str order, int axis, bool inverse)")
-linear_operator(DevicePermute, f"permute_by_buffer({_PERMUTING})")
-linear_operator(DevicePermute, f"permute_checked({_PERMUTING})", check=True)
-linear_operator(DevicePermute, f"permute_asserted({_PERMUTING})", check="assert")
-linear_operator(DevicePermute, f"permute_by_module({_PERMUTING})", check="buffer")
-linear_operator(Take, f"take(Tensor x, {_TAKING})")
-linear_operator(Take, f"take_checked(Tensor x, {_TAKING})", check=True)
-linear_operator(Take, f"take_asserted(Tensor x, {_TAKING})", check="assert")
-linear_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
-linear_operator(StaticTake, "index_map(Tensor x, str order, int axis, bool adjoint)")
-linear_operator(Transpose, "transpose(Tensor x, int[] axes)")
-linear_operator(Add, "add(Tensor a, Tensor b)")
+define_operator(StaticPermute, "permute(Tensor x, str order, int axis, bool inverse)")
+define_operator(DevicePermute, f"permute_by_buffer({_PERMUTING})")
+define_operator(DevicePermute, f"permute_checked({_PERMUTING})", check=True)
+define_operator(DevicePermute, f"permute_asserted({_PERMUTING})", check="assert")
+define_operator(DevicePermute, f"permute_by_module({_PERMUTING})", check="buffer")
+define_operator(Take, f"take(Tensor x, {_TAKING})")
+define_operator(Take, f"take_checked(Tensor x, {_TAKING})", check=True)
+define_operator(Take, f"take_asserted(Tensor x, {_TAKING})", check="assert")
+define_operator(TakeAdjoint, f"take_adjoint(Tensor y, {_TAKING}, SymInt[] shape)")
+define_operator(StaticTake, "index_map(Tensor x, str order, int axis, bool adjoint)")
+define_operator(Transpose, "transpose(Tensor x, int[] axes)")
+define_operator(Add, "add(Tensor a, Tensor b)")
 
 # A compiled graph holds only a constant's key, and may run after its Permutation is gone.
 _compiled: set[object] = set()
@@ -48,17 +51,25 @@ _compiled: set[object] = set()
 def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
     checks.check_tensor(x, op.input_name)
     checks.check_operands(op, x, operands)
+    if isinstance(op, Scatter) and any(map(is_dtensor, (x, *operands, out))):
+        raise TypeError(f"scatter and scatter_along_axis do not take DTensors; {_ON_LOCAL}")
     if out is None:
         return _fresh(op, x, operands)
     checks.checked_result(op, x, operands, out)
-    refuse_gradient(x, operands, out)
+    if not op.updates:
+        refuse_gradient(x, operands, out)
     if not is_dynamo_compiling():
         checks.check_storage(out, op.output_name)
     if not (out.is_contiguous() or _is_nested(out.shape, out.stride())):
         # This specializes a compiled graph to one shape.
         shape, strides = [index(n) for n in out.shape], [index(s) for s in out.stride()]
         _check_layout(tuple(shape), tuple(strides), op.output_name)
-    return out.copy_(_fresh(op, x, operands))
+    if not isinstance(op, ScatterInto):
+        return out.copy_(_fresh(op, x, operands))
+    operands = op.map_indices(lambda indices, _: _readable(op, x, indices), operands)
+    # `torch.func.functionalize` refuses an operator that mutates.
+    is_transformed = not is_dynamo_compiling() and internals.are_transforms_active()
+    return (update_by_copy if is_transformed else call_update)(op, x, operands, out)
 
 
 def refuse_gradient(x: Tensor, operands: Operands, out: Tensor) -> None:
@@ -82,7 +93,7 @@ def _readable(op: Op, x: Tensor, indices: Any) -> Any:
     if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
         raise TypeError(
             "take, take_along_axis and a permute with indices for each row do not take DTensors; "
-            "apply them to what to_local() or full_tensor() gives"
+            + _ON_LOCAL
         )
     indices = indices.full_tensor() if is_dtensor(indices) else indices
     # A compiler may capture an unchecked call, but knows to keep this copy out of its graph.

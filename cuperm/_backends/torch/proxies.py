@@ -8,13 +8,17 @@ from torch.fx import Proxy
 
 from cuperm._backends.torch import checks
 from cuperm._backends.torch.linear import call_operator
+from cuperm._backends.torch.scatter_operators import call_update
 from cuperm._indices.validation import on_host
 from cuperm._ops import rules
 from cuperm._ops.op import Op, Operands
+from cuperm._ops.scatter import ScatterInto
 
 
 def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
     operands = op.map_indices(lambda each, name: as_argument(op.as_meant(each), name), operands)
+    if isinstance(op, ScatterInto):
+        return call_update(op, x, operands, out)
     y = call_operator(op, x, operands, op.constant.serialize() if op.constant else "")
     if out is None:
         return y

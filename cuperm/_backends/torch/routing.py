@@ -15,14 +15,18 @@ from cuperm._backends.torch.internals import (
     increment_version,
     is_batched_gradient,
     is_plain,
+    refuse_update,
     unwrapped,
 )
 from cuperm._backends.torch.linear import differentiably
+from cuperm._backends.torch.scatter_derivatives import scattering
+from cuperm._backends.torch.scatter_operators import apart_from
 from cuperm._backends.torch.tensors import explain, run, uploaded
 from cuperm._indices.validation import checked_integer, refuse_masked
 from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import Take
 from cuperm._ops.op import Check, Op, Operands, Reading
+from cuperm._ops.scatter import Scatter
 from cuperm._runtime import owners
 from cuperm._runtime.executor import execute
 
@@ -42,18 +46,34 @@ def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
             return _apply_indirectly(op, x, operands, out)
         requires_grad |= each.requires_grad
     if requires_grad and torch.is_grad_enabled():
-        if out is None:
+        if out is None and op.is_linear:
             return differentiably(op, run, _derive, unwrapped(x), *operands)
-        operators.refuse_gradient(x, operands, out)
+        return _scatter_differentiably(op, x, operands, out)
     if out is None:
         return execute(tensors.library, op, x, operands, None)
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError(
-            f"{op.output_name} is an inference tensor; it can be written only in inference mode"
-        )
+        raise _inference_error(op)
     execute(tensors.library, op, x, operands, out)
     increment_version((out,))
     return out
+
+
+def _inference_error(op: Op) -> RuntimeError:
+    return RuntimeError(
+        f"{op.output_name} is an inference tensor; it can be written only in inference mode"
+    )
+
+
+def _scatter_differentiably(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
+    inputs = [unwrapped(each) for each in (x, *operands)]
+    if out is not None:
+        if not op.updates:
+            operators.refuse_gradient(x, operands, out)
+        if out.is_inference():
+            raise _inference_error(op)
+        refuse_update(out)
+        inputs = apart_from(out, *inputs)
+    return scattering(op, run, _derive_scatter, out, *inputs)
 
 
 def may_own(indices: Tensor, is_new: bool) -> bool:
@@ -95,6 +115,14 @@ def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Ten
 def _derive(op: Op, gradient: Tensor, operands: Operands) -> Any:
     is_traced = is_dynamo_compiling() or is_batched_gradient(gradient)
     return (operators.apply if is_traced else apply)(op, gradient, operands, None)
+
+
+def _derive_scatter(op: Op, x: Tensor, operands: Operands) -> Any:
+    """Here any operand may be the gradient. Only an operator can run a scatter with a base."""
+    has_base = isinstance(op, Scatter) and "base" in op.names
+    if has_base or is_dynamo_compiling() or any(map(is_batched_gradient, (x, *operands))):
+        return operators.apply(op, x, operands, None)
+    return apply(op, x, operands, None)
 
 
 def _apply_indirectly(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:

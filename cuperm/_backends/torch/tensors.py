@@ -17,9 +17,10 @@ from cuperm._backends.torch.threads import in_new_thread
 from cuperm._indices.device import unbroadcast_index
 from cuperm._layout import VECTOR_BYTES, Layout, dense_strides
 from cuperm._ops import rules
+from cuperm._ops.copy import Transpose
 from cuperm._ops.op import Op, Operands
-from cuperm._ops.scatter import ScatterInto
-from cuperm._runtime import executor
+from cuperm._ops.scatter import Scatter, ScatterInto
+from cuperm._runtime import executor, owners
 from cuperm._runtime.executor import execute
 from cuperm._runtime.protocols import IRREGULAR, Device, DeviceArrays
 
@@ -115,8 +116,38 @@ class TorchLibrary(DeviceArrays):
 library = TorchLibrary()
 
 
-def run(op: Op, x: Tensor, operands: Operands) -> Any:
+def run(op: Op, x: Tensor, operands: Operands, out: Tensor | None = None) -> Any:
+    return execute(library, op, x, operands, out)
+
+
+def run_operator(op: Op, x: Tensor, operands: Operands) -> Any:
+    op = with_owners(op, x, operands)
+    if isinstance(op, Scatter) and "base" in op.names:
+        base = run(Transpose(range(operands[-1].ndim)), operands[-1], ())
+        return run(op.updating(), x, operands[:-1], base)
     return execute(library, op, x, operands, None)
+
+
+def with_owners(op: Op, x: Tensor, operands: Operands) -> Op:
+    """An operator gets the array of an `Indices` as a plain tensor. This finds the owner again."""
+    if not (owners.by_address and op.readings) or op.permutes:
+        return op
+    # What is first built in a graph that torch.compile records may not outlive that graph's run.
+    if (
+        internals.may_be_warming_up_graph()
+        and x.is_cuda
+        and torch.cuda.is_current_stream_capturing()
+    ):
+        return op
+    arrays = {"x": x} | {o.name: a for o, a in zip(op.operands, operands, strict=True)}
+    readings = list(op.readings)
+    for at, (name, reading) in enumerate(zip(op.indexed, op.readings, strict=False)):
+        owner = owners.by_address.get(library.describe(array := arrays[name])[1])
+        if owner and array.is_contiguous() and not reading.check:
+            ours = array.numel(), array.dtype, op.lengths(x, *operands)[at], reading.pad
+            if ours == (owner.count, owner.dtype, owner.size, owner.reading.pad):
+                readings[at] = owner.reading
+    return op if readings == list(op.readings) else op.with_readings(tuple(readings))
 
 
 def explain(op: Op, x: Tensor) -> str:
