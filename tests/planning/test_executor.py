@@ -17,6 +17,7 @@ from cuperm._commands.cases import (
     DeviceIndexCase,
     IndexMapCase,
     PermutationCase,
+    ScatterCase,
 )
 from cuperm._commands.check.quick_cases import quick_cases
 from cuperm._ops import op as operations
@@ -49,9 +50,9 @@ class Dry(SimulatedNumpy):
 
     def key(self, case):
         (x, *operands), y = case.arena.inputs, case.arena.y
-        is_summed = case.adjoint or isinstance(case, AddCase)
+        is_summed = case.adjoint or isinstance(case, AddCase | ScatterCase)
         dtype = np.dtype(case.dtype if is_summed and case.dtype in DTYPES else f"V{case.itemsize}")
-        has_indices = isinstance(case, DeviceIndexCase)
+        has_indices = isinstance(case, DeviceIndexCase | ScatterCase)
         has_out, key = bool(case.out), []
         for each in (x, *operands, *[y] * has_out):
             own = np.dtype(each.dtype) if has_indices and each in operands else dtype
@@ -100,6 +101,8 @@ def test_a_formula_gives_exactly_what_the_planner_would(gpu, changing, monkeypat
     library, draw, served = Dry(gpu), Random(0), 0
     for case in [*quick_cases(), *random_cases(250, seed=2, max_bytes=4_000_000)]:
         if isinstance(case, ChainCase) or case.out == "shifted":  # a chain is for one shape
+            continue
+        if isinstance(case, ScatterCase) and case.is_torch_only():  # `Dry` has NumPy's dtypes.
             continue
         if isinstance(case, IndexMapCase):  # The map must stay the same when the shape changes.
             case = replace(case, indices=case.reordering())

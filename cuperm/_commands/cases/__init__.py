@@ -20,7 +20,7 @@ from cuperm._backends import backend_for
 from cuperm._commands.cases import chains
 from cuperm._commands.cases.arena import Shape, with_extent
 from cuperm._commands.cases.case import Case as Case
-from cuperm._commands.cases.case import Operand
+from cuperm._commands.cases.case import Operand, reading_of
 from cuperm._commands.cases.indices import (
     as_given,
     index_map_of,
@@ -130,7 +130,7 @@ class DeviceIndexCase(Case):
     index_view: str = "dense"
     pad_index: int | None = None
     check: Check = False
-    owned: bool = False  # The indices of a take are an `Indices`.
+    owned: bool = False  # The indices of a forward take are an `Indices`.
 
     @property
     def permutes(self) -> bool:
@@ -154,8 +154,9 @@ class DeviceIndexCase(Case):
         function, size = getattr(cuperm, self.function), self.shape[self.axis]
         reading: dict[str, Any] = dict(pad_index=self.pad_index, check=self.check)
         if self.owned:
-            own = partial(cuperm.Indices, size=size, **reading)
-            return lambda x, indices, out=None: function(x, own(indices), self.axis, out=out)
+            return lambda x, indices, out=None: function(
+                x, cuperm.Indices(indices, size, **reading), self.axis, out=out
+            )
         return partial(function, axis=self.axis, **reading)
 
     def op(self) -> Op:
@@ -164,7 +165,8 @@ class DeviceIndexCase(Case):
     def _forward_op(self) -> DevicePermute | Take:
         if self.permutes:
             return DevicePermute(self.axis, self.function == "inverse", self.check)
-        return Take(self.axis, self.function == "take_along_axis", self.pad_index, self.check)
+        reading = reading_of(self.pad_index, self.check, self.owned and not self.adjoint)
+        return Take(self.axis, self.function == "take_along_axis", *reading)
 
     def plain_indices(self, random: np.random.Generator) -> NDArray[np.int64]:
         """Draws indices that are all in range and count from the front."""

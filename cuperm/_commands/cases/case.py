@@ -11,8 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._commands.cases.arena import GUARD_BYTES, Arena, Dtype, Shape, itemsize_of, place
-from cuperm._ops.op import Op
+from cuperm._commands.cases.arena import (
+    GUARD_BYTES,
+    Arena,
+    Dtype,
+    Placed,
+    Shape,
+    itemsize_of,
+    place,
+)
+from cuperm._ops.op import Check, Op, Reading
 from cuperm._planning.builders import build_program
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.program import Program
@@ -25,6 +33,13 @@ class Operand(NamedTuple):
     shape: Shape
     dtype: Dtype
     view: str
+
+
+def reading_of(pad_index: int | None, check: Check, is_owned: bool) -> Reading:
+    """Says how a call reads plain indices, or an `Indices` that was made with these arguments."""
+    if is_owned:
+        return Reading(pad_index, False, True, is_clean=bool(check) and pad_index is None)
+    return Reading(pad_index, check)
 
 
 @dataclass(frozen=True)
@@ -144,13 +159,24 @@ class Case(ABC):
         np.add.at(totals, sources, terms)
         return totals[1:].astype(terms.dtype).view(y.dtype).reshape(self.shape)
 
-    def program(self, gpu: Gpu, op: Op | None = None) -> Program:
-        """Plans the call for such a GPU."""
-        (x, *operands), y, op = self.arena.inputs, self.arena.y, op or self.op()
+    def arrays(self, op: Op) -> dict[str, Placed]:
+        """Returns the operation's inputs and its y, by name."""
+        x, *operands = self.arena.inputs
         # Indices that the call itself supplies are not in the arena. They are dense int64.
         if op.operands and not operands:
             operands = [place((self.shape[op.axis],), "int64", "dense", start=0)]
-        arrays = {"x": x} | {each.name: a for each, a in zip(op.operands, operands, strict=True)}
+        named = {each.name: a for each, a in zip(op.operands, operands, strict=True)}
+        return {"x": x, **named, "y": self.arena.y}
+
+    def program(self, gpu: Gpu, op: Op | None = None) -> Program:
+        """Plans the call for such a GPU."""
+        arrays = self.arrays(op := op or self.op())
+        for name, reading in zip(op.indexed, op.readings, strict=False):
+            if reading.is_owned:  # An `Indices` holds a dense copy.
+                arrays[name] = place(
+                    arrays[name].layout.shape, arrays[name].dtype, "dense", start=0
+                )
+        y = arrays.pop("y")
         dtypes = {name: each.dtype for name, each in arrays.items()}
         task = op.lower(dtypes, y=y.layout, **{name: each.layout for name, each in arrays.items()})
         values = ["x", *(each.name for each in op.operands if not each.is_indices)]

@@ -111,16 +111,16 @@ def selection_of(kind: str, size: int, random: np.random.Generator) -> NDArray[n
                 random.random(count) < 0.5, size // 3, random.integers(size, size=count)
             )
         case "hubs" | "hub":
-            return random.permutation(size)[
-                (random.random(count) ** SKEWS[name] * size).astype(int)
-            ]
+            ranks: NDArray[np.int64] = (random.random(count) ** SKEWS[name] * size).astype(np.int64)
+            return random.permutation(size)[ranks]
         case "ragged":  # where the tokens lie, of sequences whose lengths vary by a factor of 4
             sequence, token = np.divmod(np.arange(size), RAGGED_LENGTH)
             lengths = random.uniform(1, 4, sequence[-1] + 1)
             return np.sort((token / lengths[sequence]).argsort()[:count])
         case "relative":  # the clamped distances between the tokens of a sequence
             tokens = np.arange(isqrt(count))
-            return np.ravel(np.clip(tokens[:, None] - tokens + size // 2, 0, size - 1))
+            distances: NDArray[np.int64] = tokens[:, None] - tokens + size // 2
+            return distances.clip(0, size - 1).ravel()
         case "stretched":  # as a nearest-neighbour resampling
             return np.arange(count) * size // max(count, 1)
         case "runs":  # stretches of about 100 neighbours, in any order

@@ -11,14 +11,16 @@ import torch
 from numpy.typing import NDArray
 
 import cuperm
+from cuperm._arguments import Check
 from cuperm._commands.cases import reductions
-from cuperm._commands.cases.arena import Placed, Shape, with_extent
-from cuperm._commands.cases.case import Case, Operand
+from cuperm._commands.cases.arena import Placed, Shape, place, with_extent
+from cuperm._commands.cases.case import Case, Operand, reading_of
 from cuperm._commands.cases.indices import as_given, positions_of, selection_of
 from cuperm._commands.cases.reductions import Array, rounded, widened
-from cuperm._functions import Check
 from cuperm._indices.statistics import FILL
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Reading
+from cuperm._ops.scatter import GatedSum, Scatter, ScatterInto
+from cuperm._ops.scatter_gradients import Dots, WeightedTakeAndDots, Winners
 
 
 class Matrix(NamedTuple):
@@ -140,7 +142,12 @@ class ScatterCase(Case):
         return scatter
 
     def op(self) -> Op:
-        raise NotImplementedError
+        kind, extras = ScatterInto if self.into else Scatter, ("weights",) if self.weights else ()
+        return kind(self.axis, self.is_along, self._readings(), extras, self.reduce, self.size)
+
+    def _readings(self) -> tuple[Reading, ...]:
+        owned = (self.owned in (name, "both") for name in ("indices", "source")[: 1 + self.source])
+        return tuple(reading_of(self.pad_index, self.check, is_owned) for is_owned in owned)
 
     def plain_indices(self, random: np.random.Generator) -> NDArray[np.int64]:
         """Draws indices that are all in range and count from the front."""
@@ -268,6 +275,43 @@ class ScatterGradientCase(ScatterCase):
             return gradients[self.of == "weights"]
 
         return gradient
+
+    def op(self) -> Op:
+        """Returns the operation that only this backward pass has, or else the forward one."""
+        axis, readings = self._index_axes.start, tuple(r.unchecked() for r in self._readings())
+        if self.weights and self.source:
+            return Dots(axis, False, readings, ("values",), getattr(torch, self.weights))
+        if self.weights:
+            return WeightedTakeAndDots(axis, False, readings, ("weights", "values"))
+        if self.reduce == "last":
+            lengths = self.size, self.shape[axis] if self.source else 0
+            return Winners(axis if self.is_along else 0, True, readings, (), *lengths, torch.int64)
+        if self.source and self.reduce in ("max", "min"):
+            gates = "x_gate", "y_gate"
+            return GatedSum(axis, False, readings[::-1], gates, "sum", self.shape[axis])
+        return super().op()
+
+    def arrays(self, op: Op) -> dict[str, Placed]:
+        values, *operands, gradient = self.arena.inputs
+        indices, source, weights = self._named((*operands,))
+        new = partial(place, view="dense", start=self.arena.size)
+        named = dict(x=gradient, indices=indices, source=source, weights=weights, values=values)
+        match op:
+            case Dots():
+                named["y"] = new(self.index_shape, str(self.weights))
+            case WeightedTakeAndDots():
+                named["y"] = self.arena.y if self.of == "values" else new(self.shape, self.dtype)
+            case Winners():
+                shape = self.index_shape if self.is_along else (prod(self.index_shape),)
+                flat = new(shape, self.index_dtype)
+                named |= dict(x=flat, source=flat, y=new(shape, "int64"))
+            case GatedSum():  # It runs from y to the values, in the accumulator's type.
+                wide = "float64" if self.dtype == "float64" else "float32"
+                x, y = new(self.result_shape(), wide), new(self.shape, wide)
+                named |= dict(x=x, x_gate=x, y=y, y_gate=y, indices=source, source=indices)
+            case _:
+                named |= dict(x=values, y=gradient)
+        return {name: named[name] for name in ("x", *(each.name for each in op.operands), "y")}
 
     def prepare(self, memory: NDArray[np.uint8]) -> None:
         """Makes y's gradient a multiple of the number of terms that share it, so none rounds."""

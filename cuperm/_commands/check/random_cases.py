@@ -39,12 +39,15 @@ _REALS = [
 ]
 _SUMMABLE = [*_REALS, "complex64", "complex128"]
 _DTYPES = [*_REALS, "bool", "float8_e4m3fn", "bfloat16", "complex64", *["complex128"] * 2]
+_FLOATS = ["float32", "float32", "float16", "bfloat16", "float64"]
+_SCATTER_PERIOD = 5  # One case in so many is a scatter.
 
 
 def random_case(seed: int, number: int, max_bytes: int) -> cases.Case:
     draw = Random(f"{seed} {number}")
-    operation = draw.choice(_OPERATIONS)
-    dtype = draw.choice(_REALS if operation == "add" else _DTYPES)
+    operation = "scatter" if (number + 1) % _SCATTER_PERIOD == 0 else draw.choice(_OPERATIONS)
+    dtypes = {"add": _REALS, "scatter": _DTYPES + _FLOATS * 6}
+    dtype = draw.choice(dtypes.get(operation, _DTYPES))
     shape = _shape(draw, max_bytes // itemsize_of(dtype))
     view = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
     aliases = [] if view == "broadcast" else ["x", "x", "x", "shifted"]
@@ -62,6 +65,8 @@ def random_case(seed: int, number: int, max_bytes: int) -> cases.Case:
                 shape = _shape(draw, 2**20)
             layout["adjoint"] = dtype in (*_REALS, "complex128") and draw.random() < 0.5
             return cases.ChainCase(shape, dtype, random_steps(draw, shape), **layout)
+        case "scatter":
+            return _scatter_case(draw, shape, dtype, layout)
         case "add":
             addend_view = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
             return cases.AddCase(shape, dtype, addend_view, **layout)
@@ -104,17 +109,58 @@ def _device_index_case(
     options["pad_index"] = draw.choice([None, None, size, 0 if index_dtype[0] == "u" else -1])
     options["indices"] = draw.choice(["random", "skewed", "stretched", "distinct"])
     options["adjoint"] = dtype in _SUMMABLE and draw.random() >= 0.4
+    options["owned"] = function == "take" and not options["adjoint"] and draw.random() < 0.5
     case = cases.DeviceIndexCase(shape, dtype, axis, function, tuple(extents), **options)
     return _suited_to_torch(case)
 
 
+def _scatter_case(draw: Random, shape: Shape, dtype: str, options: dict[str, Any]) -> cases.Case:
+    is_float, axis = dtype in _FLOATS, draw.choice([0, draw.randrange(len(shape)), len(shape) - 1])
+    reduces = ["last", *["sum"] * 3 * (is_float or dtype in _SUMMABLE), *["mean"] * is_float]
+    options["reduce"] = draw.choice(reduces + ["max", "min"] * (is_float or dtype in _REALS))
+    length, growth = shape[axis], draw.choice([0.0005, 0.01, 0.1, 0.3, 1, 1, 2])
+    size = max(1, round(length * growth * (10 if prod(shape) < 2000 else 1)))
+    if draw.random() < 0.3:
+        options["function"], own_axes = "scatter_along_axis", draw.choice([axis + 1, len(shape)])
+        is_own = [a == axis or (a < own_axes and draw.random() < 0.8) for a in range(len(shape))]
+        index_shape = tuple(n if own else 1 for n, own in zip(shape, is_own, strict=True))
+    else:
+        index_shape = shape[axis : axis + draw.choice([1, 1, 1, 2])]
+        if has_source := draw.random() < 0.3:
+            count = max(1, round(length * draw.choice([0.3, 1, 2])))
+            index_shape = draw.choice([(count,), (count,), (count // 3 + 1, 3)])
+        if is_float and options["reduce"] in ("sum", "mean"):
+            options["weights"] = draw.choice([None, dtype, "float32"])
+        owned = draw.choice([None, None, "indices", *["source", "both", "both"] * has_source])
+        options |= {"source": has_source, "owned": owned}
+
+    fitting = [each for each in INDEX_DTYPES if max(size, length) <= np.iinfo(each).max]
+    options["index_dtype"] = index_dtype = draw.choice(INDEX_DTYPES[:2] * 5 + fitting)
+    options["index_view"] = draw.choice([*_WRITABLE_VIEWS, *["dense"] * 20, "broadcast"])
+    options["pad_index"] = draw.choice([None, None, size, 0 if index_dtype[0] == "u" else -1])
+    kind = draw.choice(["random", "random", "skewed", "hubs", "hub", "dealt", "distinct"])
+    options["indices"] = draw.choice(["", "", "sorted "]) + kind
+    options["check"] = draw.choice([False, False, True, "assert"])
+    options["wild"] = not options["check"] and draw.random() < 0.6
+    if is_float and draw.random() < 0.25:
+        options["of"] = draw.choice(["values", "weights" if options.get("weights") else "values"])
+        # A gradient is a multiple of the number of terms that share it, which must not round.
+        if itemsize_of(dtype) > 2 or options["reduce"] in ("sum", "last"):
+            gradient = cases.ScatterGradientCase(shape, dtype, axis, index_shape, size, **options)
+            return _suited_to_torch(gradient)
+        del options["of"]
+    options["into"] = options["reduce"] != "mean" and draw.random() < 0.35
+    return _suited_to_torch(cases.ScatterCase(shape, dtype, axis, index_shape, size, **options))
+
+
 def _suited_to_torch(case: cases.Case) -> cases.Case:
-    """Removes `out` and negative strides from a case whose call needs tensors."""
+    """Removes negative strides from a case whose call needs tensors, and `out` if it takes none."""
     if not case.is_torch_only():
         return case
     negative = ("upside_down", "mirrored")
     views: Any = {name: "dense" for name, value in vars(case).items() if value in negative}
-    return replace(case, **views | {"out": None, "offsets": (case.offsets[0], 0)})
+    no_out = {} if case.takes_out() else {"out": None, "offsets": (case.offsets[0], 0)}
+    return replace(case, **views | no_out)
 
 
 def _shape(draw: Random, max_elements: int) -> Shape:
