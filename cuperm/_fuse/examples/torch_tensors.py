@@ -12,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cuperm._backends.torch import checks, internals, tensors
-from cuperm._backends.torch.linear import linear_operator
+from cuperm._backends.torch.linear import define_operator
 from cuperm._fuse.chain import ChainOp
 from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall, refuse_result
 
 # Only compiled autograd uses this operator. Its key names a chain of the current process.
-linear_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
+define_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")
 
 
 def _autocast(kind: str) -> torch.dtype | bool:
