@@ -238,7 +238,8 @@ class ScatterCase(Case):
             return reductions.extremes(numbers, counts, self.reduce)
         totals = reductions.sums(numbers, counts)
         if self.reduce == "mean":
-            totals /= counts[:, None].astype(totals.dtype)
+            parts = totals.view(totals.real.dtype)  # A complex division would round twice.
+            parts /= counts[:, None].astype(parts.dtype)
         return totals if own is None else totals + own
 
 
