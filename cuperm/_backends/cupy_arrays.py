@@ -31,10 +31,12 @@ class _Cupy(DeviceArrays):
     def irregular(self, op: Op, x: Any, operands: Operands, out: Any) -> Any:
         device = self.device(x.data.device_id)
         rules.refuse_upload(device.is_capturing(self.stream(device.index)))
-        operands = op.through_host(x, *operands)
+        op, operands = op.partly_through_host(
+            x, operands, lambda a: isinstance(a, cupy.ndarray) and rules.are_indices_for(x, a)
+        )
         with device.current():
             operands = op.map_indices(_uploaded, operands)
-        return executor.execute(self, op.unchecked, x, operands, out)
+        return executor.execute(self, op, x, operands, out)
 
     def stride_unit(self, dtype: Any) -> int:
         rules.check_numpy_dtype(dtype)
@@ -94,6 +96,8 @@ def restored(values: Any, device: int) -> Any:
 
 
 def _uploaded(indices: Any, argument: str) -> Any:
+    if isinstance(indices, cupy.ndarray):
+        return indices
     stored = cupy.asarray(indices[unbroadcast_index(indices.strides)].copy())
     return cupy.broadcast_to(stored, indices.shape)
 

@@ -1,7 +1,7 @@
 """What a scatter and the operations of its derivatives share: indices, and perhaps a source."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Self
@@ -132,16 +132,22 @@ class Indexed(Op):
         pads = [each.pad for each in self.readings if not each.is_owned]
         return without_masked_pad(indices, pads[0]) if pads else indices
 
-    def host_indices(self, indices: Any, name: str) -> Any:
-        return on_host(self.as_meant(indices), name)
-
     def through_host(self, x: Array, *operands: Any) -> Operands:
-        operands = self.map_indices(self.host_indices, operands)
-        lengths = self.lengths(x, *operands)
-        for reading, length, name, array in zip(self.readings, lengths, self.names, operands):  # noqa: B905
-            if reading.check:
-                check_in_range(array, length, reading.pad, name)
-        return self.map_indices(lambda indices, _: native(indices), operands)
+        return self.partly_through_host(x, operands, lambda _: False)[1]
+
+    def partly_through_host(
+        self, x: Array, operands: Operands, stays: Callable[[Any], bool]
+    ) -> tuple[Op, Operands]:
+        arrays, readings = dict(zip(self.names, operands, strict=True)), list(self.readings)
+        moved = [name for name in self.indexed if name in arrays and not stays(arrays[name])]
+        arrays |= {name: on_host(self.as_meant(arrays[name]), name) for name in moved}
+        lengths = self.lengths(x, *arrays.values())
+        for name in moved:
+            pad, check, *_ = readings[at := self.indexed.index(name)]
+            if check:
+                check_in_range(arrays[name], lengths[at], pad, name)
+            arrays[name], readings[at] = native(arrays[name]), Reading(pad)
+        return self.with_readings(tuple(readings)), tuple(arrays.values())
 
     def with_readings(self, readings: tuple[Reading, ...]) -> "Indexed":
         return type(self)(self.axis, self.along, readings, self.extras, *self.own)

@@ -181,6 +181,12 @@ class Op(ABC):
         """The operands, with indices from anywhere as checked NumPy arrays, for `unchecked`."""
         return operands
 
+    def partly_through_host(
+        self, x: Array, operands: Operands, stays: Callable[[Any], bool]
+    ) -> "tuple[Op, Operands]":
+        """Like `through_host` with the operation to match, but it may skip indices that `stays`."""
+        return self.unchecked, self.through_host(x, *operands)
+
     def as_meant(self, indices: Any) -> Any:
         """Removes wrappers that carry no meaning from indices in any form."""
         return indices

@@ -145,9 +145,6 @@ class Winners(Indexed):
     def lengths(self, x: Array, *operands: Any) -> tuple[int, ...]:
         return self.extents[: len(self.readings)]
 
-    def through_host(self, x: Array, *operands: Any) -> Operands:
-        return self.map_indices(self.host_indices, operands)
-
     def geometry(self, shapes: Shapes) -> Geometry:
         x, axis = shapes["x"], self.axis_within(len(shapes["x"]))
         target = (*x[:axis], self.extents[0], *x[axis + 1 :])

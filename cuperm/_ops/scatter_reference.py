@@ -16,7 +16,8 @@ _CHUNK_ELEMENTS = 2**18  # of the terms that a source takes at once, unless the 
 
 def ties(xp: Any, a: Any, b: Any) -> Any:
     """Where neither of two floats would beat the other in a maximum."""
-    return ((a == b) & (xp.signbit(a) == xp.signbit(b))) | (xp.isnan(a) & xp.isnan(b))
+    bits = getattr(xp, f"int{8 * a.itemsize}")
+    return (a.view(bits) == b.view(bits)) | (xp.isnan(a) & xp.isnan(b))
 
 
 def positions(

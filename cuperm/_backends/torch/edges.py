@@ -39,7 +39,7 @@ class Edges:
         first = self.arrays[:1], self.readings[:1], self.lengths[:1]
         return Edges(self.call, self.axis, self.along, *first)
 
-    def scatter(self, x: Tensor, reduce: str = "sum", **extras: Tensor) -> Any:
+    def scatter(self, x: Tensor, reduce: str = "sum", /, **extras: Tensor) -> Any:
         kind = GatedSum if "x_gate" in extras else Scatter
         op = kind(self.axis, self.along, self.readings, tuple(extras), reduce, self.lengths[0])
         return self.call(op, x, (*self.arrays, *extras.values()))

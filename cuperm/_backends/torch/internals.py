@@ -80,6 +80,7 @@ share_storage = _private("_C:_is_alias_of", _perhaps)
 assert_on_device = _private("_C:_VariableFunctions._assert_async", _perhaps)
 outside_modes = _private("utils._python_dispatch:_disable_current_modes", nullcontext)
 _saving_hooks = _private("_C:_autograd._top_saved_tensors_default_hooks", _perhaps)
+_FunctionalTensor = _private("_subclasses.functional_tensor:FunctionalTensor", Tensor)
 
 
 def has_saving_hooks() -> bool:
@@ -189,7 +190,18 @@ def has_derivative(x: Tensor) -> bool:
     return forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
-def primal(x: Tensor) -> Tensor:
+def shows_derivative(x: Tensor) -> bool:
+    """`has_derivative`, for where a tracer's graph must not get the node that looks for a tangent.
+
+    Only AOTAutograd traces a compiled graph's dual level, and it removes dead nodes.
+    """
+    is_traced = _MAY_LAUNCH and _dispatch_modes() and not isinstance(x, _FunctionalTensor)
+    if is_traced and forward_ad._current_level < 0:
+        return x.requires_grad and torch.is_grad_enabled()
+    return has_derivative(x)
+
+
+def primal(x: Tensor) -> Any:
     """x without its tangent at the current level."""
     return forward_ad.unpack_dual(x, level=0).primal
 

@@ -103,13 +103,13 @@ def define_operator(kind: type[Op], schema: str, check: Check = False) -> None:
     OPERATORS.setdefault(kind, {})[check] = operator
     make: Callable[..., Op] = kind
     make, count = partial(make, check=check) if check else make, len(kind.operands)
-    is_indexed = issubclass(kind, Indexed)
-    slots = kind.slots if issubclass(kind, Indexed) else [each.name for each in kind.operands]
+    indexed = kind if issubclass(kind, Indexed) else None
+    slots = indexed.slots if indexed else [each.name for each in kind.operands]
     of_values = [at for at, name in enumerate(slots) if name not in kind.indexed]
 
     def parsed(rest: tuple[Any, ...]) -> tuple[Op, Operands, str]:
-        if is_indexed:
-            return *kind.from_arguments(rest, check), ""  # type: ignore[attr-defined]
+        if indexed:
+            return *indexed.from_arguments(rest, check), ""
         operands, settings = rest[:count], rest[count:]
         if settings and isinstance(name := settings[0], str):
             return make(named(name), *settings[1:]), operands, name

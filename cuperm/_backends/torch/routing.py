@@ -91,7 +91,7 @@ def restored(values: Any, device: Tensor) -> Tensor:
     return torch.from_numpy(values).to(device.device)
 
 
-def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Tensor:
+def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Any:
     checking = Take(0, False, reading.pad, check)
     if not isinstance(indices, Tensor):  # which only Dynamo passes
         indices = _as_tensor(checking.as_meant(indices), "indices", None)
@@ -133,7 +133,8 @@ def _apply_indirectly(op: Op, x: Tensor, operands: Operands, out: Tensor | None)
     if any(o.is_indices and not isinstance(a, Tensor) for o, a in pairs):
         if not is_dynamo_compiling():
             checks.check_values(op, operands)
-            return apply(op.unchecked, x, uploaded(op, x, operands), out)
+            op, operands = uploaded(op, x, operands, lambda each: isinstance(each, Tensor))
+            return apply(op, x, operands, out)
         operands = op.map_indices(lambda a, name: _as_tensor(op.as_meant(a), name, x), operands)
     return operators.apply(op, x, operands, out)
 

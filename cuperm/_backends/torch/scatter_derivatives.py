@@ -92,7 +92,7 @@ class _Rule:
         return {}
 
     def measure(self, inputs: Tensors) -> None:
-        op, self.weight_dtype = self.op, getattr(inputs.get("weights"), "dtype", None)
+        op, self.weight_dtype = self.op, inputs.get("weights", inputs["x"]).dtype
         size = op.size if isinstance(op, Scatter) else inputs["x"].shape[self.axis]
         has_origin = op.has_source and op.terms_name
         self.lengths = (size, inputs[op.terms_name].shape[self.axis]) if has_origin else (size,)
@@ -254,7 +254,8 @@ _REDUCTIONS = {"sum": _Sum, "mean": _Sum, "max": _Extreme, "min": _Extreme, "las
 def _rule_for(op: Any) -> type[_Rule]:
     if isinstance(op, Scatter):
         return _REDUCTIONS[op.reduce]
-    return _Dots if isinstance(op, Dots) else _WeightedTake
+    # `Winners` has only integers, so it never needs a derivative.
+    return _Dots if isinstance(op, Dots) else _WeightedTake if op.terms_name else _Rule
 
 
 def _picked(tensors: Tensors, *names: str) -> Tensors:

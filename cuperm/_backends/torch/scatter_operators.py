@@ -60,7 +60,7 @@ def _define_update(schema: str, check: Check) -> None:
     def differentiated(*arguments: Any) -> None:
         floats = (a for a in arguments if isinstance(a, Tensor) and not _holds_integers(a))
         is_direct = internals.HAS_NATIVE_AUTOGRAD and not internals.are_transforms_active()
-        if not is_direct or onnx.is_exporting() or any(map(internals.has_derivative, floats)):
+        if not is_direct or onnx.is_exporting() or any(map(internals.shows_derivative, floats)):
             by_copy(*arguments)
             return
         with internals.below_autograd(internals.grad_modes()):

@@ -3,6 +3,7 @@
 Nothing here knows of gradients or tracers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,7 +89,8 @@ class TorchLibrary(DeviceArrays):
                 internals.assert_on_device(are_right, "an index is out of range or repeated")
             if x.is_cuda or are_right:
                 return op.unchecked, operands
-        return op.unchecked, uploaded(op, x, operands)
+        has_kernels = self.has_kernels(x)
+        return uploaded(op, x, operands, lambda a: has_kernels and rules.are_indices_for(x, a))
 
     def stride_unit(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
@@ -201,10 +203,14 @@ def _materialized(x: Tensor, name: str) -> Tensor:
     return x.resolve_conj().resolve_neg()
 
 
-def uploaded(op: Op, x: Tensor, operands: Operands) -> Operands:
-    """With indices from anywhere on x's device, for `op.unchecked`."""
+def uploaded(
+    op: Op, x: Tensor, operands: Operands, stays: Callable[[Any], bool]
+) -> tuple[Op, Operands]:
+    """The same call, with indices from anywhere checked and on x's device."""
 
     def upload(values: Any, argument: str) -> Tensor:
+        if isinstance(values, Tensor):
+            return values
         if 0 in values.strides and values.size:
             stored = torch.from_numpy(values[unbroadcast_index(values.strides)].copy())
             return stored.to(x.device, non_blocking=True).expand(values.shape)
@@ -212,4 +218,5 @@ def uploaded(op: Op, x: Tensor, operands: Operands) -> Operands:
 
     # Before they are read: if they are on a GPU, that alone would ruin the capture.
     rules.refuse_upload(x.is_cuda and torch.cuda.is_current_stream_capturing())
-    return op.map_indices(upload, op.through_host(x, *operands))
+    op, operands = op.partly_through_host(x, operands, stays)
+    return op, op.map_indices(upload, operands)
