@@ -9,7 +9,6 @@ import numpy as np
 from cuperm._backends import Array, backend_for
 from cuperm._dynamo import is_compiling, is_imported
 from cuperm._indices.validation import checked_integer
-from cuperm._ops import rules
 from cuperm._ops.extents import is_known
 
 Check = bool | Literal["assert"]
@@ -51,7 +50,10 @@ def axis_length(array: Any, axis: int | None, name: str) -> Any:
     """Returns the length of an axis, or None under `torch.fx.symbolic_trace`."""
     shape = getattr(array, "shape", None)
     if isinstance(shape, tuple):
-        return shape[rules.axis_within(len(shape), axis or 0)]
+        if not -len(shape) <= (axis := axis or 0) < len(shape):
+            raise np.exceptions.AxisError(axis, len(shape), name)
+        length = shape[axis]
+        return length if type(length) is int else checked_int64(length, name)
     if not is_proxy(array):
         raise TypeError(
             f"{name} is of type {type(array).__name__}; it must be a torch, CuPy or NumPy array"

@@ -192,7 +192,10 @@ def _scatter(
         reduce = _checked_name(reduce)
     if into is not None and out is not None:
         raise ValueError("into and out are both passed; into is updated, and out is overwritten")
-    length = _length(indices, axis, size, into)
+    if size is None and into is not None and type(indices) is not Indices:
+        length = axis_length(into, axis, "into")
+    else:
+        length = _length(indices, axis, size, into)
     if length is None or (
         type(source) is Indices and not source._suits(values, axis, "values", "source")
     ):
@@ -217,8 +220,9 @@ def _scatter(
         operands = (*operands, weights)
     key = into is not None, axis, along, readings, weights is not None, reduce, length
     out = out if into is None else into
-    pads = readings[0][0], readings[-1][0]
-    if (type(length) is not int or pads != (None, None)) and any(map(is_symbolic, (length, *pads))):
+    if type(length) is int and readings[0][0] is None and readings[-1][0] is None:
+        return _SCATTERS.apply(key, values, operands, out)
+    if any(map(is_symbolic, (length, readings[0][0], readings[-1][0]))):
         y: Array = backend_for(values).apply(_made(key), values, operands, out)
         return y
     return _SCATTERS.apply(key, values, operands, out)
@@ -250,8 +254,8 @@ def _length(indices: Any, axis: int | None, size: Any, into: Any) -> Any:
             )
         return size
     length = axis_length(into, axis, "into")
-    if size is None or length is None:
-        return length if type(length) is int or length is None else checked_size(length)
+    if length is None:
+        return None
     if not must_equal(size, length):
         given = "indices is an Indices of size" if type(indices) is Indices else "size is"
         raise ValueError(f"{given} {size}, but axis {axis or 0} of into has length {length}")

@@ -19,6 +19,7 @@ TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
 PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be unfilled
 ASSERT3 = V1.with_name("assert3")  # the operators of check="assert" and of a Permute
 FUSE3 = V1.with_name("fuse3")  # a fused function that has no name of its own
+SCATTER4 = V1.with_name("scatter4")  # the first formats of an Indices and of scatters
 
 pytestmark = on_each_device
 
@@ -121,3 +122,30 @@ def test_every_public_name_and_a_fused_function_by_their_pickles(device):
     assert stored == {name: getattr(cuperm, name) for name in stored}
     x = numbered(2, 6, device=device)
     assert_same_bits(pickle.loads((V2 / "fused.pickle").read_bytes())(x), x.T)
+
+
+def test_pickled_indices(device):
+    stored = (SCATTER4 / "indices.pickle").read_bytes()
+    scatter, along, of_numpy, of_torch = pickle.loads(stored)
+    assert (scatter, along) == (cuperm.scatter, cuperm.scatter_along_axis)
+    assert repr(of_numpy) == "Indices(<int16 of shape (2, 2) on cpu>, size=3, pad_index=-1)"
+    assert scatter(numbered(2, 2, device=device) + 1, of_numpy).tolist() == [3, 0, 5]
+    assert_same_bits(of_torch.indices, torch.tensor([0, 9, 1]))  # which was not checked
+    assert scatter(numbered(3, device=device) + 1, of_torch).tolist() == [1, 3]
+    with pytest.raises(ValueError, match=r"indices\[0, 0\] is 7"):
+        pickle.loads(stored.replace(b"\x02\x00\xff\xff", b"\x07\x00\xff\xff"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_exported_scatters_and_their_gradients(device):
+    program = torch.export.load(SCATTER4 / "program.pt2")
+    assert len({n.target for n in program.graph.nodes if "cuperm" in str(n.target)}) == 11
+    x, into = torch.tensor([1.0, 2, 4], device=device), torch.ones(3, device=device)
+    indices, source = torch.tensor([[2, 0, 2], [1, 1, 0]], device=device)
+    results = program.module()(x, indices, source, into)
+    assert [y.tolist() for y in results] == [
+        *([4, 0, 17], [2, 0, 1.5], [2, 0, 4]),  # the three modes of check
+        *([4, 2, 16], [4, 2, 16], [4, 2, 16], [8, 2, 4]),  # the weighted takes and the dots
+        *([0, 0, 0], [3, 0, 2]),  # the gated sum and the winners
+    ]
+    assert into.tolist() == [4, 1, 9]

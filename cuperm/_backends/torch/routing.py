@@ -1,5 +1,6 @@
 """Sends a torch call the cheapest way that is right: to the kernels, autograd, or the operators."""
 
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ __all__ = ["apply", "copy_indices", "explain", "may_own", "name", "restored", "s
 name = "torch"
 
 _SEQUENCES = (list, tuple, range)
+_checking = lru_cache(partial(Take, 0, False))
 
 
 def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
@@ -92,24 +94,30 @@ def restored(values: Any, device: Tensor) -> Tensor:
 
 
 def copy_indices(indices: Any, size: int, reading: Reading, check: Check) -> Any:
-    checking = Take(0, False, reading.pad, check)
+    if not (isinstance(indices, Tensor) and may_own(indices, is_new=True)):
+        return _traced_copy(indices, size, Take(0, False, reading.pad, check))
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # so that autograd may save the copy later
+            return copy_indices(indices, size, reading, check)
+    checks.check_indices(indices)
+    checks.check_storage(indices, "indices")
+    copy = indices.clone(memory_format=torch.contiguous_format)
+    if check:  # A take of nothing only checks.
+        nothing = copy.new_empty((size, 0), dtype=torch.uint8)
+        run(_checking(reading.pad, check), nothing, (copy,))
+    owners.register(tensors.library, copy, view := copy.detach(), size, reading)
+    return view
+
+
+def _traced_copy(indices: Any, size: int, checking: Take) -> Tensor:
     if not isinstance(indices, Tensor):  # which only Dynamo passes
         indices = _as_tensor(checking.as_meant(indices), "indices", None)
     checks.check_indices(indices)
-    if not may_own(indices, is_new=True):
-        if not check:
-            return operators.apply(Transpose(tuple(range(indices.ndim))), indices, (), None)
-        # The copy depends on the check, so that no compiler drops it.
-        zeros = operators.apply(checking, indices.new_zeros(1).expand(size), (indices,), None)
-        return operators.apply(Add(), indices, (zeros,), None)
-    checks.check_storage(indices, "indices")
-    with torch.inference_mode(False):  # so that autograd may save it later
-        copy = indices.clone(memory_format=torch.contiguous_format)
-        view = copy.detach()
-    if check:
-        run(checking, copy.new_empty((size, 0), dtype=torch.uint8), (copy,))
-    owners.register(tensors.library, copy, view, size, reading)
-    return view
+    if not checking.check:
+        return operators.apply(Transpose(range(indices.ndim)), indices, (), None)
+    # The copy depends on the check, so that no compiler drops it.
+    zeros = operators.apply(checking, indices.new_zeros(1).expand(size), (indices,), None)
+    return operators.apply(Add(), indices, (zeros,), None)
 
 
 def _derive(op: Op, gradient: Tensor, operands: Operands) -> Any:
