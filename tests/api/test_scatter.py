@@ -247,7 +247,10 @@ def test_without_kernels_the_terms_are_added_in_one_sequence():
 def test_many_rows_with_their_own_indices_follow_the_rule(device, reduce, count, size):
     values, indices = noise(4, count, device=device), drawn(size, 4, count, device=device)
     values[:, ::7], indices[:, ::7] = NAN, size
-    options, copies = {"size": size, "reduce": reduce}, (2000 if device == "cuda" else 16, 1)
+    options, copies = (
+        {"size": size, "reduce": reduce},
+        (1600 // count * (200 if device == "cuda" else 1), 1),
+    )
     many = values.repeat(copies), indices.repeat(copies)
     wanted = reference_along(values, indices, **options).repeat(copies)
     assert_same_bits(cuperm.scatter_along_axis(*many, check=False, **options), wanted)

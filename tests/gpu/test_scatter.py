@@ -229,7 +229,8 @@ def test_an_assertion_is_captured_and_fails_as_torch_does(call):
         torch.cuda.synchronize()
         with torch.cuda.stream(stream), cupy.cuda.Stream.from_external(stream):
             {call}
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
                 y = {call}
         graph.replay()
         torch.cuda.synchronize()

@@ -84,6 +84,20 @@ def test_scratch_is_17_bytes_an_index_beside_the_partial_sums(
     assert costs.peak - y.nbytes <= 17 * count + partial_sums
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((200_000, 128), 0), ((2000, 5000), 1), ((5000, 4), 0)]
+)
+def test_an_indices_is_sorted_once_for_arrays_of_any_shape(costs, shape, axis, reduce):
+    indices = cuperm.Indices(indices_of(shape[axis]), 500, check=False)
+    values = torch.empty(shape, requires_grad=True)
+    cuperm.scatter(torch.empty(shape[axis]), indices)
+    costs.kernels.clear()
+    y = cuperm.scatter(values, indices, axis, reduce=reduce)
+    torch.autograd.grad(y, values, y.detach())
+    assert "sort" not in {kernel.family for kernel in costs.kernels}
+
+
 @pytest.mark.parametrize("size", [1000, 3_000_000])
 def test_what_an_indices_keeps_is_bounded_and_freed_with_it(costs, size):
     count, x = 500_000, torch.empty(size, 1)

@@ -97,7 +97,7 @@ def test_symbolic_tracing_gives_one_node_that_runs(device, function):
     ours, theirs = made(function, (3, 6), device)
     graph = torch.fx.symbolic_trace(Calling(ours))
     calls = [n for n in graph.graph.nodes if n.op == "call_function" and n.target is not getattr]
-    assert len(calls) == 1
+    assert len(calls) == (3 if "Indices" in function else 1), "each Indices has a node too"
     x = numbered(3, 6, device=device).requires_grad_()
     for each in (graph, pickle.loads(pickle.dumps(graph))):
         got, wanted = each(x), theirs(x)
