@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cuperm._backends.torch.tensors import RAW_DTYPES
+from cuperm._backends.torch.primitives import RAW_DTYPES
 from cuperm._commands.cases.arena import Placed, Shape
 
 DTYPES = [

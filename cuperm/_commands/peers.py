@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from cuperm import Permutation
-from cuperm._backends.torch.tensors import raw
+from cuperm._backends.torch.primitives import raw
 from cuperm._commands import cases
 from cuperm._commands.cases.indices import needed_bytes
 from cuperm._commands.timing import Work, wall_times

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cuperm._backends import backend_for
-from cuperm._backends.torch.tensors import raw
+from cuperm._backends.torch.primitives import raw
 from cuperm._commands.backends import bytes_of, numpy_like, random_tensor
 from cuperm._commands.cases import IndexMapCase, PermutationCase, TransposeCase
 from cuperm._commands.cases.arena import first_difference

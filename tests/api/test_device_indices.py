@@ -265,9 +265,12 @@ def test_expanded_indices_cost_what_their_storage_does(adjoint):
     stored = DeviceIndexCase((64, 196, 768), "float32", 1, "take_along_axis", (1, 49, 1), **how)
     x, indices, y = (each.layout for each in (*stored.arena.inputs, stored.arena.y))
     task = stored.op().lower({"x": "float32", "indices": "int64"}, x, indices, y)
-    narrow = task.lookup.device_indices
+    narrow = task.indices if adjoint else task.lookup.device_indices
     wide = narrow._replace(layout=narrow.layout.broadcast((64, 49, 768)))
-    task = task._replace(lookup=task.lookup._replace(device_indices=wide))
+    if adjoint:
+        task = task._replace(indices=wide)
+    else:
+        task = task._replace(lookup=task.lookup._replace(device_indices=wide))
     assert build_program(task, H100) == stored.program(H100)
 
 

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cuperm import Permutation, permute
-from cuperm._backends.torch.tensors import raw
+from cuperm._backends.torch.primitives import raw
 from cuperm._commands.backends import DTYPES, TORCH_ONLY_DTYPES
 from cuperm.nn import Permute
 from tests.helpers import HAS_JIT, assert_same_bits, jit_trace, numbered, on_each_path, scaled

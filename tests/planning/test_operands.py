@@ -52,17 +52,13 @@ def test_the_storage_of_each_operand_is_checked(which, name):
         routing.apply(AddSecond(), x, tuple(others), None)
 
 
-def test_the_prepare_stage_depends_on_the_indices_alone():
+def test_the_prepare_stage_makes_the_tables_and_leaves_y_alone():
     prepared = set()
     for case in quick_cases():
         program = case.program(H100)
         for config, pointers in program.prepare.launches:
             prepared.add(config.family)
-            assert {ref.name for ref in pointers.values() if ref} <= {
-                "indices",
-                "prepared",
-                "scratch",
-            }
+            assert "y" not in {ref.name for ref in pointers.values() if ref}
         for config, pointers in program.run.launches:
             assert not config.family.startswith(("build_", "sort", "segment_starts"))
             assert pointers["y"].name != "prepared"

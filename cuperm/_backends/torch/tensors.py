@@ -12,8 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from cuperm._backends.torch import checks, internals, primitives
 from cuperm._backends.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
-from cuperm._backends.torch.primitives import RAW_DTYPES as RAW_DTYPES
-from cuperm._backends.torch.primitives import raw as raw
+from cuperm._backends.torch.primitives import raw
 from cuperm._backends.torch.threads import in_new_thread
 from cuperm._indices.device import unbroadcast_index
 from cuperm._layout import VECTOR_BYTES, Layout, dense_strides

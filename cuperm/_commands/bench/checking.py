@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cuperm._backends.torch.tensors import raw
+from cuperm._backends.torch.primitives import raw
 from cuperm._commands.timing import Work
 
 
