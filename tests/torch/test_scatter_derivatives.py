@@ -57,15 +57,17 @@ def test_gradients_are_those_of_the_reference(device, name):
 def test_second_derivatives_and_tangents_are_those_of_the_reference(device, name):
     form = Form(name)
 
-    def derivatives(call):
+    def derivatives(call, jvp):
         function, floats = of_its_floats(form, call, form.inputs(device))
         tangents = tuple(each.flip(0) for each in floats)
         _, product = torch.autograd.functional.vhp(
             lambda *floats: function(*floats).square().sum(), floats, tangents
         )
-        return *product, *func.jvp(function, floats, tangents)
+        return *product, *jvp(function, floats, tangents)
 
-    assert_close(derivatives(form), derivatives(form.reference), atol=1e-4, rtol=1e-4)
+    # The reference reads its indices on the host, which a transform may forbid.
+    wanted = derivatives(form.reference, torch.autograd.functional.jvp)
+    assert_close(derivatives(form, func.jvp), wanted, atol=1e-4, rtol=1e-4)
 
 
 @on_each_path
