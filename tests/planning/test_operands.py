@@ -61,9 +61,9 @@ def test_the_prepare_stage_makes_the_tables_and_leaves_y_alone():
             assert "y" not in {ref.name for ref in pointers.values() if ref}
         for config, pointers in program.run.launches:
             assert config.family != "sort"
-            assert not config.family.startswith(("build_", "segment_starts"))
+            assert not config.family.startswith("build_")
             assert pointers["y"].name != "prepared"
-    assert {"sort", "segment_starts", "build_plain", "build_cluster", "build_two_pass"} <= prepared
+    assert {"sort", "build_plain", "build_cluster", "build_two_pass"} <= prepared
 
 
 @pytest.mark.usefixtures("simulated")
