@@ -10,6 +10,7 @@
 template <class Arguments, class Int, int RANK>
 struct ClaimParams : Arguments {
   ClaimsParams<Int> claims;
+  Int begin, end;  // the terms of this launch
   Axis<Int> winners[RANK];
 };
 
@@ -21,10 +22,10 @@ __global__ void claim(
     const void* source) {
   using Int = typename Lookup::Position;
   // The last terms go first, so that most losers see that they have lost.
-  const Int term = params.claims.terms - 1 - ((Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x);
-  if (term < 0) return;
+  const Int term = params.end - 1 - ((Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x);
+  if (term < params.begin) return;
   Lookup terms(indices, source, params);
-  const Claims<Lookup, HASHES> claims{terms, params.claims, (u32*)(RESOLVES ? x : y)};
+  const Claims<Lookup, Int, HASHES> claims{terms, params.claims, (u32*)(RESOLVES ? x : y)};
   if constexpr (RESOLVES) {
     const i64 target = claims.won_by(term);
     *(i64*)(y + locate(term, params.winners).y) = target < 0 ? params.targets.size : target;

@@ -17,10 +17,8 @@ struct ClaimsParams {
   Int slots;                  // per group
 };
 
-template <class Lookup, bool HASHES>
+template <class Lookup, class Int, bool HASHES>
 struct Claims {
-  using Int = typename Lookup::Position;
-
   Lookup& terms;
   const ClaimsParams<Int>& params;
   u32* table;  // in global or shared memory, and zero at first
@@ -40,9 +38,14 @@ struct Claims {
 
   __device__ __forceinline__ void claim(Int term) const {
     const Int target = terms.target_of(term);
-    if (target < 0) return;
+    // Atomics on one address take turns, so a term makes none if it can see that it loses. Runs of
+    // equal indices and frequent indices show in two later terms, which other lanes load anyway.
+    const Int last = (params.positions.quotient(term) + 1) * params.positions.value - 1;
+    const Int next = min(term + 1, last), ahead = min(term | WARP - 1, last);
+    const bool loses = (next > term & terms.target_of(next) == target) |
+                       (ahead > term & terms.target_of(ahead) == target);
+    if (target < 0 || loses) return;
     probe(term, target, [](u32* slot, u32 claim, auto is_own) {
-      // Atomics on one address take turns, so a term that has lost already makes none.
       u32 held = peek(slot);
       if (HASHES && !held && !(held = atomicCAS(slot, 0, claim))) return true;
       if (!is_own(held)) return false;

@@ -36,17 +36,21 @@ __global__ void pairs(
     return locate(min(first + item * threads, params.words - 1), params.axes);
   };
   Word words[ITEMS];
-  Int targets[ITEMS];
+  Int sources[ITEMS], targets[ITEMS];
   const auto store = [&] {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       if (first + item * threads < params.words && targets[item] >= 0)
-        __stcs((Word*)(y + (location_of(item).y + targets[item] * params.y_step)), words[item]);
+        __stcs((Word*)(y + (location_of(item).y + targets[item] * params.y_step)),
+               sources[item] < 0 ? Word{} : words[item]);
     }
   };
-  const auto load = [&](int item, Int from) {
-    words[item] =
-        load_if(from >= 0, (const Word*)(x + (location_of(item).x + from * params.x_step)));
+  // A skipped term loads the first slice, since a branch would keep the loads from overlapping.
+  const auto load = [&] {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item)
+      words[item] = __ldg(
+          (const Word*)(x + (location_of(item).x + max(sources[item], Int{}) * params.x_step)));
   };
 
   if constexpr (MODE == SORTED) {
@@ -56,17 +60,19 @@ __global__ void pairs(
       const auto both = __ldg(sorted.items + location_of(item).z);
       const Int key = both >> (int)params.position_bits;
       targets[item] = both & (1u << (int)params.position_bits) - 1;
-      load(item, key < (Int)params.size ? key : PADDED);
+      sources[item] = key < (Int)params.size ? key : PADDED;
     }
+    load();
     store();
   } else {
     Lookup terms(indices, source, params);
-    const Claims<Lookup, HASHES> claims{terms, params.claims,
-                                        MODE == CLAIMING ? (u32*)shared_memory() : table};
+    const Claims<Lookup, Int, HASHES> claims{terms, params.claims,
+                                             MODE == CLAIMING ? (u32*)shared_memory() : table};
     // Most terms win, so all are loaded before that is known.
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item)
-      load(item, terms.source_of(location_of(item).z, location_of(item).coordinate[AXIS]));
+      sources[item] = terms.source_of(location_of(item).z, location_of(item).coordinate[AXIS]);
+    load();
     if constexpr (MODE == CLAIMING) {
       const int slots = params.claims.positions.quotient(params.claims.terms) * params.claims.slots;
       for (int slot = threadIdx.x; slot < slots; slot += threads) claims.table[slot] = 0;

@@ -50,6 +50,11 @@ struct Extremum {
   }
 };
 
+template <class Number>
+constexpr bool is_extremum = false;
+template <class Bits, bool IS_SIGNED, int MANTISSA, bool IS_MIN>
+constexpr bool is_extremum<Extremum<Bits, IS_SIGNED, MANTISSA, IS_MIN>> = true;
+
 // Whether two floats are the same maximum or minimum. All NaNs tie, but the two zeros do not.
 template <class Bits>
 __device__ __forceinline__ bool ties(Bits a, Bits b) {
@@ -87,24 +92,22 @@ __device__ __forceinline__ auto weighted(Word word, typename Weight::Bits weight
   return products;
 }
 
-// Writes the reduction of `count` terms. If it UPDATES y, the value there takes part, and a
-// position without terms is not touched.
-template <bool UPDATES, bool STREAMS = false, class Number, class Word>
-__device__ __forceinline__ void write_result(Accumulator<Number, Word> totals, u32 count, char* y) {
+// The result for a position that has `count` terms. If the scatter UPDATES y, the word that was
+// there `before` takes part, and the count must not be 0.
+template <bool UPDATES, class Number, class Word>
+__device__ __forceinline__ Word result_of(Accumulator<Number, Word> totals, u32 count,
+                                          Word before) {
   if constexpr (UPDATES) {
-    if (count == 0) return;
-    auto own = Accumulator<Number, Word>::of(*(const Word*)y);
+    auto own = Accumulator<Number, Word>::of(before);
     own.add(totals);
-    totals = own;
+    return own.rounded();
   }
+  if ((is_mean<Number> || is_extremum<Number>) && count == 0) return {};
   if constexpr (is_mean<Number>) {
 #pragma unroll
-    for (int k = 0; k < totals.COUNT; ++k)
-      totals.total[k] = divide_float(totals.total[k], max(count, 1u));
+    for (int k = 0; k < totals.COUNT; ++k) totals.total[k] = divide_float(totals.total[k], count);
   }
-  const Word result = count ? totals.rounded() : Word{};
-  if constexpr (STREAMS) __stcs((Word*)y, result);
-  else *(Word*)y = result;
+  return totals.rounded();
 }
 
 // Zeroes the numbers of a word wherever the two gates do not tie.

@@ -19,8 +19,9 @@
 #include "reductions.cuh"
 
 constexpr u32 CHUNK = 32;
-// A position's state has its count in these low bits, and above them its Overflow's number, from 1.
-constexpr int COUNT_BITS = 6;
+// A position's state is its count, plus this many times the number of its Overflow, from 1.
+constexpr u32 COUNTS = 64;
+constexpr int BATCH = 4;  // results that a thread writes at once
 
 // Two levels of partial sums, which is enough for 32^3 terms
 template <class Sums>
@@ -37,6 +38,27 @@ struct Overflow {
     ++chunks;
   }
 };
+
+// Adds the values of the lanes in a mask, in order. The whole warp must call this.
+template <class Sums, class Word>
+__device__ __forceinline__ void add_lanes(Sums& total, Word value, u32 lanes) {
+  // To find a lane takes several times as long as to shuffle, so beyond a few it is quicker to try
+  // all.
+  constexpr int FEW = 3;
+#pragma unroll 1
+  for (int round = 0; __any_sync(~0u, lanes); ++round, lanes &= lanes - 1) {
+    if (round == FEW) {
+#pragma unroll 8
+      for (int lane = 0; lane < WARP; ++lane) {
+        const Word theirs = shuffle(value, lane);
+        if (lanes >> lane & 1) total.add(theirs);
+      }
+      return;
+    }
+    const Word theirs = shuffle(value, __ffs(lanes) - 1);
+    if (lanes) total.add(theirs);
+  }
+}
 
 // In `axes`, which counts the rows, z is the indices.
 template <class Int, int RANK>
@@ -102,47 +124,65 @@ __global__ void scatter_per_row(const char* x, char* y, const void* indices,
     for (int k = 0; k < ITEMS; ++k) peers[k] = match_any<BITS>(targets[k]);
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const bool leads = targets[k] != SKIPPED && (peers[k] & (1u << lane) - 1) == 0;
-      u32 waiting = leads ? peers[k] : 0, state = 0;
-      Sums total;
+      const bool is_term = targets[k] != SKIPPED;
+      const u32 rank = __popc(peers[k] & (1u << lane) - 1),
+                led = is_term && rank == 0 ? peers[k] : 0;
+      Sums total = {};
+      u32 state = 0;
       __syncwarp();
-      if (leads) total = totals[targets[k]], state = states[targets[k]];
-      for (Word value = values[k];; value = shuffle(values[k], __ffs(waiting) - 1)) {
-        if (waiting) {
-          if (state & CHUNK) {
-            u32 number = state >> COUNT_BITS;
-            if (!number) {
-              number = atomicAdd((u32*)(own + params.overflows_at) - 1, 1) + 1;
-              overflows[number] = {};
-            }
-            overflows[number].add(total);
-            total = {}, state = number << COUNT_BITS;
+      if (is_term) total = totals[targets[k]], state = states[targets[k]];
+      // These lanes' terms begin the next chunk of their position.
+      const u32 later = __ballot_sync(~0u, is_term && state % COUNTS + rank >= CHUNK);
+      if (led & ~later) total.add(values[k]);
+      add_lanes(total, values[k], led & led - 1 & ~later);
+      state += __popc(led & ~later);
+      if (later) {
+        if (led & later) {
+          u32 number = state / COUNTS;
+          if (!number) {
+            number = atomicAdd((u32*)(own + params.overflows_at) - 1, 1) + 1;
+            overflows[number] = {};
           }
-          total.add(value), ++state;
-          waiting &= waiting - 1;
+          overflows[number].add(total);
+          total = {}, state = number * COUNTS + __popc(led & later);
         }
-        if (!__any_sync(~0u, waiting)) break;
+        add_lanes(total, values[k], led & later);
       }
-      if (leads) totals[targets[k]] = total, states[targets[k]] = state;
+      __syncwarp();
+      if (led) totals[targets[k]] = total, states[targets[k]] = state;
     }
   }
   __syncwarp();
 
-#pragma unroll 4
-  for (int at = lane; at < rows * params.row_positions.value; at += WARP) {
-    Sums total = totals[at];
-    u32 count = states[at];
-    if (count >> COUNT_BITS) {
-      Overflow<Sums> overflow = overflows[count >> COUNT_BITS];
-      count = count % (1 << COUNT_BITS) + CHUNK * overflow.chunks;
-      overflow.add(total);
-      total = overflow.of_nodes;
-      total.add(overflow.of_chunks);
-    }
+  const int positions = rows * params.row_positions.value;
+  const auto in_y = [&](int at) {
     const int row = STACKED ? params.row_positions.quotient(at) : 0;
     const Int position = at - row * params.row_positions.value;
-    const Int offset = locate<Int>(first_row + row, params.axes).y + position * params.y_step;
-    write_result<UPDATES>(total, count, y + offset);
+    return y + (locate<Int>(first_row + row, params.axes).y + position * params.y_step);
+  };
+#pragma unroll 1
+  for (int first = lane; first < positions; first += BATCH * WARP) {
+    Word before[BATCH];
+    u32 counts[BATCH];
+    Sums results[BATCH];
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) {
+      const int at = min(first + k * WARP, positions - 1);
+      counts[k] = states[at], results[k] = totals[at];
+      before[k] = load_if(UPDATES && counts[k] && at == first + k * WARP, (const Word*)in_y(at));
+    }
+#pragma unroll
+    for (int k = 0, at = first; k < BATCH; ++k, at += WARP) {
+      if (counts[k] >= COUNTS) {
+        Overflow<Sums> overflow = overflows[counts[k] / COUNTS];
+        counts[k] = counts[k] % COUNTS + CHUNK * overflow.chunks;
+        overflow.add(results[k]);
+        results[k] = overflow.of_nodes;
+        results[k].add(overflow.of_chunks);
+      }
+      store_if(at < positions && (!UPDATES || counts[k]), in_y(min(at, positions - 1)),
+               result_of<UPDATES>(results[k], counts[k], before[k]));
+    }
   }
   assert_indices<Lookup>(is_valid);
 }

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(1024)
     scatter_rows(const char* x, char* y, const void* table,
                  const __grid_constant__ ScatterRowsParams<RANK> params) {
   using Sums = Accumulator<Number, Word>;
+  using Item = typename Lookup::Item;
   const Tile& tile = params.rows.tile;
   const auto location = locate<i64>(blockIdx.x, params.rows.tiles);
   const int rows = min((i64)tile.rows, params.rows.rows - location.coordinate[0] * tile.rows);
@@ -40,74 +41,117 @@ __global__ void __launch_bounds__(1024)
   staged += first_row * tile.pitch;
   Sums* partials = (Sums*)(shared_memory() + params.partials_at) + first_row * params.partial_words;
 
-  // Reduces chunk `number` of a segment's sums on a level, where level 0 is its terms.
-  const auto add_chunk = [&](Sums(&totals)[ROWS], int level, Range segment, u32 number,
-                             u32 within) {
-    if (level == 0) {
-      u32 at = segment.start + CHUNK * number;
-      const u32 end = min(at + CHUNK, segment.start + segment.length);
-      u32 position = at < end ? sorted.position_at(at) : 0;
-#pragma unroll 1
-      while (at < end) {
-        const char* term = staged + (position * step + within) * sizeof(Word);
-        if (++at < end) position = sorted.position_at(at);
+  const auto add_term = [&](Sums(&totals)[ROWS], u32 position, u32 within) {
+    const char* term = staged + (position * step + within) * sizeof(Word);
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row)
-          totals[row].add(*(const Word*)(term + row * tile.pitch));
-      }
-    } else {
-      const u32 first = sorted.first_slot(level, segment.start) + CHUNK * number;
-      const u32 end = first + min(CHUNK, sorted.sums_on(level, segment.length) - CHUNK * number);
+    for (int row = 0; row < ROWS; ++row) totals[row].add(*(const Word*)(term + row * tile.pitch));
+  };
+  // Reduces chunk `number` of a segment's partial sums on a level.
+  const auto add_partials = [&](Sums(&totals)[ROWS], int level, Range segment, u32 number,
+                                u32 within) {
+    const u32 first = sorted.first_slot(level, segment.start) + CHUNK * number;
+    const u32 end = first + min(CHUNK, sorted.sums_on(level, segment.length) - CHUNK * number);
 #pragma unroll 1
-      for (u32 slot = first; slot < end; ++slot) {
+    for (u32 slot = first; slot < end; ++slot) {
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row)
-          totals[row].add(partials[row * params.partial_words + slot * step + within]);
+      for (int row = 0; row < ROWS; ++row)
+        totals[row].add(partials[row * params.partial_words + slot * step + within]);
+    }
+  };
+  // Reduces a chunk of terms. The lanes' items lie far apart, so each load is a whole aligned
+  // vector of them. The table has room for one past its last item.
+  const auto add_chunk = [&](Sums(&totals)[ROWS], int first, int end, u32 within) {
+    using Items = Vector<Item, 16 / sizeof(Item)>;
+    constexpr int COUNT = 16 / sizeof(Item);
+    int at = first - (int)((u64)(sorted.items + first) % 16 / sizeof(Item));
+    Items next = Items::load(sorted.items + at);
+#pragma unroll 1
+    for (; at < end; at += COUNT) {
+      const Items items = next;
+      if (at + COUNT < end) next = Items::load(sorted.items + at + COUNT);
+#pragma unroll
+      for (int k = 0; k < COUNT; ++k) {
+        if (at + k >= first && at + k < end)
+          add_term(totals, sorted.position_of(items.word[k]), within);
       }
     }
+  };
+
+  // The segment that has a slot of a level is the one with the last item that the slot covers.
+  const auto segment_for = [&](int level, u32 word) {
+    const u32 covered = 1u << (5 * level - 1),
+              last = (tile.slice_words.quotient(word) + 1) * covered - 1;
+    if (last >= sorted.positions) return Range{};
+    const Item key = sorted.key_at(last);
+    return key < params.size ? sorted.segment_of(key) : Range{};
   };
   const auto segment_at = [&](u32 word) {
     return word < tile.row_words ? sorted.segment_of(tile.slice_words.quotient(word)) : Range{};
   };
 
-  // The segments are looked up while the tile arrives, to learn whether any is long.
-  u32 longest = 0;
-#pragma unroll 4
-  for (int word = threadIdx.x; word < tile.row_words; word += tile.width)
-    longest = max(longest, segment_at(word).length);
+  // Each loop looks its next segment up early. For the first ones, that is while the tile arrives.
+  Range next = segment_at(threadIdx.x), next_long = segment_for(1, threadIdx.x);
   wait_for_copies();
+  __syncthreads();
 #pragma unroll 1
-  for (int level = 1; __syncthreads_or(longest > 1u << 5 * level); ++level) {
-    const u32 words = (sorted.positions >> (5 * level - 1)) * step;
+  for (int level = 1;; next_long = segment_for(++level, threadIdx.x)) {
+    const u32 covered = 1u << (5 * level - 1);
+    bool has_more = false;
 #pragma unroll 1
-    for (u32 word = threadIdx.x; word < words; word += tile.width) {
-      Chunk chunk;
-      const auto find = [&](auto key, u32) { return sorted.segment_of(key); };
-      if (!sorted.chunk_for(level, tile.slice_words.quotient(word), chunk, find)) continue;
+    for (u32 word = threadIdx.x; word < sorted.positions / covered * step; word += tile.width) {
+      const Range segment = next_long;
+      next_long = segment_for(level, word + tile.width);
+      const u32 number = tile.slice_words.quotient(word) - segment.start / covered;
+      if (segment.length <= 2 * covered || number >= sorted.sums_on(level, segment.length))
+        continue;
+      has_more |= segment.length > 2 * covered * CHUNK;
+      const u32 first = segment.start + CHUNK * number, within = tile.slice_words.remainder(word);
       Sums totals[ROWS] = {};
-      add_chunk(totals, level - 1, {chunk.start, chunk.length}, chunk.number,
-                tile.slice_words.remainder(word));
+      if (level > 1) add_partials(totals, level - 1, segment, number, within);
+      else add_chunk(totals, first, min(first + CHUNK, segment.start + segment.length), within);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row)
         partials[row * params.partial_words + sorted.slots_below(level) * step + word] =
             totals[row];
     }
+    if (!__syncthreads_or(has_more)) break;
   }
 
   y += location.y + first_row * params.rows.y_row_stride;
-  Range next = segment_at(threadIdx.x);
 #pragma unroll 1
   for (int word = threadIdx.x; word < tile.row_words; word += tile.width) {
     const Range segment = next;
     next = segment_at(word + tile.width);
-    int level = 0;
-    while (segment.length > CHUNK << 5 * level) ++level;
-    Sums totals[ROWS] = {};
-    add_chunk(totals, level, segment, 0, tile.slice_words.remainder(word));
+    if (UPDATES && segment.length == 0) continue;
+    const auto in_y = [&](int row) {
+      return y + word * sizeof(Word) + row * params.rows.y_row_stride;
+    };
+    Word before[ROWS];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      char* to = y + row * params.rows.y_row_stride + word * sizeof(Word);
-      if (first_row + row < rows) write_result<UPDATES>(totals[row], segment.length, to);
+    for (int row = 0; row < ROWS; ++row)
+      before[row] = load_if(UPDATES && first_row + row < rows, (const Word*)in_y(row));
+    const u32 within = tile.slice_words.remainder(word), end = segment.start + segment.length;
+    Sums totals[ROWS] = {};
+    if (segment.length > CHUNK) {
+      int level = 1;
+      while (sorted.sums_on(level, segment.length) > CHUNK) ++level;
+      add_partials(totals, level, segment, 0, within);
+    } else {
+      constexpr int BATCH = ROWS < 4 ? 4 : 2;
+#pragma unroll 1
+      for (u32 at = segment.start; at < end; at += BATCH) {
+        u32 positions[BATCH];
+#pragma unroll
+        for (int k = 0; k < BATCH; ++k) positions[k] = sorted.position_at(min(at + k, end - 1));
+#pragma unroll
+        for (int k = 0; k < BATCH; ++k) {
+          if (k == 0 || at + k < end) add_term(totals, positions[k], within);
+        }
+      }
     }
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row)
+      store_if(first_row + row < rows, in_y(row),
+               result_of<UPDATES>(totals[row], segment.length, before[row]));
   }
 }

@@ -37,17 +37,18 @@ template <class Item_>
 struct SortedSegments : LookupDefaults {
   using Arguments = SortedParams;
   using Item = Item_;
+  using Start = WordOf<sizeof(Item) / 2>;  // narrow items are for short groups
 
   const SortedParams& params;
   const Item* items;
-  const u32* starts;
+  const Start* starts;
   const u32 positions;
 
   __device__ __forceinline__ SortedSegments(const void* table, i64 group,
                                             const SortedParams& params)
       : params(params),
         items((const Item*)table + group * params.positions),
-        starts((const u32*)((const char*)table + params.starts_at) + group * params.starts),
+        starts((const Start*)((const char*)table + params.starts_at) + group * params.starts),
         positions(params.positions) {}
 
   // A skipped term has the size as its key.
@@ -55,33 +56,56 @@ struct SortedSegments : LookupDefaults {
     return __ldg(items + at) >> (int)params.position_bits;
   }
 
+  __device__ __forceinline__ u32 position_of(u32 low_bits) const {
+    return low_bits & (1u << (int)params.position_bits) - 1;
+  }
+
   __device__ __forceinline__ u32 position_at(u32 at) const {
-    return __ldg((const u32*)(items + at)) & (1u << (int)params.position_bits) - 1;
+    return position_of(__ldg((const u32*)(items + at)));
   }
 
   __device__ __forceinline__ bool has(u32 at, Item key) const {
     return at < positions && key_at(at) == key;
   }
 
-  // Returns the first item from `low` on whose key is at least `key`, or else `high`. Each step
-  // probes PROBES items at once, which trades loads for latency.
-  template <int PROBES = 1>
+  // Whether a term that is not skipped has its key at this distance too, before or after it.
+  __device__ __forceinline__ bool reaches(Item key, u32 at, u32 distance) const {
+    return (has(at - distance, key) | has(at + distance, key)) && key != (Item)params.size;
+  }
+
+  // One step of a binary search for the first item whose key is at least `key`
+  __device__ __forceinline__ void narrow(Item key, u32& low, u32& high) const {
+    const u32 middle = low + (high - low) / 2;
+    const bool is_below = low < high && key_at(middle) < key;
+    low = is_below ? middle + 1 : low, high = is_below ? high : middle;
+  }
+
+  // Returns the first item from `low` on whose key is at least `key`, or else `high`.
   __device__ __forceinline__ u32 search(Item key, u32 low, u32 high) const {
-    while (low < high) {
-      const u32 first = low, step = (high - low) / (PROBES + 1);
-#pragma unroll
-      for (int k = 1; k <= PROBES; ++k) {
-        const u32 at = first + k * step;
-        if (key_at(at) < key) low = at + 1;
-        else high = min(high, at);
-      }
-    }
+    while (low < high) narrow(key, low, high);
     return low;
+  }
+
+  // Finds the segment of an item, without the offsets.
+  __device__ __forceinline__ Range segment_around(Item key, u32 at) const {
+    // A search of the whole group costs less than it seems, since many threads share its first
+    // steps.
+    constexpr u32 NEAR = 128;
+    u32 start = at - min(at, NEAR), start_high = at, end = at + 1,
+        end_high = min(at + NEAR, positions);
+    const bool starts_far = has(start, key), ends_far = has(end_high, key);
+    if (starts_far) start = 0, start_high = positions;
+    if (ends_far) end = 0, end_high = positions;
+    while (start < start_high || end < end_high) {
+      narrow(key, start, start_high);
+      narrow(key + 1, end, end_high);
+    }
+    return {start, end - start};
   }
 
   // Finds a segment from the CSR offsets.
   __device__ __forceinline__ Range segment_of(Item key) const {
-    const u32* around = starts + (key >> (int)params.coarse_bits);
+    const Start* around = starts + (key >> (int)params.coarse_bits);
     u32 start = __ldg(around), end = __ldg(around + 1);
     if (params.coarse_bits) start = search(key, start, end), end = search(key + 1, start, end);
     return {start, end - start};
@@ -98,6 +122,7 @@ struct SortedSegments : LookupDefaults {
   // The number of slots below a level
   __device__ __forceinline__ u32 slots_below(int level) const {
     u32 slots = 0;
+#pragma unroll 1
     for (int below = 1; below < level; ++below) slots += positions >> (5 * below - 1);
     return slots;
   }
@@ -110,18 +135,5 @@ struct SortedSegments : LookupDefaults {
   // The number of a segment's partial sums on a level. Level 0 is its terms.
   static __device__ __forceinline__ u32 sums_on(int level, u32 length) {
     return (length - 1ull >> 5 * level) + 1;
-  }
-
-  // Finds the chunk whose sum goes to slot `slot` of a level, counted from that level's first.
-  // `find(key, item)` gives the segment around an item. Returns false if the slot is unused.
-  template <class Find>
-  __device__ __forceinline__ bool chunk_for(int level, u32 slot, Chunk& chunk, Find find) const {
-    const u32 covered = 1u << (5 * level - 1), last = slot * covered + covered - 1;
-    const Item key = key_at(last);
-    if (!(has(last - covered, key) | has(last + covered, key)) || key == (Item)params.size)
-      return false;
-    const Range segment = find(key, last);
-    chunk = {segment.start, segment.length, slot - segment.start / covered};
-    return segment.length > 2 * covered && chunk.number < sums_on(level, segment.length);
   }
 };

@@ -75,11 +75,13 @@ bool __syncthreads_or(bool vote);
 const unsigned* exchange_in_warp(unsigned value);
 
 inline void __syncwarp() { exchange_in_warp(0); }
-inline bool __any_sync(unsigned, bool vote) {
+inline unsigned __ballot_sync(unsigned, bool vote) {
   const unsigned* votes = exchange_in_warp(vote);
-  for (int lane = 0; lane < 32; ++lane) vote |= votes[lane];
-  return vote;
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
+  return lanes;
 }
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline unsigned __shfl_up_sync(unsigned, unsigned value, unsigned by) {
   const unsigned lane = threadIdx.x % 32;
   return exchange_in_warp(value)[lane < by ? lane : lane - by];

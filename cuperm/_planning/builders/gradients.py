@@ -72,4 +72,10 @@ class WinnersBuilder(TermsBuilder):
         groups = [a for a in long_axes(shape) if a != self.axis]
         table = ClaimTable(self.terms(shape, [self.axis], groups))
         winners = merged(axes_of(shape, [self.axis, *groups], None, self.y)) or [UNIT_AXIS]
-        self.launch(self.program.run, table.terms, table.plan(winners), self.claim(table), Y)
+        self.launch(
+            self.program.run,
+            table.terms,
+            table.plan(0, table.terms.count, winners),
+            self.claim(table),
+            Y,
+        )

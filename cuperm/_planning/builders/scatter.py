@@ -27,6 +27,8 @@ from cuperm._task import DeviceIndices, Lookup, ScatterTask, Task
 # the sorted sources and weights, beside the items and the lists.
 SPARE_BYTES = 7
 WIDE_BYTES = 256  # from this slice size on, zeroing y costs more than finding segment starts
+SPARSE = 12  # but not if there are more than this many positions per term
+SHARING_ROWS = 8
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 
 
@@ -53,18 +55,18 @@ class ScatterBuilder(TermsBuilder):
         self.grouped = [a for a, v in zip(long, varies, strict=True) if v and a not in summed]
         reduction = self._reduction(summed, [a for a in long if a not in summed + self.grouped])
         is_plain = not (task.source or task.weights)
-        if task.reduce == "last":
-            # A take by the winners is quicker for rows that share their indices.
-            is_per_row = is_plain and self.grouped and reduction.columns.total == 1
-            if is_per_row and scatter_per_row.plan(reduction, self.gpu):
-                return self._per_row(reduction)
+        columns, terms, is_last = reduction.columns, reduction.terms, task.reduce == "last"
+        # For "last", a take by the winners beats both kernels wherever rows share enough of them.
+        can_take = not (task.updates or ClaimTable(terms).hashes)
+        is_shared = columns.total >= SHARING_ROWS * columns.slice_words
+        if is_last and (can_take if is_shared else not self.grouped):
             return self._last(reduction)
         staged = scatter_rows.plan(reduction, self.gpu) if is_plain else None
         if staged and fills_gpu(staged, self.gpu):
             return self._staged(reduction, staged)
         if is_plain and scatter_per_row.plan(reduction, self.gpu):
             return self._per_row(reduction)
-        return self._direct(reduction)
+        return self._last(reduction) if is_last else self._direct(reduction)
 
     def _reduction(self, summed: list[int], shared: list[int]) -> Reduction:
         task, shape, y = self.task, self.shape, self.y
@@ -120,12 +122,13 @@ class ScatterBuilder(TermsBuilder):
         self.program.run.launch(config, self.refs["x"], Y, self.refs["indices"])
 
     def _table(self, terms: Terms, offset_bytes: int, is_staged: bool = False) -> SegmentTable:
-        """`offset_bytes` is the room for CSR offsets, per term."""
+        """`offset_bytes` is the room for CSR offsets beside u64 items, per term."""
         may_narrow = is_staged or terms.groups > 1  # elsewhere, one width means fewer kernels
         if self.is_kept(terms):
-            return self.kept_table(terms, may_narrow)
-        offsets = offset_bytes * terms.positions // 4 + 1 if offset_bytes else 0
-        return SegmentTable(terms, Sorting(terms, self.gpu, may_narrow), offsets, not is_staged)
+            return self.kept_table(terms)
+        sorting = Sorting(terms, self.gpu, may_narrow)
+        room = offset_bytes and offset_bytes + 8 - sorting.word
+        return SegmentTable(terms, sorting, room, has_lists=not is_staged)
 
     def _staged(self, reduction: Reduction, config: KernelConfig) -> None:
         table = self._table(reduction.terms, SPARE_BYTES + 1, is_staged=True)
@@ -134,8 +137,9 @@ class ScatterBuilder(TermsBuilder):
     def _has_starts(self, reduction: Reduction) -> bool:
         """Whether a thread takes a position of y. Otherwise it takes a term."""
         size, count = reduction.terms.size, reduction.terms.positions
-        if reduction.columns.slice_bytes >= WIDE_BYTES and not reduction.updates:
-            return size <= 32 * count
+        is_wide = reduction.columns.slice_bytes >= WIDE_BYTES and reduction.columns.word >= 8
+        if is_wide and not reduction.updates:
+            return size <= SPARSE * count
         is_cheap = reduction.columns.slice_bytes >= SECTOR or self.is_kept(reduction.terms)
         return size <= 2 * count if is_cheap else 2 * size <= count
 
@@ -158,7 +162,7 @@ class ScatterBuilder(TermsBuilder):
         if terms.sources:
             stage, sources = self.program.prepare, items.past(sources_at)
             if not shares:
-                stage, sources = self.new_buffer(terms, "sources", (), 4 * terms.count)
+                stage, sources = self.new_buffer(terms, "sources", "sources", 4 * terms.count)
             self.launch(
                 stage, self.asserting(terms, False), sorted_terms.plan(table), items, sources
             )
@@ -167,14 +171,17 @@ class ScatterBuilder(TermsBuilder):
             config, weights = sorted_terms.plan(table, weight.itemsize), further["weights"]
             further["weights"] = in_order = run.new_scratch(weight.itemsize * terms.count)
             self.launch(run, terms, config, items, in_order, weights=weights)
+        partials = {}
         if table.has_lists:
-            partials_bytes, arrivals_bytes = scatter.partials_bytes(reduction)
-            further["partials"] = partials = run.new_scratch(partials_bytes + arrivals_bytes + 4)
-            further["arrivals"] = partials.past(partials_bytes)
+            sums_bytes, arrivals_bytes = scatter.partials_bytes(reduction)
+            sums = run.new_scratch(sums_bytes + arrivals_bytes + 4)
+            partials = dict(partials=sums, arrivals=sums.past(sums_bytes))
         if not (has_starts or reduction.updates):
             self.clear()
-        for config in scatter.plans(reduction, table, self.gpu, has_starts, by_item):
-            run.launch(config, self.refs["x"], Y, items, **further)
+        first, finishing = scatter.plans(reduction, table, self.gpu, has_starts, by_item)
+        run.launch(first, self.refs["x"], Y, items, **further, **partials)
+        if finishing:
+            run.launch(finishing, items, Y, items, **partials)
 
     def _last(self, reduction: Reduction) -> None:
         terms, columns = reduction.terms, reduction.columns

@@ -28,7 +28,11 @@ def sorting_pays(terms: Terms, columns: Columns, is_kept: bool, gpu: Gpu) -> boo
         return False
     if is_kept:
         return slice_bytes >= KEPT_SLICE_BYTES
-    return slice_bytes >= SLICE_BYTES and terms.count * slice_bytes >= 5 * gpu.l2_bytes
+    # A faster memory does not make the sort faster.
+    return (
+        slice_bytes >= SLICE_BYTES * (1 + gpu.has_fast_memory)
+        and terms.count * slice_bytes >= 5 * gpu.l2_bytes
+    )
 
 
 class SortedTakeBuilder(TermsBuilder):

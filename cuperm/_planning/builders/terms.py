@@ -18,7 +18,8 @@ from cuperm._planning.symbolic import greatest
 from cuperm._planning.terms import Terms, axes_of
 from cuperm._task import DeviceIndices
 
-KEPT_OFFSETS = 32  # the most CSR offsets per term that an `Indices` keeps
+KEPT_OFFSET_BYTES = 64  # the most per term, of the CSR offsets that an `Indices` keeps
+LEADING_TERMS = 4096  # the claims that go first, if many terms compete for each position
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -140,18 +141,18 @@ class TermsBuilder(ABC):
         return is_owned and terms.groups == 1
 
     def new_buffer(
-        self, terms: Terms, slot: str, form: tuple[Any, ...], nbytes: int, is_zeroed: bool = False
+        self, terms: Terms, slot: str, kind: str, nbytes: int, is_zeroed: bool = False
     ) -> tuple[Stage, Ref]:
         """Memory for something that depends only on the terms, and the stage that must fill it."""
         if not self.is_kept(terms):
             return self.program.prepare, self.program.new_prepared(nbytes, is_zeroed)
-        derived = Derived(slot, (*form, terms.positions), nbytes, bool(terms.sources), is_zeroed)
+        derived = Derived(slot, (kind, terms.positions), nbytes, bool(terms.sources), is_zeroed)
         return derived.stage, self.program.new_derived(derived)
 
-    def kept_table(self, terms: Terms, may_narrow: bool = False) -> SegmentTable:
+    def kept_table(self, terms: Terms) -> SegmentTable:
         """The table of an `Indices`, which has everything that any of its calls may need."""
-        sorting = Sorting(terms, self.gpu, may_narrow)
-        return SegmentTable(terms, sorting, KEPT_OFFSETS * terms.positions, has_lists=True)
+        sorting = Sorting(terms, self.gpu, may_narrow=False)
+        return SegmentTable(terms, sorting, KEPT_OFFSET_BYTES, has_lists=True)
 
     def sorted_items(self, terms: Terms) -> tuple[SegmentTable, Ref]:
         """For a kernel that only takes the terms in sorted order."""
@@ -168,7 +169,7 @@ class TermsBuilder(ABC):
         # Between passes, the items lie where the rest of the table will, unless that is kept.
         is_overlaid = len(passes) > 1 and not self.is_kept(terms)
         nbytes = greatest(nbytes, table.lists_at + table.items_bytes) if is_overlaid else nbytes
-        stage, ref = self.new_buffer(terms, "table", ("sort", sorting.word), nbytes)
+        stage, ref = self.new_buffer(terms, "table", "sort", nbytes)
         spare = ref.past(table.lists_at)
         if len(passes) > 1 and not is_overlaid:
             spare = stage.new_scratch(table.items_bytes)
@@ -190,6 +191,11 @@ class TermsBuilder(ABC):
     def claim(self, table: ClaimTable) -> Ref:
         """Lets every term claim its target."""
         terms = table.terms
-        stage, ref = self.new_buffer(terms, "table", ("claims",), table.nbytes, is_zeroed=True)
-        self.launch(stage, self.asserting(terms), table.plan(), ref, ref)
+        stage, ref = self.new_buffer(terms, "table", "claims", table.nbytes, is_zeroed=True)
+        # All resident threads would otherwise find the table empty, and queue at a few addresses.
+        reading, end = self.asserting(terms), terms.count
+        if terms.groups == 1 and end >= 8 * greatest(terms.size, LEADING_TERMS):
+            end -= greatest(terms.size, LEADING_TERMS)
+            self.launch(stage, reading, table.plan(end, terms.count), ref, ref)
+        self.launch(stage, reading, table.plan(0, end), ref, ref)
         return ref

@@ -25,16 +25,22 @@ class ClaimTable:
         positions = params.fast_divmod(self.terms.positions, bits)
         return params.of(bits, terms=self.terms.count, positions=positions, slots=self._slots)
 
-    def plan(self, winners: Sequence[Axis] = ()) -> KernelConfig:
-        """Fills the table, or resolves it into an array in which `winners` count the terms."""
+    def plan(self, begin: int, end: int, winners: Sequence[Axis] = ()) -> KernelConfig:
+        """Lets a range of terms claim, or resolves it into an array in which `winners` count the terms."""
         bits, axes = self.terms.bits, winners or [UNIT_AXIS]
         return KernelConfig(
             family="claim",
             reason="of the terms for one position, only the last may be written",
             word=4,
             template_args=dict(RANK=len(axes), HASHES=self.hashes, RESOLVES=bool(winners)),
-            params=params.of(bits, claims=self.params(bits), winners=params.axes(axes, bits)),
-            grid=(ceil_div(self.terms.count, THREADS), 1),
+            params=params.of(
+                bits,
+                claims=self.params(bits),
+                begin=begin,
+                end=end,
+                winners=params.axes(axes, bits),
+            ),
+            grid=(ceil_div(end - begin, THREADS), 1),
             block=(THREADS, 1),
             further_pointers=("source",),
         )

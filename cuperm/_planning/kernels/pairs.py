@@ -12,7 +12,7 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.terms import Columns
 
 THREADS = 256
-ITEMS = 4
+WIDE_ITEMS, ITEMS = 2, 4  # per thread, for 16-byte words and for others
 _REASONS = {
     "CLAIMED": "each term that has won is copied to its position",
     "CLAIMING": "there are so few terms that each block finds the winners itself",
@@ -38,7 +38,8 @@ def plan(
         number *= axis.extent
     axes += merged(numbered)
     words = terms.count * columns.total
-    items = ITEMS if mode != "CLAIMING" and gpu.has_spare(words, ITEMS) else 1
+    items = WIDE_ITEMS if columns.word == 16 else ITEMS
+    items = items if gpu.has_spare(words, items) else 1
     bits = max(terms.bits, params.integer_bits(words, *spans))
     return KernelConfig(
         family="pairs",

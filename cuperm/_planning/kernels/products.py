@@ -10,17 +10,17 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.terms import Columns, Terms
 from cuperm._task import ProductsTask
 
-THREADS, ITEMS = 256, 4
+THREADS, MAX_TEAM, ITEMS = 64, 256, 4
 
 
 def _team(terms: Terms, columns: Columns, gpu: Gpu) -> int:
-    """The threads per term. They cover a slice in few rounds, and a cache line at once."""
+    """The threads per term. A team of several warps meets at a barrier, so it is only for few terms."""
     wanted = max(
         ceil_div(columns.slice_words, ITEMS), min(columns.slice_words, LINE // columns.word)
     )
     team = 1
-    while team < THREADS and (
-        team < wanted or (team < columns.total and not gpu.has_spare(terms.count * team, 1))
+    while team < min(wanted, WARP) or (
+        team < min(columns.total, MAX_TEAM) and not gpu.has_spare(terms.count * team, 2)
     ):
         team *= 2
     return team
@@ -40,6 +40,7 @@ def plan(
     With `position_bits`, the terms are taken in sorted order.
     """
     team, origins = _team(terms, columns, gpu), origins or [UNIT_AXIS]
+    threads = max(THREADS, team)
     spans = (each.span for each in (task.x, task.y, task.values) if each)
     bits = max(terms.bits, params.integer_bits(terms.count, *spans, (0, columns.total)))
     return KernelConfig(
@@ -68,8 +69,8 @@ def plan(
             axes=params.axes(columns.axes, bits),
             terms=params.axes(origins, bits),
         ),
-        grid=(ceil_div(terms.count, THREADS // team), 1),
-        block=(THREADS, 1),
-        shared_bytes=8 * THREADS // WARP,
+        grid=(ceil_div(terms.count, threads // team), 1),
+        block=(threads, 1),
+        shared_bytes=8 * threads // WARP,
         further_pointers=("source", "weights", "values", "dots", "table"),
     )

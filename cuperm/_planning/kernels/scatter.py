@@ -1,21 +1,26 @@
-"""Configures kernels/scatter.cu. The constants were measured on an H100."""
+"""Configures kernels/scatter.cu and scatter_finish.cu. The constants were measured on an H100."""
 
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import MAX_THREADS, Gpu, ceil_div, round_up
+from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels.segments import SegmentTable, partial_slots
 from cuperm._planning.problem import UNIT_AXIS, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 from cuperm._planning.symbolic import greatest, least
 
-FINISHING_THREADS, FINISHING_BATCH = 256, 8
+THREADS = 128
+FINISHING_THREADS = 1024  # per SM
+# A thread goes through several rounds of columns, until it moves about this many bytes for each lookup
+# of its segment. Each round covers at least ROUND_BYTES of a slice, and the GPU is filled WAVES times.
+THREAD_BYTES, MAX_ROUND_BITS, ROUND_BYTES, WAVES = 384, 3, 256, 4
 SLAB_SHARE = 2  # a slab of x may fill up to 1 / SLAB_SHARE of L2
+SHORT_ROW = 256  # terms
 SLAB_READS = 4  # slabs pay off if each source is read this many times
 
 
@@ -23,7 +28,7 @@ class Tuning(NamedTuple):
     width: int  # threads that share a segment in one slab
     columns: int = 1  # per thread
     batch: int = 4
-    threads: int = 128
+    round_bits: int = 0
 
 
 def slab_words(reduction: Reduction, gpu: Gpu) -> int:
@@ -37,99 +42,115 @@ def slab_words(reduction: Reduction, gpu: Gpu) -> int:
     return room // (rows * LINE) * LINE // columns.word
 
 
-def _tuning(reduction: Reduction, gpu: Gpu, segments: int) -> Tuning:
+def _tuning(reduction: Reduction, gpu: Gpu, tasks: int) -> Tuning:
     terms, word, total = reduction.terms, reduction.columns.word, reduction.columns.total
-    if slab := slab_words(reduction, gpu):
-        each = min(4, VECTOR_BYTES // word)
-        return Tuning(slab // each, each)
     words = prod(axis.extent for axis in reduction.columns.within(reduction.y_step))
+    slab = slab_words(reduction, gpu)
     # If segments are short, or words narrow, only more columns per thread keep loads in flight.
-    if terms.positions <= terms.size and words >= 16:
-        each, batch = next((n for n in (3, 4) if ceil_div(words, 8) % n == 0), 2), 1
-    elif terms.positions <= 3 * terms.size and words >= 16:
+    if word < VECTOR_BYTES:
+        each, batch = min(4, VECTOR_BYTES // word), 4
+    elif terms.positions <= terms.size and words >= 16:
+        each, batch = 3 if ceil_div(words, 8) % 3 == 0 else 2, 1
+    elif slab or words >= 32 or (terms.positions <= 4 * terms.size and words >= 8):
         each, batch = 2, 2
     else:
-        each, batch = min(4, VECTOR_BYTES // word), 4
-    if not gpu.has_spare(segments * total, each) or reduction.is_gated:
+        each, batch = 1, 4
+    if slab:
+        return Tuning(slab // each, each, batch)
+    if not gpu.has_spare(tasks * total, each) or reduction.is_gated:
         return Tuning(words)
-    if words * word >= each * SECTOR:
-        return Tuning(round_up(ceil_div(words, each), max(1, SECTOR // word)), each, batch)
-    # Scattered reads of more rows would thrash L1.
-    return Tuning(words, each if words * word >= SECTOR and total >= each * words else 1)
+
+    # A thread's columns lie within a slice if that is long, and otherwise in several rows.
+    is_long = words * word >= each * SECTOR
+    if not is_long and (
+        total < each * words or (words * word < SECTOR and terms.positions > SHORT_ROW)
+    ):
+        return Tuning(words)  # scattered reads of more rows would thrash L1
+    bits = 0
+    while bits < MAX_ROUND_BITS and (
+        (
+            words * word >= (each * min(ROUND_BYTES, WARP * word) << bits + 1)
+            if is_long
+            else total >= (each * words << bits + 1)
+        )
+        and (each * word * (terms.positions + terms.size) << bits + 1) <= THREAD_BYTES * terms.size
+        and gpu.has_spare(tasks * total, WAVES * each << bits + 1)
+    ):
+        bits += 1
+    width = round_up(ceil_div(words, each << bits), max(1, SECTOR // word)) if is_long else words
+    return Tuning(width, each, batch, bits)
 
 
 def plans(
     reduction: Reduction, table: SegmentTable, gpu: Gpu, has_starts: bool, by_item: bool
-) -> list[KernelConfig]:
+) -> tuple[KernelConfig, KernelConfig | None]:
     """The first launch, and the one that finishes long segments if there may be any."""
     terms, columns = reduction.terms, reduction.columns
     group_segments = terms.size if has_starts else terms.positions
     segments, groups = terms.groups * group_segments, merged(reduction.groups)
     flat = merged(replace(axis, x_stride=0, y_stride=0) for axis in terms.position_axes)
 
-    def plan(tuned: Tuning, tasks: int, reason: str, **flags: object) -> KernelConfig:
-        threads = tuned.width * tasks * ceil_div(columns.total, tuned.width * tuned.columns)
-        spans = reduction.x.span, reduction.y.span, (0, terms.size), (0, 2 * columns.total)
+    def launch(tuned: Tuning, tasks: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The template arguments and the fields of a KernelConfig that both kernels have."""
+        slab = tuned.width * tuned.columns << tuned.round_bits
+        threads = tuned.width * tasks * ceil_div(columns.total, slab)
+        spans = reduction.x.span, reduction.y.span, (0, columns.total + slab)
         bits = max(terms.bits, params.integer_bits(threads, *spans))
-        config = KernelConfig(
-            family="scatter",
-            reason=reason,
-            word=columns.word,
-            template_args=dict(
-                Number=reduction.number_type,
-                Weight="Unweighted",
-                Int=f"i{bits}",
-                RANK=len(columns.axes),
-                GROUPS=len(groups),
-                COLUMNS=tuned.columns,
-                BATCH=tuned.batch,
-                HAS_STARTS=False,
-                HAS_SOURCE=False,
-                BY_ITEM=False,
-                GATED=False,
-                UPDATES=reduction.updates,
-                FINISHES=False,
-            )
-            | flags,
-            params=params.of(
-                bits,
-                threads=threads,
-                width=params.fast_divmod(tuned.width, bits),
-                tasks=params.fast_divmod(tasks, bits),
-                group_segments=params.fast_divmod(group_segments if groups else 1, bits),
-                segments=segments,
-                columns=columns.total,
-                slots=partial_slots(terms.positions),
-                x_step=reduction.x_step,
-                y_step=reduction.y_step,
-                weight_step=(*flat, UNIT_AXIS)[0].z_stride,
-                axes=params.axes(columns.axes, bits),
-                groups=params.axes(groups or [UNIT_AXIS], bits),
-            ),
-            grid=(ceil_div(threads, tuned.threads), 1),
-            block=(tuned.threads, 1),
-            further_pointers=("partials", "arrivals", "sources", "weights", "x_gate", "y_gate"),
+        members = params.of(
+            bits,
+            threads=threads,
+            width=params.fast_divmod(tuned.width, bits),
+            tasks=params.fast_divmod(tasks, bits),
+            group_segments=params.fast_divmod(group_segments if groups else 1, bits),
+            segments=segments,
+            columns=columns.total,
+            round_bits=tuned.round_bits,
+            slots=partial_slots(terms.positions),
+            x_step=reduction.x_step,
+            y_step=reduction.y_step,
+            weight_step=(*flat, UNIT_AXIS)[0].z_stride,
+            axes=params.axes(columns.axes, bits),
+            groups=params.axes(groups or [UNIT_AXIS], bits),
         )
-        return table.as_lookup_of(config)
+        grid, block = (ceil_div(threads, THREADS), 1), (THREADS, 1)
+        shape = dict(Int=f"i{bits}", RANK=len(columns.axes), GROUPS=len(groups))
+        return shape, dict(word=columns.word, params=members, grid=grid, block=block)
 
-    tasks = greatest(segments, terms.count // MAX_SEGMENT)
-    first = plan(
-        _tuning(reduction, gpu, tasks),
-        tasks,
-        "indices may repeat, and rows are not staged",
-        Weight=reduction.weight.name if reduction.weight else "Unweighted",
-        HAS_STARTS=has_starts,
-        HAS_SOURCE=bool(terms.sources),
-        BY_ITEM=by_item,
-        GATED=reduction.is_gated,
+    tuned = _tuning(reduction, gpu, greatest(segments, terms.count // MAX_SEGMENT))
+    shape, fields = launch(
+        tuned, greatest(segments, terms.count // (MAX_SEGMENT >> tuned.round_bits))
+    )
+    first = KernelConfig(
+        family="scatter",
+        reason="indices may repeat, and rows are not staged",
+        template_args=dict(
+            Number=reduction.number_type,
+            Weight=reduction.weight.name if reduction.weight else "Unweighted",
+            **shape,
+            COLUMNS=tuned.columns,
+            BATCH=tuned.batch,
+            HAS_STARTS=has_starts,
+            HAS_SOURCE=bool(terms.sources),
+            BY_ITEM=by_item,
+            GATED=reduction.is_gated,
+            UPDATES=reduction.updates,
+        ),
+        further_pointers=("partials", "arrivals", "sources", "weights", "x_gate", "y_gate"),
+        **fields,
     )
     if not table.has_lists:
-        return [first]
+        return table.as_lookup_of(first), None
     # There are often no nodes, so the grid is no larger than fills the GPU.
-    resident = 2 * MAX_THREADS * gpu.multiprocessors
-    tuned = Tuning(columns.total, 1, FINISHING_BATCH, FINISHING_THREADS)
-    tasks = least(table.nodes, resident // columns.total + 1)
-    return [first, plan(tuned, tasks, "long segments have partial sums to add", FINISHES=True)]
+    tasks = least(table.nodes, FINISHING_THREADS * gpu.multiprocessors // columns.total + 1)
+    shape, fields = launch(Tuning(columns.total), tasks)
+    finishing = KernelConfig(
+        family="scatter_finish",
+        reason="long segments have partial sums to add",
+        template_args=dict(Number=reduction.number_type, **shape, UPDATES=reduction.updates),
+        further_pointers=("partials", "arrivals"),
+        **fields,
+    )
+    return table.as_lookup_of(first), table.as_lookup_of(finishing)
 
 
 def partials_bytes(reduction: Reduction) -> tuple[int, int]:

@@ -12,29 +12,34 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 
 MAX_TERMS = MAX_SEGMENT**3  # in a row, as in the kernel
-MAX_POSITIONS = 8  # per term, beyond a tile's worth
-TILE = 256  # a tile of several rows has up to this many terms and positions
+MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
+TILE_TERMS, TILE_POSITIONS = 256, 1024  # the most in a tile of several rows
 WARPS = 4  # per block
-MIN_RESIDENT = 4  # warps per SM
-FEW_TERMS = 1024  # one warp goes through these in the time of a sort
+MIN_RESIDENT = 2  # warps per SM
+FEW = 1024  # one warp goes through this many terms or positions in the time of a sort
 
 
 def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     """Returns None unless indices select single words, in enough rows that fit in shared memory."""
     terms, columns, size = reduction.terms, reduction.columns, reduction.terms.size
     along = merged(terms.position_axes) or [UNIT_AXIS]
-    if columns.slice_words > 1 or len(along) > 1 or terms.positions > MAX_TERMS:
+    # Where the rows that share indices are innermost, the loads of scatter.cu coalesce.
+    is_inner = columns.total > 1 and columns.within(reduction.y_step)
+    if is_inner or len(along) > 1 or terms.positions > MAX_TERMS:
         return None
     pairs = zip(reduction.groups, terms.group_axes, strict=True)
     axes = [*columns.axes, *(replace(axis, z_stride=own.x_stride) for axis, own in pairs)]
     axes = merged(sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride)))
     rows = prod(axis.extent for axis in axes)
-    is_serial = rows < MIN_RESIDENT * gpu.multiprocessors and terms.positions > FEW_TERMS
-    if is_serial or size > MAX_POSITIONS * terms.positions + TILE:
+    longest, sparsest = (
+        max(size, terms.positions),
+        UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS,
+    )
+    if longest > FEW if rows < gpu.multiprocessors else size > sparsest * terms.positions:
         return None
-    longest = max(size, terms.positions)
-    is_stacked = 2 * longest <= TILE and rows * longest >= TILE * WARP * gpu.multiprocessors
-    tile_rows = TILE // longest if is_stacked else 1
+    tile_rows = min(TILE_TERMS // terms.positions, TILE_POSITIONS // size)
+    is_stacked = tile_rows > 1 and rows >= tile_rows * WARP * gpu.multiprocessors
+    tile_rows = tile_rows if is_stacked else 1
     total = reduction.accumulator_bytes
     states_at = round_up(tile_rows * size * total, VECTOR_BYTES)
     overflows_at = round_up(states_at + 2 * tile_rows * size + 4, VECTOR_BYTES)
@@ -44,7 +49,7 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     if MIN_RESIDENT * warp_bytes > gpu.shared_bytes:
         return None
     # If few warps fit on an SM, blocks of one waste no room, and each needs more loads in flight.
-    is_large = WARP * warp_bytes > gpu.shared_bytes
+    is_large = WARP * warp_bytes > gpu.shared_bytes or rows < WARPS * gpu.multiprocessors
     warps, bits = (
         1 if is_large else WARPS,
         params.integer_bits(rows, reduction.x.span, reduction.y.span),
@@ -58,7 +63,7 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
             Number=reduction.number_type,
             Int=f"i{bits}",
             RANK=max(1, len(axes)),
-            BITS=next(n for n in (10, 13, 16) if tile_rows * size < 2**n),
+            BITS=next(n for n in (10, 11, 13, 16) if tile_rows * size < 2**n),
             ITEMS=16 if is_large and total <= 8 else 8 if total <= 8 else 4,
             STACKED=is_stacked,
             UPDATES=reduction.updates,

@@ -12,14 +12,16 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 
 MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread
-MAX_POSITIONS = 16  # per term
+MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
+LONG_ROW = 2**15  # in words of the result
 SHARING_ROWS = 4  # a group with fewer rows is not worth its sort
 
 
 def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     """Returns None if rows are not contiguous or too long, or if scatter.cu would coalesce."""
     terms, columns = reduction.terms, reduction.columns
-    if columns.slice_bytes >= LINE or terms.size > MAX_POSITIONS * terms.positions:
+    sparsest = UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS
+    if columns.slice_bytes >= LINE or terms.size > sparsest * terms.positions:
         return None
     problem = _problem(reduction)
     if not (problem and staging.suits(problem, gpu)):
@@ -58,7 +60,9 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
         block=block,
         shared_bytes=staged.shared_bytes + partial_bytes,
     )
-    return staging.if_fits(config, gpu)
+    # With few blocks, one would take too long over its part of the result.
+    is_serial = staged.blocks < gpu.multiprocessors and row_words > LONG_ROW
+    return None if is_serial else staging.if_fits(config, gpu)
 
 
 def _problem(reduction: Reduction) -> Problem | None:

@@ -19,20 +19,22 @@ def partial_slots(positions: int) -> int:
 
 
 class SegmentTable:
-    """Each group gets at most `offsets` CSR offsets, which are coarse if that is too few."""
+    """The CSR offsets are coarse if they would take more than `offset_bytes` per term."""
 
-    def __init__(self, terms: Terms, sorting: Sorting, offsets: int, has_lists: bool) -> None:
+    def __init__(self, terms: Terms, sorting: Sorting, offset_bytes: int, has_lists: bool) -> None:
         self.terms, self.sorting, positions = terms, sorting, terms.positions
         self.has_lists = has_lists and positions > MAX_SEGMENT
-        self._slots = positions // (MAX_SEGMENT // 2) if self.has_lists else 0
+        chunks = terms.groups * (positions // (MAX_SEGMENT // 2)) if self.has_lists else 0
+        start_bytes = sorting.word // 2
+        most = offset_bytes * positions // start_bytes + 1
         self.nodes = terms.groups * (positions // (MAX_SEGMENT + 1)) if self.has_lists else 0
-        self.coarse_bits = (terms.size // greatest(offsets, 1)).bit_length() if offsets else 0
-        self._offsets = (terms.size - 1) // (1 << self.coarse_bits) + 2 if offsets else 0
+        self.coarse_bits = (terms.size // most).bit_length() if offset_bytes else 0
+        self._offsets = (terms.size - 1) // (1 << self.coarse_bits) + 2 if offset_bytes else 0
         self.items_bytes = terms.count * sorting.word
         self.lists_at = round_up(self.items_bytes + 8, VECTOR_BYTES)
-        self._nodes_at = self.lists_at + CHUNK_BYTES * terms.groups * self._slots
+        self._nodes_at = self.lists_at + CHUNK_BYTES * chunks
         self._starts_at = self._nodes_at + CHUNK_BYTES * self.nodes
-        self.nbytes = self._starts_at + 4 * terms.groups * self._offsets
+        self.nbytes = self._starts_at + start_bytes * terms.groups * self._offsets
 
     def as_lookup_of(self, config: KernelConfig) -> KernelConfig:
         arguments = params.of(
@@ -53,7 +55,8 @@ class SegmentTable:
         """The launch that follows the sort, unless the items are all that the table has."""
         if not (self._offsets or self.has_lists):
             return None
-        slots, offsets = self.terms.groups * self._slots, self.terms.groups * self._offsets
+        each = ceil_div(self.terms.positions, MAX_SEGMENT) if self.has_lists else 0
+        samples, offsets = self.terms.groups * each, self.terms.groups * self._offsets
         config = KernelConfig(
             family="segments",
             reason="a segmented reduction needs to know where the segments are",
@@ -61,12 +64,12 @@ class SegmentTable:
             template_args={},
             params=params.of(
                 64,
-                slots=slots,
+                samples=samples,
                 offsets=offsets,
-                group_slots=params.fast_divmod(greatest(self._slots, 1), 64),
+                group_samples=params.fast_divmod(greatest(each, 1), 64),
                 group_offsets=params.fast_divmod(greatest(self._offsets, 1), 64),
             ),
-            grid=(ceil_div(slots + offsets, THREADS), 1),
+            grid=(ceil_div(samples + offsets, THREADS), 1),
             block=(THREADS, 1),
         )
         return self.as_lookup_of(config)

@@ -34,7 +34,7 @@ class Sorting:
             self._share = round_up(ceil_div(positions, blocks), ITEMS * self._threads)
             self._blocks = ceil_div(positions, self._share)
         self._end_bit = self.position_bits + self._key_bits + tile_bits
-        self.word = 4 if may_narrow and self._end_bit < 32 else 8
+        self.word = 4 if may_narrow and positions < 2**16 and self._end_bit < 32 else 8
         self.counts_bytes = 4 * (self._bands_at(self._passes) + 1)
 
     def _bands_at(self, digit: int) -> int:
