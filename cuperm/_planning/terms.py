@@ -56,6 +56,13 @@ class Terms:
         sizes = self.size, self.sources.size if self.sources else 0
         return params.integer_bits(8 * self.count, *((0, n) for n in (*reaches, *sizes)))
 
+    def by_group(self, each: int, bits: int = 64) -> params.Members:
+        """A `FastDivmod` that splits a count into groups of `each`.
+
+        With one group it is a constant, which a new number of terms need not compute again.
+        """
+        return params.fast_divmod(each if self.groups > 1 else 2 ** (bits - 1) - 1, bits)
+
     def as_lookup_of(self, config: KernelConfig) -> KernelConfig:
         sources = self.sources or self.targets
         readers = f"{self.targets.lookup}, {sources.lookup if self.sources else 'NoLookup'}"

@@ -101,7 +101,7 @@ def plans(
             threads=threads,
             width=params.fast_divmod(tuned.width, bits),
             tasks=params.fast_divmod(tasks, bits),
-            group_segments=params.fast_divmod(group_segments if groups else 1, bits),
+            group_segments=terms.by_group(group_segments, bits),
             segments=segments,
             columns=columns.total,
             round_bits=tuned.round_bits,

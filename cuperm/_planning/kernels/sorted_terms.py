@@ -19,7 +19,7 @@ def plan(table: SegmentTable, weight_bytes: int = 0) -> KernelConfig:
         params=params.of(
             64,
             terms=terms.count,
-            positions=params.fast_divmod(terms.positions, 64),
+            positions=terms.by_group(terms.positions),
             position_bits=table.sorting.position_bits,
         ),
         grid=(ceil_div(terms.count, THREADS * ITEMS), 1),
