@@ -20,6 +20,11 @@ struct Last {
   static __device__ __forceinline__ Bits round(Total total) { return total; }
 };
 
+template <class Number>
+constexpr bool is_last = false;
+template <class Word>
+constexpr bool is_last<Last<Word>> = true;
+
 __device__ __forceinline__ u32 sign_mask(u32 bits) { return (i32)bits >> 31; }
 __device__ __forceinline__ u64 sign_mask(u64 bits) { return (i64)bits >> 63; }
 

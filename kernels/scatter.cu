@@ -15,6 +15,7 @@
 // BATCH:      Terms whose loads are in flight at once.
 // HAS_STARTS: A task is a position of y. Otherwise it is an item, and takes the segment that starts
 //             there, if any. Empty segments then have no task.
+// HAS_LISTS:  Otherwise a group is so short that a task can add all chunks of its segment itself.
 // HAS_SOURCE: `sources` has each item's position in x.
 // BY_ITEM:    `weights` are in the order of the items, rather than of the terms.
 // GATED:      A number is added only if its x_gate ties with its position's y_gate. The gates have
@@ -23,8 +24,8 @@
 #include "scatter.cuh"
 
 template <class Word, class Lookup, class Number, class Weight, class Int, int RANK, int GROUPS,
-          int COLUMNS, int BATCH, bool HAS_STARTS, bool HAS_SOURCE, bool BY_ITEM, bool GATED,
-          bool UPDATES>
+          int COLUMNS, int BATCH, bool HAS_STARTS, bool HAS_LISTS, bool HAS_SOURCE, bool BY_ITEM,
+          bool GATED, bool UPDATES>
 __global__ void scatter(const char* x, char* y, const void* table,
                         const __grid_constant__ ScatterParams<Int, RANK, GROUPS> params,
                         Accumulator<Number, Word>* partials, u32* arrivals, const u32* sources,
@@ -33,7 +34,7 @@ __global__ void scatter(const char* x, char* y, const void* table,
   using WeightBits = typename Weight::Bits;
   const Int thread = (Int)blockIdx.x * (Int)blockDim.x + (Int)threadIdx.x;
   if (thread >= params.threads) return;
-  const u32 listed = __ldg((const u32*)((const char*)table + params.counts_at));
+  const u32 listed = load_if(HAS_LISTS, (const u32*)((const char*)table + params.counts_at));
   const auto share = params.share_of(thread, COLUMNS << params.round_bits);
 
   // The columns of the current round. One past the end repeats the first, so that all loads are in
@@ -50,8 +51,10 @@ __global__ void scatter(const char* x, char* y, const void* table,
     return first_column + (exists(c) ? c * params.width.value : 0);
   };
 
-  // Reduces the items from `at` to `end`, of the segment for `key`.
-  const auto add_terms = [&](Sums(&totals)[COLUMNS], Int group, Int key, u32 at, u32 end) {
+  // Reduces the items from `at` to `end`, of the segment for `key`, in the first columns of the
+  // round.
+  const auto add_terms = [&](auto& totals, Int group, Int key, u32 at, u32 end) {
+    constexpr int COUNT = sizeof totals / sizeof(Sums);
     const Lookup sorted(table, group, params);
     const i64 origin = group * params.positions;
     const Offsets<Int> offsets = params.of_group(group);
@@ -64,10 +67,10 @@ __global__ void scatter(const char* x, char* y, const void* table,
       if constexpr (HAS_SOURCE) row = sorted.position_at(item);
       return __ldg((const WeightBits*)(weights + (offsets.z + row * params.weight_step)));
     };
-    Int from[COLUMNS], rows[BATCH];
-    Word gates[COLUMNS];
+    Int from[COUNT], rows[BATCH];
+    Word gates[COUNT];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) {
+    for (int c = 0; c < COUNT; ++c) {
       from[c] = offsets.x + locate(column(c), params.axes).x;
       if constexpr (GATED)
         gates[c] = __ldg((const Word*)(y_gate + params.in_y(group, key, column(c))));
@@ -76,13 +79,13 @@ __global__ void scatter(const char* x, char* y, const void* table,
     for (int k = 0; k < BATCH; ++k) rows[k] = row_at(at + k);
 #pragma unroll 1
     for (; at < end; at += BATCH) {
-      Word terms[BATCH][COLUMNS], their_gates[BATCH][COLUMNS];
+      Word terms[BATCH][COUNT], their_gates[BATCH][COUNT];
       WeightBits factors[BATCH] = {};
 #pragma unroll
       for (int k = 0; k < BATCH; ++k) {
         if (k > 0 && at + k >= end) continue;
 #pragma unroll
-        for (int c = 0; c < COLUMNS; ++c) {
+        for (int c = 0; c < COUNT; ++c) {
           const Int offset = from[c] + rows[k] * params.x_step;
           terms[k][c] = __ldg((const Word*)(x + offset));
           if constexpr (GATED) their_gates[k][c] = __ldg((const Word*)(x_gate + offset));
@@ -96,7 +99,7 @@ __global__ void scatter(const char* x, char* y, const void* table,
       for (int k = 0; k < BATCH; ++k) {
         if (k > 0 && at + k >= end) continue;
 #pragma unroll
-        for (int c = 0; c < COLUMNS; ++c) {
+        for (int c = 0; c < COUNT; ++c) {
           if constexpr (GATED)
             terms[k][c] = gated<Number>(terms[k][c], their_gates[k][c], gates[c]);
           totals[c].add(weighted<Number, Weight>(terms[k][c], factors[k]));
@@ -116,13 +119,14 @@ __global__ void scatter(const char* x, char* y, const void* table,
     } else {
       const u32 start = own_key;
       own_key = sorted.key_at(start);
-      own = sorted.segment_from(start, own_key);
+      own = sorted.segment_from(start, own_key, HAS_LISTS ? CHUNK : sorted.positions);
     }
   }
 
   // A chunk takes long enough as it is, so each of its rounds goes to another task.
 #pragma unroll 1
-  for (i64 job = share.task; job >> params.round_bits < listed; job += params.tasks.value) {
+  for (i64 job = share.task; HAS_LISTS && job >> params.round_bits < listed;
+       job += params.tasks.value) {
     if (!start_round(job & (1 << params.round_bits) - 1)) continue;
     const Chunk chunk =
         ((const Chunk*)((const char*)table + params.chunks_at))[job >> params.round_bits];
@@ -149,8 +153,26 @@ __global__ void scatter(const char* x, char* y, const void* table,
     }
   }
 
-  if (share.task >= params.segments || own.length > CHUNK) return;
+  if (share.task >= params.segments) return;
   if ((UPDATES || !HAS_STARTS) && own.length == 0) return;
+  if (own.length > CHUNK) {
+    // This goes one column at a time, which leaves registers for the second accumulator.
+#pragma unroll 1
+    for (int c = 0; !HAS_LISTS && c < COLUMNS << params.round_bits; ++c) {
+      first_column = share.first_column + c * params.width.value;
+      if (first_column >= params.columns) break;
+      Sums total = {};
+#pragma unroll 1
+      for (u32 at = own.start, end = at + own.length; at < end; at += CHUNK) {
+        Sums chunk[1] = {};
+        add_terms(chunk, own_group, own_key, at, min(at + CHUNK, end));
+        total.add(chunk[0]);
+      }
+      Word* to = (Word*)(y + params.in_y(own_group, own_key, first_column));
+      *to = result_of<UPDATES>(total, own.length, UPDATES ? *to : Word{});
+    }
+    return;
+  }
 #pragma unroll 1
   for (int round = 0; round < 1 << params.round_bits && start_round(round); ++round) {
     const auto in_y = [&](int c) {

@@ -21,6 +21,8 @@
 constexpr u32 CHUNK = 32;
 // A position's state is its count, plus this many times the number of its Overflow, from 1.
 constexpr u32 COUNTS = 64;
+// Finding the next lane of a mask is slow, so beyond this many it is quicker to try them all.
+constexpr int FEW = 3;
 constexpr int BATCH = 4;  // results that a thread writes at once
 
 // Two levels of partial sums, which is enough for 32^3 terms
@@ -39,12 +41,25 @@ struct Overflow {
   }
 };
 
+// Returns the lanes that have this lane's target. Of the lanes that share one, at least one is
+// `suspect`.
+template <int BITS>
+__device__ __forceinline__ u32 peers_of(u32 target, u32 suspect) {
+  if (__popc(suspect) > FEW) return match_any<BITS>(target);
+  u32 peers = 1u << threadIdx.x % WARP;
+#pragma unroll 1
+  while (suspect) {
+    const bool is_peer = target == shuffle(target, __ffs(suspect) - 1);
+    const u32 lanes = __ballot_sync(~0u, is_peer);
+    if (is_peer) peers = lanes;
+    suspect &= ~lanes;
+  }
+  return peers;
+}
+
 // Adds the values of the lanes in a mask, in order. The whole warp must call this.
 template <class Sums, class Word>
 __device__ __forceinline__ void add_lanes(Sums& total, Word value, u32 lanes) {
-  // To find a lane takes several times as long as to shuffle, so beyond a few it is quicker to try
-  // all.
-  constexpr int FEW = 3;
 #pragma unroll 1
   for (int round = 0; __any_sync(~0u, lanes); ++round, lanes &= lanes - 1) {
     if (round == FEW) {
@@ -109,7 +124,7 @@ __global__ void scatter_per_row(const char* x, char* y, const void* indices,
   bool is_valid = true;
 #pragma unroll 1
   for (int first = 0; first < terms; first += ITEMS * WARP) {
-    u32 targets[ITEMS], peers[ITEMS];
+    u32 targets[ITEMS];
     Word values[ITEMS];
 #pragma unroll
     for (int k = 0, term = first + lane; k < ITEMS; ++k, term += WARP) {
@@ -121,16 +136,29 @@ __global__ void scatter_per_row(const char* x, char* y, const void* indices,
     }
     if (first + ITEMS * WARP < terms) load(first + ITEMS * WARP);
 #pragma unroll
-    for (int k = 0; k < ITEMS; ++k) peers[k] = match_any<BITS>(targets[k]);
-#pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
       const bool is_term = targets[k] != SKIPPED;
-      const u32 rank = __popc(peers[k] & (1u << lane) - 1),
-                led = is_term && rank == 0 ? peers[k] : 0;
-      Sums total = {};
-      u32 state = 0;
+      const u32 target = is_term ? targets[k] : 0, half = target % 2 * 16;
       __syncwarp();
-      if (is_term) total = totals[targets[k]], state = states[targets[k]];
+      Sums total = totals[target];
+      u32 state = states[target];
+      __syncwarp();
+      // Each lane counts its term. One that finds the count changed has the target of another lane.
+      const bool repeats =
+          is_term && (u16)(atomicAdd((u32*)states + target / 2, 1 << half) >> half) != state;
+      const u32 unusual = __ballot_sync(~0u, repeats || (is_term && state & CHUNK));
+      __syncwarp();
+      if (!unusual) {
+        total.add(values[k]);
+        if (is_term) totals[target] = total;
+        continue;
+      }
+      const u32 peers = peers_of<BITS>(targets[k], unusual);
+      if constexpr (is_last<Number>) {
+        if (is_term && peers >> lane == 1) totals[target] = Sums::of(values[k]), states[target] = 1;
+        continue;
+      }
+      const u32 rank = __popc(peers & (1u << lane) - 1), led = is_term && rank == 0 ? peers : 0;
       // These lanes' terms begin the next chunk of their position.
       const u32 later = __ballot_sync(~0u, is_term && state % COUNTS + rank >= CHUNK);
       if (led & ~later) total.add(values[k]);
@@ -148,8 +176,7 @@ __global__ void scatter_per_row(const char* x, char* y, const void* indices,
         }
         add_lanes(total, values[k], led & later);
       }
-      __syncwarp();
-      if (led) totals[targets[k]] = total, states[targets[k]] = state;
+      if (led) totals[target] = total, states[target] = state;
     }
   }
   __syncwarp();

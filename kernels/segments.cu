@@ -1,9 +1,9 @@
 // Completes the table of sorted_segments.cuh, once sort.cu has written its items.
 //
-// The first threads each look at one item in every CHUNK. Each whole chunk of a long segment holds
-// exactly one of those, whose thread lists it, along with a short chunk that ends the segment. The
-// order of the lists varies from run to run, but no sum depends on it. The other threads each find
-// one CSR offset by binary search.
+// The first threads each find one CSR offset by binary search. The others each look at one item in
+// every CHUNK. Each whole chunk of a long segment holds exactly one of those, whose thread lists
+// it, along with a short chunk that ends the segment. The order of the lists varies from run to
+// run, but no sum depends on it.
 #include "axes.cuh"
 #include "sorted_segments.cuh"
 
@@ -16,9 +16,9 @@ struct SegmentsParams : SortedParams {
 template <class Word, class Lookup>
 __global__ void segments(const char* items, char* table, const void*,
                          const __grid_constant__ SegmentsParams params) {
-  const i64 thread = (i64)blockIdx.x * blockDim.x + threadIdx.x, offset = thread - params.samples;
-  if (offset >= params.offsets) return;
-  if (offset >= 0) {
+  const i64 offset = (i64)blockIdx.x * blockDim.x + threadIdx.x, sample = offset - params.offsets;
+  if (sample >= params.samples) return;
+  if (sample < 0) {
     const Lookup sorted(items, params.group_offsets.quotient(offset), params);
     const Word key = min(params.group_offsets.remainder(offset) << params.coarse_bits, params.size);
     ((typename Lookup::Start*)(table + params.starts_at))[offset] =
@@ -26,8 +26,8 @@ __global__ void segments(const char* items, char* table, const void*,
     return;
   }
 
-  const u32 group = params.group_samples.quotient(thread),
-            at = CHUNK * params.group_samples.remainder(thread);
+  const u32 group = params.group_samples.quotient(sample),
+            at = CHUNK * params.group_samples.remainder(sample);
   const Lookup sorted(items, group, params);
   const Word key = sorted.key_at(at);
   if (!sorted.reaches(key, at, CHUNK / 2)) return;

@@ -141,8 +141,10 @@ __global__ void __launch_bounds__(1024, 1)
   Word items[ITEMS];
   const auto load = [&](int done) {
 #pragma unroll
-    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP)
-      items[k] = item_at(min(at, count - 1)) | (at < count ? 0 : ~Word{});
+    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
+      if constexpr (IS_FIRST) items[k] = item_at(min(at, count - 1)) | (at < count ? 0 : ~Word{});
+      else items[k] = at < count ? item_at(at) : ~Word{};
+    }
   };
   const auto store = [&](Word* to, int done, Word kept) {
 #pragma unroll
@@ -208,14 +210,17 @@ __global__ void __launch_bounds__(1024, 1)
       const auto run = sorter.sort(items, bit);
       if (thread < DIGITS) sorter.shifts[thread] = next - run.start;
       next += run.length;
-      if (done + ITEMS * threads < count) load(done + ITEMS * threads);
+      // Items can be on their way during the stores, but indices would first have to be converted.
+      const bool has_more = done + ITEMS * threads < count;
+      if (!IS_FIRST && has_more) load(done + ITEMS * threads);
       __syncthreads();
 #pragma unroll
       for (int k = 0, at = thread; k < ITEMS; ++k, at += threads) {
-        if (at >= count - done) break;
         const Word item = sorter.tile[at];
-        ((Word*)y)[origin + (u32)(at + sorter.shifts[sorter.digit_of(item, bit)])] = item;
+        const u32 to = at + sorter.shifts[sorter.digit_of(item, bit)];
+        store_if(at < count - done, y + (u64)(origin + to) * sizeof(Word), item);
       }
+      if (IS_FIRST && has_more) load(done + ITEMS * threads);
     }
   }
   if constexpr (STEP != SCATTER) terms.assert_valid();

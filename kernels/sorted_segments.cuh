@@ -104,18 +104,21 @@ struct SortedSegments : LookupDefaults {
   }
 
   // Finds a segment from the CSR offsets.
+  template <bool MAY_BE_COARSE = true>
   __device__ __forceinline__ Range segment_of(Item key) const {
-    const Start* around = starts + (key >> (int)params.coarse_bits);
-    u32 start = __ldg(around), end = __ldg(around + 1);
-    if (params.coarse_bits) start = search(key, start, end), end = search(key + 1, start, end);
+    const int coarse_bits = MAY_BE_COARSE ? params.coarse_bits : 0;
+    u32 start = __ldg(starts + (key >> coarse_bits)),
+        end = __ldg(starts + (key >> coarse_bits) + 1);
+    if (coarse_bits) start = search(key, start, end), end = search(key + 1, start, end);
     return {start, end - start};
   }
 
-  // Finds the segment that starts at an item, without the offsets. It is empty if there is none.
-  __device__ __forceinline__ Range segment_from(u32 start, Item key) const {
+  // Finds the segment that starts at an item, without the offsets. It is empty if there is none. Of
+  // a segment longer than `limit`, only some length beyond that is found.
+  __device__ __forceinline__ Range segment_from(u32 start, Item key, u32 limit) const {
     if (key == (Item)params.size || has(start - 1, key)) return {};
     u32 at = start, step = 1;  // most segments are short, so the search gallops
-    for (; has(at + step, key); step *= 2) at += step;
+    for (; step <= limit && has(at + step, key); step *= 2) at += step;
     return {start, search(key + 1, at + 1, min(at + step, positions)) - start};
   }
 

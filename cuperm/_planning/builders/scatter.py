@@ -27,8 +27,7 @@ from cuperm._task import DeviceIndices, Lookup, ScatterTask, Task
 # the sorted sources and weights, beside the items and the lists.
 SPARE_BYTES = 7
 WIDE_BYTES = 256  # from this slice size on, zeroing y costs more than finding segment starts
-SPARSE = 12  # but not if there are more than this many positions per term
-SHARING_ROWS = 8
+SHARING_ROWS = 2
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 
 
@@ -137,20 +136,29 @@ class ScatterBuilder(TermsBuilder):
     def _has_starts(self, reduction: Reduction) -> bool:
         """Whether a thread takes a position of y. Otherwise it takes a term."""
         size, count = reduction.terms.size, reduction.terms.positions
-        is_wide = reduction.columns.slice_bytes >= WIDE_BYTES and reduction.columns.word >= 8
-        if is_wide and not reduction.updates:
-            return size <= SPARSE * count
+        if reduction.columns.slice_bytes >= WIDE_BYTES and not reduction.updates:
+            return (
+                size <= min(12, max(2, reduction.columns.word * 3 // 2)) * count
+            )  # narrow stores zero slowly
         is_cheap = reduction.columns.slice_bytes >= SECTOR or self.is_kept(reduction.terms)
         return size <= 2 * count if is_cheap else 2 * size <= count
+
+    def _sorts_weights(self, reduction: Reduction) -> bool:
+        """A pass of its own pays if each slab would gather the weights, or if they are much of the data."""
+        terms, weight = reduction.terms, reduction.weight
+        has_room = weight and weight.itemsize <= 4 and 4 * terms.size <= terms.positions
+        if not (has_room and terms.sources):
+            return False
+        is_narrow = reduction.columns.total * reduction.columns.word <= 2 * SECTOR
+        return bool(scatter.slab_words(reduction, self.gpu)) or (
+            is_narrow and self.gpu.has_spare(terms.count, 8)
+        )
 
     def _direct(self, reduction: Reduction) -> None:
         terms, run, weight = reduction.terms, self.program.run, reduction.weight
         has_starts = self._has_starts(reduction)
         flat = merged(replace(axis, x_stride=0, y_stride=0) for axis in terms.position_axes)
-        is_reread = (
-            bool(scatter.slab_words(reduction, self.gpu)) and 4 * terms.size <= terms.positions
-        )
-        by_item = weight is not None and (len(flat) > 1 or (is_reread and weight.itemsize <= 4))
+        by_item = weight is not None and (len(flat) > 1 or self._sorts_weights(reduction))
         table = self._table(
             self.deciding(terms), has_starts * (SPARE_BYTES - 4 * bool(terms.sources))
         )

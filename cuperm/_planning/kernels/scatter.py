@@ -18,7 +18,7 @@ THREADS = 128
 FINISHING_THREADS = 1024  # per SM
 # A thread goes through several rounds of columns, until it moves about this many bytes for each lookup
 # of its segment. Each round covers at least ROUND_BYTES of a slice, and the GPU is filled WAVES times.
-THREAD_BYTES, MAX_ROUND_BITS, ROUND_BYTES, WAVES = 384, 3, 256, 4
+THREAD_BYTES, MAX_ROUND_BITS, ROUND_BYTES, WAVES = 384, 3, 256, 3
 SLAB_SHARE = 2  # a slab of x may fill up to 1 / SLAB_SHARE of L2
 SHORT_ROW = 256  # terms
 SLAB_READS = 4  # slabs pay off if each source is read this many times
@@ -48,9 +48,12 @@ def _tuning(reduction: Reduction, gpu: Gpu, tasks: int) -> Tuning:
     slab = slab_words(reduction, gpu)
     # If segments are short, or words narrow, only more columns per thread keep loads in flight.
     if word < VECTOR_BYTES:
-        each, batch = min(4, VECTOR_BYTES // word), 4
-    elif terms.positions <= terms.size and words >= 16:
-        each, batch = 3 if ceil_div(words, 8) % 3 == 0 else 2, 1
+        each = min(8, VECTOR_BYTES // word)
+        while each > 2 and SECTOR <= words * word < each * SECTOR:
+            each //= 2
+        batch = 2 if each == 8 else 4
+    elif terms.positions <= terms.size and words >= 16 and ceil_div(words, 8) % 3 == 0:
+        each, batch = 3, 1
     elif slab or words >= 32 or (terms.positions <= 4 * terms.size and words >= 8):
         each, batch = 2, 2
     else:
@@ -130,6 +133,7 @@ def plans(
             COLUMNS=tuned.columns,
             BATCH=tuned.batch,
             HAS_STARTS=has_starts,
+            HAS_LISTS=table.has_lists,
             HAS_SOURCE=bool(terms.sources),
             BY_ITEM=by_item,
             GATED=reduction.is_gated,

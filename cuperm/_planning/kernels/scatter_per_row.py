@@ -15,7 +15,7 @@ MAX_TERMS = MAX_SEGMENT**3  # in a row, as in the kernel
 MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 TILE_TERMS, TILE_POSITIONS = 256, 1024  # the most in a tile of several rows
 WARPS = 4  # per block
-MIN_RESIDENT = 2  # warps per SM
+MIN_RESIDENT, CROWDED_WARPS = 2, 6  # warps per SM
 FEW = 1024  # one warp goes through this many terms or positions in the time of a sort
 
 
@@ -35,7 +35,11 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
         max(size, terms.positions),
         UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS,
     )
-    if longest > FEW if rows < gpu.multiprocessors else size > sparsest * terms.positions:
+    # A warp takes several times as long over indices that repeat within its 32.
+    enough = gpu.multiprocessors * (
+        1 if size >= FEW or reduction.reduce == "last" else CROWDED_WARPS
+    )
+    if longest > FEW if rows < enough else size > sparsest * terms.positions:
         return None
     tile_rows = min(TILE_TERMS // terms.positions, TILE_POSITIONS // size)
     is_stacked = tile_rows > 1 and rows >= tile_rows * WARP * gpu.multiprocessors

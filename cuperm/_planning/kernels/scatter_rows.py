@@ -13,6 +13,8 @@ from cuperm._planning.reduction import Reduction
 
 MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread
 MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
+ITEM_BYTES = 8
+MIN_THREADS, SM_THREADS = 64, 1536
 LONG_ROW = 2**15  # in words of the result
 SHARING_ROWS = 4  # a group with fewer rows is not worth its sort
 
@@ -32,12 +34,16 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // reduction.accumulator_bytes)
     if gpu.generation >= 10:  # from sm_100 on, that many would spill
         in_registers //= 2
-    most = min(in_registers, gpu.shared_bytes // 3 // row_bytes)
+    # Three blocks should fit on an SM, unless a block would then read more items than data.
+    needed = min(ceil_div(ITEM_BYTES, columns.slice_bytes), (gpu.shared_bytes - LINE) // row_bytes)
+    most = min(in_registers, max(gpu.shared_bytes // 3 // row_bytes, needed))
     rows = 1 << int(max(1, staging.at_most(problem, most)).bit_length()) - 1
-    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
-    tasks = max(row_words, partial_words)
-    least = 256 if tasks > 512 else 128
-    threads = min(MAX_THREADS, max(least, 2 * MAX_THREADS * rows * row_bytes // gpu.shared_bytes))
+    # Each thread has a prologue and may idle at barriers, so there are only enough to fill an SM.
+    tasks, filling = (
+        max(row_words, partial_words),
+        SM_THREADS * rows * row_bytes // gpu.shared_bytes,
+    )
+    threads = min(MAX_THREADS, max(MIN_THREADS, round_up(filling, WARP)))
     width = ceil_div(tasks, ceil_div(tasks, threads))
     height = min(threads // width, gpu.shared_bytes // 8 // (rows * row_bytes))
     height = max(1, min(height, ceil_div(staging.stacked(problem).extent, rows)))
@@ -52,6 +58,8 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
             Number=reduction.number_type,
             RANK=len(staged.tiles),
             ROWS=rows,
+            SLICES=columns.slice_words > 1,
+            COARSE=terms.size >= 2 * terms.positions,
             UPDATES=reduction.updates,
         ),
         params=params.of(64, rows=staged.params)

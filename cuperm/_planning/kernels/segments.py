@@ -10,6 +10,7 @@ from cuperm._planning.symbolic import greatest
 from cuperm._planning.terms import Terms
 
 THREADS = 256
+UNLISTED = 4 * MAX_SEGMENT  # up to here, one thread adds a segment sooner than two launches would
 CHUNK_BYTES = 16  # of an entry of a list
 
 
@@ -23,7 +24,7 @@ class SegmentTable:
 
     def __init__(self, terms: Terms, sorting: Sorting, offset_bytes: int, has_lists: bool) -> None:
         self.terms, self.sorting, positions = terms, sorting, terms.positions
-        self.has_lists = has_lists and positions > MAX_SEGMENT
+        self.has_lists = has_lists and positions > UNLISTED
         chunks = terms.groups * (positions // (MAX_SEGMENT // 2)) if self.has_lists else 0
         start_bytes = sorting.word // 2
         most = offset_bytes * positions // start_bytes + 1
