@@ -24,7 +24,7 @@ def test_kernels_compile(architecture):
     cases = [case for case in quick_cases() if case.itemsize == 2]
     gpu = replace(H100 if architecture >= 90 else T4, generation=architecture // 10)
     families = {kernel.family for case in cases for kernel in case.kernels(gpu)}
-    assert len(families) == (19 if architecture >= 90 else 17)
+    assert len(families) == (26 if architecture >= 90 else 24)
     assert compile_kernels(cases, gpu, architecture) >= 10
 
 

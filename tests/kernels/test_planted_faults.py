@@ -10,6 +10,8 @@ from cuperm._commands.cases import (
     DeviceIndexCase,
     IndexMapCase,
     PermutationCase,
+    ScatterCase,
+    ScatterGradientCase,
     TransposeCase,
 )
 from cuperm._ops.op import Calls, Op
@@ -45,7 +47,7 @@ SLABS = DeviceIndexCase((40, 600), 4, 0, "take", (400,)), TINY
 BUILT_CLUSTER = DeviceIndexCase((8, 5251), 4, -1, "permute", (5251,)), CRAMPED_CLUSTERS
 BUILT_TWO_PASS = DeviceIndexCase((16, 5251), 4, -1, "permute", (5251,)), CRAMPED
 TAKEN = (
-    DeviceIndexCase((40, 50), "float32", -1, "take", (90,), indices="skewed", adjoint=True),
+    DeviceIndexCase((41, 50), "float32", -1, "take", (90,), indices="skewed", adjoint=True),
     TINY,
 )
 CHECKED = DeviceIndexCase((3, 100), 4, -1, "permute", (3, 100), check=True), TINY
@@ -57,13 +59,28 @@ ASSERTED, ASSERTED_ROWS, ASSERTED_SCATTER = (
         (1001, "inverse", (3, 1001)),
     ]
 )
-SORTED_WHOLE, SORTED_IN_PASSES = (
+SORTED_WHOLE, SORTED_IN_PASSES, SORTED_ALREADY = (
+    (ScatterCase((n, 32), "float32", 0, (n,), 300, indices=kind), TINY)
+    for n, kind in ((2200, "skewed"), (9000, "skewed"), (9000, "sorted skewed"))
+)
+MESSAGES = ScatterCase((50, 8), "float32", 0, (300,), 40, source=True), TINY
+OWN_ROWS, OWN_LONG_ROWS = (
     (
-        DeviceIndexCase((300,), "float32", -1, "take", (n,), indices="skewed", adjoint=True),
+        ScatterCase(
+            (7, n), "float32", 1, (7, n), size, function="scatter_along_axis", indices=kind
+        ),
         TINY,
     )
-    for n in (2000, 9000)
+    for n, size, kind in ((300, 300, "random"), (2200, 9, "skewed"))
 )
+CLAIMING, CLAIMED = (
+    (
+        ScatterCase((n, 4), "float32", 0, (n,), 9000, reduce="last", into=True, indices="skewed"),
+        TINY,
+    )
+    for n in (600, 1500)
+)
+DOTS = ScatterGradientCase((3, 1024), "float32", 0, (3,), 2, weights="float32", of="weights"), TINY
 
 PICKED = ChainCase((2, 131, 129), 4, (("shuffle", 1), ("shuffle", 2))), TINY
 SECTIONS = ChainCase((2, 90, 200), "float32", (("cat", 1, (("shuffle", 2),)),)), TINY
@@ -93,7 +110,8 @@ OFF_BY_ONE = [
     ("boxes", BOXES, "params.line_reads - box.in_line", "params.line_reads - box.in_line + 1"),
     ("boxes", BOXES, "params.interior.contains(box.from, 0)", "true"),
     ("boxes", BOXES, "next(params.own_words, SECTOR)", "next(params.own_words - 1, SECTOR)"),
-    ("segment_sum_sorted", TAKEN, "(int)threadIdx.y, rows - 1)", "(int)threadIdx.y, rows)"),
+    ("scatter_rows", TAKEN, "at + k >= first", "at + k > first"),
+    ("scatter_rows", TAKEN, "store_if(first_row + row < rows", "store_if(first_row + row <= rows"),
     ("slices", SLICES, "{0, params.slice_bytes}", "{0, params.slice_bytes + WORD}"),
     ("slices", MIRRORED, "misalignment + MIRRORED - 16", "misalignment - 16"),
     ("gather", GATHER, "threads, params.vectors - 1)", "threads, params.vectors - 2)"),
@@ -105,9 +123,25 @@ OFF_BY_ONE = [
     ("build_cluster", BUILT_CLUSTER, "(b < bank)", "(b <= bank)"),
     ("build_two_pass", BUILT_TWO_PASS, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
-    ("sort", SORTED_IN_PASSES, "other < block", "other <= block"),
-    ("segment_starts", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
-    ("segment_sum", SORTED_WHOLE, "number * covered + covered - 1", "number * covered"),
+    ("sort", SORTED_IN_PASSES, "back <= block % BAND", "back < block % BAND"),
+    ("sort", SORTED_IN_PASSES, "item_at(at - 1) < items[k]", "item_at(at) <= items[k]"),
+    ("sort", SORTED_ALREADY, "begin + at > 0", "begin + at >= 0"),
+    ("segments", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
+    ("segments", SORTED_WHOLE, "++number == whole", "++number > whole"),
+    ("scatter", SORTED_WHOLE, "min(first + CHUNK,", "min(first + CHUNK - 1,"),
+    ("scatter", SORTED_WHOLE, "number /= CHUNK;", "number = number / CHUNK + 1;"),
+    ("scatter_finish", SORTED_WHOLE, "column)) + 1 < count", "column)) < count"),
+    (
+        "sorted_terms",
+        MESSAGES,
+        "first + k * WARP < params.terms",
+        "first + k * WARP + 1 < params.terms",
+    ),
+    ("scatter_per_row", OWN_LONG_ROWS, "rank >= CHUNK", "rank + 1 >= CHUNK"),
+    ("scatter_per_row", OWN_LONG_ROWS, "chunks % CHUNK == 0", "chunks % CHUNK == 1"),
+    ("claim", CLAIMED, "term < params.begin", "term <= params.begin - 2"),
+    ("pairs", CLAIMING, "term < params.claims.terms;", "term < params.claims.terms - 1;"),
+    ("products", DOTS, "w < team / WARP", "w + 1 < team / WARP"),
     ("validate", CHECKED, "count - 1), params.axes)", "count), params.axes)"),
     ("gather", ASSERTED, "first + k * threads < length)", "first + k * threads <= length)"),
     (
@@ -135,7 +169,12 @@ BARRIERS = [
     ("rows", ROWS, "  wait_for_copies();"),
     ("tiles", TILES, "wait_for_copies();\n  __syncthreads();"),
     ("boxes", BOXES, "wait_for_copies();\n  __syncthreads();"),
-    ("segment_sum_sorted", TAKEN, "wait_for_copies();\n  __syncthreads();"),
+    ("scatter_rows", TAKEN, "wait_for_copies();\n  __syncthreads();"),
+    ("scatter_per_row", OWN_ROWS, "u32 state = states[target];\n      __syncwarp();"),
+    ("scatter_per_row", OWN_ROWS, "half = target % 2 * 16;\n      __syncwarp();"),
+    ("pairs", CLAIMING, "table[slot] = 0;\n      __syncthreads();"),
+    ("pairs", CLAIMING, "claims.claim(term);\n      __syncthreads();"),
+    ("products", DOTS, "*of_warps = dot;\n      __syncthreads();"),
     ("tiles", MANY_AXES, "    __syncthreads();"),
     ("per_row", PER_ROW, "wait_for_copies();\n    __syncthreads();"),
     ("per_row", IN_PIECES, "if (start > 0) {\n        __syncthreads();"),
