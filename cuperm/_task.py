@@ -58,7 +58,7 @@ class Epilogue(NamedTuple):
 
     identity: nothing, so that bits move as they are.
     add:      the operation's addend is added to them.
-    sum:      all that go to one element of y are added up.
+    sum:      all that go to one element of y are added up. Only static indices have this.
     """
 
     kind: Literal["identity", "add", "sum"] = "identity"

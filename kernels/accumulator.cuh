@@ -1,6 +1,6 @@
-// What the segment_sum kernels share. The adjoint of a gather with repeated indices is a
-// scatter-add, which they compute as a segmented sum in CSR form: each output position has a
-// segment, whose entries are the input positions that it adds.
+// What the segment_sum kernels and the scatters share. The adjoint of a gather with repeated
+// indices is a scatter-add, which they compute as a segmented sum in CSR form: each output position
+// has a segment, whose entries are the input positions that it adds.
 //
 // One thread adds a segment from its first entry to its last, so there are no atomics, and the
 // result is bitwise the same for every kernel and launch. No segment is long: a longer one is split

@@ -1,6 +1,6 @@
 // Epilogues, which transform words between their load and their store, and the number types that
-// they and the segmented sums use. This is the only file in which a kernel knows a dtype. Addition
-// rounds to nearest and preserves denormals.
+// they and the segmented sums use. Only here and in reductions.cuh does a kernel know a dtype.
+// Addition rounds to nearest and preserves denormals.
 #pragma once
 #include "ptx.cuh"
 #include "vectors.cuh"

@@ -146,10 +146,9 @@ __global__ void scatter(const char* x, char* y, const void* table,
     for (u32 level = 2, number = chunk.number; number % (CHUNK * CHUNK) == 0; ++level) {
       if (sorted.sums_on(level, chunk.length) == 1) break;
       number /= CHUNK;
+      const u32 counted = sorted.first_slot(level, chunk.start) + number;
 #pragma unroll
-      for (int c = 0; c < COLUMNS; ++c)
-        arrivals[params.arrival(group, sorted.first_slot(level, chunk.start) + number, column(c))] =
-            0;
+      for (int c = 0; c < COLUMNS; ++c) arrivals[params.arrival(group, counted, column(c))] = 0;
     }
   }
 

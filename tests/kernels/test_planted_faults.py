@@ -129,7 +129,7 @@ OFF_BY_ONE = [
     ("segments", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
     ("segments", SORTED_WHOLE, "++number == whole", "++number > whole"),
     ("scatter", SORTED_WHOLE, "min(first + CHUNK,", "min(first + CHUNK - 1,"),
-    ("scatter", SORTED_WHOLE, "number /= CHUNK;", "number = number / CHUNK + 1;"),
+    ("scatter", SORTED_WHOLE, "column(c))] = 0;", "column(c))] = -1;"),
     ("scatter_finish", SORTED_WHOLE, "column)) + 1 < count", "column)) < count"),
     (
         "sorted_terms",

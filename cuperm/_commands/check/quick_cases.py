@@ -295,7 +295,7 @@ def _for_each_row(fill_bytes: int) -> Iterator[DeviceIndexCase]:
     # A batch shares them, so they become a table.
     heads = max(17, fill_bytes // 10_000) | 1
     for size, length, how in ((2, 512, dict(pad_index=-1)), (1, 515, dict(view="offset"))):
-        yield _take_along((heads, 67, length), size, (1, 67, length), **how)
+        yield replace(_take_along((heads, 67, length), size, (1, 67, length), **how), axis=2)
     yield _take_along((few + 2, 100), 4, (few + 2, 20_000))
     yield _take_along((1, 30, 1, 4), 2, (5, 20, 3, 1))
     yield _take_along((6, 30, 16), 2, (6, 20, 16), index_view="broadcast", check=True)

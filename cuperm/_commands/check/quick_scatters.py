@@ -56,7 +56,9 @@ def _segments(fill_bytes: int) -> Iterator[Case]:
         yield skewed(900, 24, "float16", 50, source=70, weights="float16", owned=owned)
     yield skewed(900, 8, "float64", 50, source=70, weights="float32", check="assert", into=True)
     yield _rows(2000, 96, "float32", 300, source=400, weights="float32", owned="both", check=True)
-    yield ScatterCase((3, 5, 40, 2), "float32", 1, (5, 40), 9, weights="float32", index_view="swap01")
+    yield ScatterCase(
+        (3, 5, 40, 2), "float32", 1, (5, 40), 9, weights="float32", index_view="swap01"
+    )
     yield _along((3, 200, 8), "float32", 7, (3, 200, 1), indices="skewed", reduce="mean")
 
 

@@ -1,8 +1,8 @@
 """Programs for scatters, which include the backward pass of a take.
 
-The terms are reduced along the axes of the indices, and along those that a take has broadcast. Along
-any other axis in which the indices, the source or the weights vary, each group of rows has its own
-terms. The constants were measured on an H100.
+The terms are reduced along the axes of the indices, and along those that a take has broadcast.
+Along any other axis in which the indices, the source or the weights vary, each group of rows has
+its own terms.
 """
 
 from dataclasses import replace
@@ -23,10 +23,12 @@ from cuperm._planning.select import fills_gpu
 from cuperm._planning.terms import Columns, Terms, axes_of
 from cuperm._task import DeviceIndices, Lookup, ScatterTask, Task
 
-# Scratch memory is at most 17 bytes per term. Of those, this many are left for the CSR offsets and for
-# the sorted sources and weights, beside the items and the lists.
+# Scratch memory is at most 17 bytes per term. Beside the items and the lists, this many are left
+# for the CSR offsets and for the sorted sources and weights.
 SPARE_BYTES = 7
-WIDE_BYTES = 256  # from this slice size on, zeroing y costs more than finding segment starts
+# From this slice size on, a memset of y costs more than CSR offsets. That holds up to so many
+# positions per term, by the size of the words in which threads would store the zeros.
+WIDE_BYTES, WIDE_POSITIONS = 256, {1: 2, 2: 3, 4: 6, 8: 12, 16: 12}
 SHARING_ROWS = 2
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 
@@ -137,14 +139,12 @@ class ScatterBuilder(TermsBuilder):
         """Whether a thread takes a position of y. Otherwise it takes a term."""
         size, count = reduction.terms.size, reduction.terms.positions
         if reduction.columns.slice_bytes >= WIDE_BYTES and not reduction.updates:
-            return (
-                size <= min(12, max(2, reduction.columns.word * 3 // 2)) * count
-            )  # narrow stores zero slowly
+            return size <= WIDE_POSITIONS[reduction.columns.word] * count
         is_cheap = reduction.columns.slice_bytes >= SECTOR or self.is_kept(reduction.terms)
         return size <= 2 * count if is_cheap else 2 * size <= count
 
     def _sorts_weights(self, reduction: Reduction) -> bool:
-        """A pass of its own pays if each slab would gather the weights, or if they are much of the data."""
+        """That pays if each slab would gather the weights, or if they are much of the data."""
         terms, weight = reduction.terms, reduction.weight
         has_room = weight and weight.itemsize <= 4 and 4 * terms.size <= terms.positions
         if not (has_room and terms.sources):

@@ -26,7 +26,7 @@ class ClaimTable:
         return params.of(bits, terms=self.terms.count, positions=positions, slots=self._slots)
 
     def plan(self, begin: int, end: int, winners: Sequence[Axis] = ()) -> KernelConfig:
-        """Lets a range of terms claim, or resolves it into an array in which `winners` count the terms."""
+        """Lets a range of terms claim, or resolves it into an array with the axes `winners`."""
         bits, axes = self.terms.bits, winners or [UNIT_AXIS]
         return KernelConfig(
             family="claim",

@@ -14,7 +14,7 @@ THREADS, MAX_TEAM, ITEMS = 64, 256, 4
 
 
 def _team(terms: Terms, columns: Columns, gpu: Gpu) -> int:
-    """The threads per term. A team of several warps meets at a barrier, so it is only for few terms."""
+    """The threads per term. Several warps need a barrier, so they are only for few terms."""
     wanted = max(
         ceil_div(columns.slice_words, ITEMS), min(columns.slice_words, LINE // columns.word)
     )

@@ -16,8 +16,8 @@ from cuperm._planning.symbolic import greatest, least
 
 THREADS = 128
 FINISHING_THREADS = 1024  # per SM
-# A thread goes through several rounds of columns, until it moves about this many bytes for each lookup
-# of its segment. Each round covers at least ROUND_BYTES of a slice, and the GPU is filled WAVES times.
+# A thread goes through several rounds of columns, until it moves about THREAD_BYTES for each lookup
+# of its segment. A round covers at least ROUND_BYTES of a slice, and the grid has at least WAVES.
 THREAD_BYTES, MAX_ROUND_BITS, ROUND_BYTES, WAVES = 384, 3, 256, 3
 SLAB_SHARE = 2  # a slab of x may fill up to 1 / SLAB_SHARE of L2
 SHORT_ROW = 256  # terms
