@@ -19,7 +19,7 @@ TAKE1 = V1.with_name("take1")  # the first operators of take and take_along_axis
 PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be unfilled
 ASSERT3 = V1.with_name("assert3")  # the operators of check="assert" and of a Permute
 FUSE3 = V1.with_name("fuse3")  # a fused function that has no name of its own
-SCATTER4 = V1.with_name("scatter4")  # the first formats of an Indices and of scatters
+SCATTER3 = V1.with_name("scatter3")  # the first formats of an Indices and of scatters
 
 pytestmark = on_each_device
 
@@ -125,7 +125,7 @@ def test_every_public_name_and_a_fused_function_by_their_pickles(device):
 
 
 def test_pickled_indices(device):
-    stored = (SCATTER4 / "indices.pickle").read_bytes()
+    stored = (SCATTER3 / "indices.pickle").read_bytes()
     scatter, along, of_numpy, of_torch = pickle.loads(stored)
     assert (scatter, along) == (cuperm.scatter, cuperm.scatter_along_axis)
     assert repr(of_numpy) == "Indices(<int16 of shape (2, 2) on cpu>, size=3, pad_index=-1)"
@@ -138,7 +138,7 @@ def test_pickled_indices(device):
 
 @pytest.mark.filterwarnings("ignore")
 def test_exported_scatters_and_their_gradients(device):
-    program = torch.export.load(SCATTER4 / "program.pt2")
+    program = torch.export.load(SCATTER3 / "program.pt2")
     assert len({n.target for n in program.graph.nodes if "cuperm" in str(n.target)}) == 11
     x, into = torch.tensor([1.0, 2, 4], device=device), torch.ones(3, device=device)
     indices, source = torch.tensor([[2, 0, 2], [1, 1, 0]], device=device)
