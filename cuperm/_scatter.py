@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from cuperm._arguments import (
     ASSERT,
     Check,
@@ -16,11 +18,13 @@ from cuperm._arguments import (
 from cuperm._backends import Array, Ops, backend_for
 from cuperm._dynamo import is_compiling
 from cuperm._indices.validation import checked_integer
-from cuperm._ops.extents import must_equal
+from cuperm._ops.extents import is_known, must_equal
 from cuperm._ops.op import Op, Operands, Reading
 from cuperm._ops.scatter import Scatter, ScatterInto
 from cuperm._owned_indices import Indices, refuse_pad
 from cuperm._task import Reduce
+
+_SEQUENCES = (list, tuple, range)
 
 
 def _made(key: tuple[Any, ...]) -> Op:
@@ -125,8 +129,8 @@ def scatter_along_axis(
 
     Args:
         values: A torch, CuPy or NumPy array. The result has its shape on all axes except `axis`.
-        indices: Integers with the rank of `values` and its length along `axis`, which broadcast to
-            it on the other axes. Negative indices count from the end.
+        indices: Integers with the rank of `values`, which broadcast to it. Negative indices count
+            from the end.
         axis: The axis that the indices index.
         size: The result's length along `axis`. A position that receives nothing is zero. It may be
             left out only if `into` is passed.
@@ -165,9 +169,38 @@ def scatter_along_axis(
         raise TypeError("indices is an Indices, which scatter_along_axis does not take")
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
+    shape = _shape(indices)
+    if shape is None or (-len(shape) <= axis < len(shape) and is_known(shape[axis] == 1)):
+        if (count := axis_length(values, axis, "values")) is None or is_proxy(indices):
+            options = dict(size=size, into=into, reduce=reduce, out=out, pad_index=pad_index)
+            return recorded(scatter_along_axis, values, indices, axis=axis, check=check, **options)
+        if shape and len(shape) == values.ndim:  # type: ignore[attr-defined]
+            indices = _stretched(indices, axis % len(shape), count)
     return _scatter(
         True, values, indices, axis, size, into, reduce, None, None, out, pad_index, check
     )
+
+
+def _shape(indices: Any) -> tuple[int, ...] | None:
+    """Nested lists are judged by their first row. A torch.fx proxy shows no shape."""
+    if isinstance(indices, _SEQUENCES):
+        return (len(indices), *(_shape(indices[0]) or ())) if indices else (0,)
+    shape = None if type(indices) is int else getattr(indices, "shape", None)
+    return shape if isinstance(shape, tuple) else None
+
+
+def _stretched(indices: Any, axis: int, count: int) -> Any:
+    """Broadcasts an extent of 1 along `axis`. The operation itself broadcasts the other axes."""
+    if isinstance(indices, _SEQUENCES) and axis:
+        return [_stretched(row, axis - 1, count) for row in indices]
+    if len(found := _shape(indices) or ()) <= axis:  # a ragged list, which is refused later
+        return indices
+    shape = (*found[:axis], count, *found[axis + 1 :])
+    if isinstance(indices, _SEQUENCES):
+        return list(indices) * count if count else np.empty(shape, int)
+    if isinstance(indices, np.ndarray):  # `broadcast_to` would drop a mask
+        return indices.repeat(count, axis)
+    return indices.expand(shape) if hasattr(indices, "expand") else np.broadcast_to(indices, shape)
 
 
 def _scatter(

@@ -367,3 +367,21 @@ def test_last_takes_any_plain_dtype():
         wanted[[2, 0, 2]] = values
         got = cuperm.scatter(values, [2, 0, 2], size=3, reduce="last")
         assert (got.dtype, got.tobytes()) == (wanted.dtype, wanted.tobytes())
+
+
+@on_each_path
+@pytest.mark.parametrize("reduce", ["sum", "max", "last"])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_one_index_serves_a_whole_row(device, reduce, axis):
+    values = noise(40, 3, device=device).movedim(0, axis).contiguous().requires_grad_()
+    indices = torch.tensor([[2, 0, -1]], device=device).movedim(0, axis)
+    options = {"size": 4, "reduce": reduce}
+    wanted = cuperm.scatter_along_axis(values, indices.expand_as(values).clone(), axis, **options)
+    for given in (indices, indices.tolist(), indices.cpu().numpy()):
+        y = cuperm.scatter_along_axis(values, given, axis, **options)
+        assert_same_bits(y, wanted)
+        gradients = [torch.autograd.grad(a, values, y, retain_graph=True)[0] for a in (y, wanted)]
+        assert_same_bits(*gradients)
+        nothing = cuperm.scatter_along_axis(values.narrow(axis, 0, 0), given, axis, **options)
+        assert_same_bits(nothing, torch.zeros_like(y))
+    in_both_libraries(cuperm.scatter_along_axis, values.detach(), indices, axis, **options)

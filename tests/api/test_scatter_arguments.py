@@ -254,3 +254,9 @@ def test_only_a_check_waits_and_none_can_be_captured(simulated, name):
     assert (simulated.waits, simulated.uploads) == (0, 0)
     with pytest.raises(RuntimeError, match="check=False"):
         Form(name, check=True)(*inputs)
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], 0])
+def test_ragged_lists_do_not_broadcast(row):
+    with pytest.raises(REFUSED, match="indices"):
+        cuperm.scatter_along_axis(ones(2, 3), [[0], row], size=2)
