@@ -14,10 +14,14 @@ from cuperm._ops.op import Primitives, Reading
 _CHUNK_ELEMENTS = 2**18  # of the terms that a source takes at once, unless the result has more
 
 
-def ties(xp: Any, a: Any, b: Any) -> Any:
-    """Where neither of two floats would beat the other in a maximum."""
+def have_same_bits(xp: Any, a: Any, b: Any) -> Any:
     bits = getattr(xp, f"int{8 * a.itemsize}")
-    return (a.view(bits) == b.view(bits)) | (xp.isnan(a) & xp.isnan(b))
+    return a.view(bits) == b.view(bits)
+
+
+def _ties(xp: Any, a: Any, b: Any) -> Any:
+    """Where neither of two floats would beat the other in a maximum."""
+    return have_same_bits(xp, a, b) | (xp.isnan(a) & xp.isnan(b))
 
 
 def positions(
@@ -125,7 +129,7 @@ def _sum(terms: Terms, x: Any) -> Any:
             chunk = chunk * library.cast(arrays["weights"][part], x.dtype)
         if "x_gate" in arrays:
             gate = library.take_along_or_fill(arrays["x_gate"], terms.sources[part], terms.axis)
-            is_open = ties(library.xp, gate, terms.at_targets(arrays["y_gate"], part))
+            is_open = _ties(library.xp, gate, terms.at_targets(arrays["y_gate"], part))
             chunk = library.xp.where(is_open, chunk, 0)
         totals.add(terms.targets[part], chunk)
     return totals.result()

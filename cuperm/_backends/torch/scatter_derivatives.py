@@ -20,7 +20,7 @@ from cuperm._ops.copy import Transpose
 from cuperm._ops.op import Caller, Reading
 from cuperm._ops.scatter import Scatter
 from cuperm._ops.scatter_gradients import Dots
-from cuperm._ops.scatter_reference import ties
+from cuperm._ops.scatter_reference import have_same_bits
 
 Tensors = dict[str, Tensor]  # by the names of an operation's inputs. `into` is "base".
 
@@ -240,10 +240,10 @@ class _Extreme(_Rule):
             one = torch.ones((), dtype=gates["x_gate"].dtype, device=x.device)
             counts = edges.scatter(one.expand(x.shape), **gates)
         else:
-            wins["x"] = ties(torch, x, edges.take(y))
+            wins["x"] = _wins(x, edges.take(y))
             counts = edges.scatter(wins["x"].int())
         if base is not None:
-            wins["base"] = ties(torch, base, y)
+            wins["base"] = _wins(base, y)
             counts = counts + wins["base"]
         return gates, wins, counts
 
@@ -260,6 +260,11 @@ def _rule_for(op: Any) -> type[_Rule]:
 
 def _picked(tensors: Tensors, *names: str) -> Tensors:
     return {name: tensors[name] for name in names if name in tensors}
+
+
+def _wins(terms: Tensor, extremes: Tensor) -> Any:
+    """A NaN always wins, so the extremes need no pass that looks for theirs."""
+    return have_same_bits(torch, terms, extremes) | terms.isnan()
 
 
 def _widened(x: Tensor) -> Tensor:
