@@ -90,8 +90,12 @@ class Indices:
 
     def _operand(self) -> Any:
         """Returns the array that a call reads."""
+        if is_compiling():
+            from cuperm._backends.torch.operators import as_held
+
+            return as_held(self._array)
         # A compiled graph may reuse the memory that it allocates, so nothing can be kept with that.
-        if not is_compiling() and self._is_traced:
+        if self._is_traced:
             backend: Backend = backend_for(self._array)
             if backend.may_own(self._array, is_new=False):
                 self._array = backend.copy_indices(self._array, self._size, self._reading, False)

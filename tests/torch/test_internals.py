@@ -116,7 +116,9 @@ def test_missing_private_names_cost_only_speed(device, hidden):
         from cuperm._backends.torch import internals
         print(internals.HAS_NATIVE_AUTOGRAD)
         files = ["torch/test_derivatives", "torch/test_tensors_without_memory"]
+        files += ["torch/test_scatter_derivatives"]
         picked = "test_eager or memory or overwritten or exactly or compiled_autograd_follows"
+        picked += " or only_the_last or overwrites_its_inputs"
         picked += " or test_maps_and_given and (functionalize or hessian or jvp and of)"
         files = ["{ROOT}/tests/%s.py" % name for name in (*files, "api/test_hard_inputs")]
         status = pytest.main([*files, "-xq", "-k", "{device} and (%s)" % picked])

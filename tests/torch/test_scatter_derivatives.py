@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cuperm
+from cuperm._backends.torch import internals
 from tests.helpers import assert_same_bits, drawn, on_each_device, on_each_path
 from tests.scatters import FORMS, MAIN_FORMS, Form, noise, reference
 
@@ -144,10 +145,15 @@ def test_only_the_last_term_gets_a_gradient_and_it_keeps_its_bits(device):
     y = cuperm.scatter(values, indices, 0, into=own.clone(), reduce="last", pad_index=5)
     gradient = torch.tensor([-0.0, NAN, 1e-45, torch.inf], device=device).repeat(3, 1)
     got = torch.autograd.grad(y, (values, own), gradient)
-    for each, is_kept in zip(got, ([0, 1, 1, 0], [0, 1, 0]), strict=True):
-        assert_same_bits(
-            each, torch.stack([gradient[0] if k else own.new_zeros(4) for k in is_kept])
-        )
+    wanted = [
+        torch.stack([gradient[0] if k else own.new_zeros(4) for k in is_kept])
+        for is_kept in ([0, 1, 1, 0], [0, 1, 0])
+    ]
+    assert_same_bits(got[0], wanted[0])
+    if internals.is_plain(own):
+        assert_same_bits(got[1], wanted[1])
+    else:  # Without torch's private names the update is a `copy_`, whose backward pass adds +0.0.
+        assert_same_bits(got[1], wanted[1] + 0.0)
 
 
 @on_each_path
@@ -302,3 +308,21 @@ def test_vmap_writes_a_batched_into_and_refuses_any_other(device):
     assert not into.any()
     func.vmap(update, (0, 1))(values, into)
     assert_same_bits(into.transpose(0, 1), reference(values, indices, 1, size=5))
+
+
+@on_each_device
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_transforms_differentiate_an_update_that_overwrites_its_inputs(device, reduce):
+    indices = torch.tensor([0, 1, 1, 4], device=device)
+
+    def update(x):
+        y = x.clone()
+        weights = y[1:, 1] if reduce == "sum" else None
+        cuperm.scatter(y[1:, 0], indices, into=y[:, 1], reduce=reduce, weights=weights)
+        return y
+
+    x = noise(5, 2, device=device)
+    wanted = torch.autograd.functional.jacobian(update, x)
+    for transform in (func.jacrev, func.jacfwd):
+        assert_close(transform(update)(x), wanted)
+    assert_close(func.vmap(func.jacrev(update))(x[None])[0], wanted)

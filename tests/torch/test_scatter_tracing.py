@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -89,6 +90,28 @@ def test_an_indices_may_leave_a_compiled_function(device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_an_exported_module_keeps_the_values_of_its_indices(kind, strict):
+    class Layer(torch.nn.Module):
+        target, origin = (cuperm.Indices(kind(each), 3) for each in ([2, 0, 2], [1, 1, 0]))
+
+        def forward(self, x):
+            return cuperm.take(cuperm.scatter(x, self.target, source=self.origin), self.target)
+
+    x = torch.tensor([1.0, 2.0, 4.0])
+    torch.export.save(torch.export.export(Layer(), (x,), strict=strict), stored := io.BytesIO())
+    assert torch.export.load(io.BytesIO(stored.getvalue())).module()(x).tolist() == [3, 2, 3]
+
+
+@pytest.mark.parametrize("trace", [lambda f: compiled(f, dynamic=True)[0], torch.fx.symbolic_trace])
+def test_a_traced_call_broadcasts_one_index_over_a_row(trace):
+    traced = trace(lambda x, indices: cuperm.scatter_along_axis(x, indices, size=2))
+    for count in (3, 5):
+        y = traced(torch.ones(2, count), torch.tensor([[1], [0]]))
+        assert y.tolist() == [[0, count], [count, 0]]
+
+
 class Updating(torch.nn.Module):
     def __init__(self, reduce):
         super().__init__()
@@ -118,6 +141,23 @@ def test_into_is_written_in_place(device, reduce, way):
         assert_close(traced(values, given, cache), wanted.sum())
         assert_same_bits(cache, wanted)
         assert cache._version > version
+
+
+@on_each_device
+@pytest.mark.parametrize("rows", [6, 5])
+def test_inductor_reads_into_before_a_training_step_updates_it(device, rows):
+    def step(queue, values, indices, weight):
+        old = queue * 2
+        cuperm.scatter(values, indices, 0, into=queue[:rows], check=False)
+        return old + queue + weight
+
+    inputs = noise(9, 4, device=device), drawn(5, 9, device=device)
+    weight = noise(4, device=device).requires_grad_()
+    queues = [noise(6, 4, device=device, seed=1) for _ in range(2)]
+    with torch.compiler.config.patch(force_disable_caches=True):
+        got = torch.compile(step, fullgraph=True)(queues[0], *inputs, weight)
+    assert_close(got, step(queues[1], *inputs, weight))
+    assert_same_bits(*queues)
 
 
 def test_a_count_that_depends_on_the_data():
@@ -206,3 +246,18 @@ def test_inductor_updates_a_cache_without_copying_it():
     traced(cache, values, slots + 64)
     assert torch.cuda.max_memory_allocated() - before < cache.nbytes // 10
     assert torch.equal(cache[:128], values.repeat(2, 1)) and not cache[128:].any()
+
+
+@on_each_device
+def test_inductor_saves_an_input_before_an_update_overwrites_it(device):
+    indices = drawn(5, 4, device=device)
+
+    def gradient(call):
+        weights = noise(4, device=device, seed=1).requires_grad_()
+        return torch.autograd.grad(call(noise(5, 3, device=device), weights).sum(), weights)
+
+    def step(state, weights):
+        return 2 * cuperm.scatter(state[1:], indices, 0, into=state, weights=weights, check=False)
+
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_close(gradient(torch.compile(step, fullgraph=True)), gradient(step))

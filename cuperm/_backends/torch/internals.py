@@ -160,6 +160,31 @@ def may_be_warming_up_graph() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def may_update_in_place(operator: Any) -> bool:
+    """False if Inductor might run this update before an earlier read of its first argument."""
+    return "torch._inductor.lowering" not in sys.modules or _order_reads_before(operator)
+
+
+@cache
+def _order_reads_before(operator: Any) -> bool:
+    """Inductor defers elementwise work, and for a custom operator emits it just after the write."""
+    names = "make_fallback", "constrain_to_fake_tensors", "lowerings", "V"
+    found = [_private(f"_inductor.lowering:{name}") for name in names]
+    if any(each is None for each in found):
+        return False
+    make_fallback, exact_strides, lowerings, state = found
+    make_fallback(operator, exact_strides, warn=False)
+    fallback = lowerings[operator]
+
+    def lowered(into: Any, *rest: Any, **options: Any) -> Any:
+        into.realize()
+        state.graph.mark_buffer_mutated(into.get_name())
+        return fallback(into, *rest, **options)
+
+    lowerings[operator] = lowered
+    return True
+
+
 class SingleLevelFunction(_single_level or torch.autograd.Function):  # type: ignore[misc]
     """An autograd function without the Python around `apply`, which costs more than a launch.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from operator import index
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -106,6 +107,16 @@ def _name_of(constant: Any) -> Any:
         return constant.serialize()
     _prepare(constant.key, is_exporting := _is_exporting())
     return constant.text if is_exporting else constant.key
+
+
+def as_held(indices: Any) -> Any:
+    """The array of an `Indices`, for Dynamo. Strict export would lose a NumPy array's values."""
+    return _as_constant(indices) if isinstance(indices, np.ndarray) and _is_exporting() else indices
+
+
+@run_while_tracing
+def _as_constant(indices: Any) -> Tensor:
+    return torch.as_tensor(indices).clone()
 
 
 @run_while_tracing

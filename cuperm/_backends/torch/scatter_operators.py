@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from cuperm._backends.torch import checks, internals, linear, onnx, tensors
 from cuperm._backends.torch.linear import LIBRARY, call_operator, define_operator
+from cuperm._ops.copy import Transpose
 from cuperm._ops.op import Check, Operands
 from cuperm._ops.scatter import GatedSum, Scatter, ScatterInto
 from cuperm._ops.scatter_gradients import Dots, WeightedTake, WeightedTakeAndDots, Winners
@@ -34,9 +36,13 @@ def apart_from(into: Tensor, *inputs: Tensor) -> list[Tensor]:
     """Copies the inputs that an update may overwrite, since autograd may save them."""
 
     def may_overlap(x: Tensor) -> bool:
-        return all(map(internals.has_storage, (x, into))) and internals.share_storage(x, into)
+        if internals.has_storage(x) and internals.has_storage(into):
+            return bool(internals.share_storage(x, into))
+        pair = debug_unwrap(x), debug_unwrap(into)  # torch.func's wrappers hide the memory
+        return not all(map(internals.has_storage, pair)) or internals.share_storage(*pair)
 
-    return [each.clone() if may_overlap(each) else each for each in inputs]
+    # Inductor would remove a `clone`, and save the overwritten array in its place.
+    return [call_operator(Transpose(range(x.ndim)), x, ()) if may_overlap(x) else x for x in inputs]
 
 
 def _define_update(schema: str, check: Check) -> None:
@@ -52,6 +58,7 @@ def _define_update(schema: str, check: Check) -> None:
     def fake(into: Tensor, x: Tensor, *rest: Any) -> None:
         op, operands = ScatterInto.from_arguments(rest, check)
         checks.checked_result(op, x, operands, into)
+        internals.may_update_in_place(operator)  # inference mode skips `differentiated`
 
     def by_copy(into: Tensor, x: Tensor, *rest: Any) -> None:
         op, operands = ScatterInto.from_arguments(rest, check)
@@ -60,6 +67,7 @@ def _define_update(schema: str, check: Check) -> None:
     def differentiated(*arguments: Any) -> None:
         floats = (a for a in arguments if isinstance(a, Tensor) and not _holds_integers(a))
         is_direct = internals.HAS_NATIVE_AUTOGRAD and not internals.are_transforms_active()
+        is_direct = is_direct and internals.may_update_in_place(operator)
         if not is_direct or onnx.is_exporting() or any(map(internals.shows_derivative, floats)):
             by_copy(*arguments)
             return
