@@ -58,16 +58,18 @@ __global__ void scatter(const char* x, char* y, const void* table,
     const Lookup sorted(table, group, params);
     const i64 origin = group * params.positions;
     const Offsets<Int> offsets = params.of_group(group);
-    const auto row_at = [&](u32 item) -> Int {
-      if (item >= end) return 0;
-      return HAS_SOURCE ? __ldg(sources + origin + item) : sorted.position_at(item);
+    // An entry has a term's row of x in its low bits.
+    const auto entry_at = [&](u32 item) {
+      return load_if(item < end,
+                     HAS_SOURCE ? sources + origin + item : (const u32*)(sorted.items + item));
     };
     const auto weight_at = [&](u32 item, Int row) {
       if constexpr (BY_ITEM) return __ldg((const WeightBits*)weights + origin + item);
       if constexpr (HAS_SOURCE) row = sorted.position_at(item);
       return __ldg((const WeightBits*)(weights + (offsets.z + row * params.weight_step)));
     };
-    Int from[COUNT], rows[BATCH];
+    Int from[COUNT];
+    u32 entries[BATCH];
     Word gates[COUNT];
 #pragma unroll
     for (int c = 0; c < COUNT; ++c) {
@@ -76,28 +78,16 @@ __global__ void scatter(const char* x, char* y, const void* table,
         gates[c] = __ldg((const Word*)(y_gate + params.in_y(group, key, column(c))));
     }
 #pragma unroll
-    for (int k = 0; k < BATCH; ++k) rows[k] = row_at(at + k);
+    for (int k = 0; k < BATCH; ++k) entries[k] = entry_at(at + k);
+    // A batch is added in the iteration after its loads. In the same one, the compiler would start
+    // to add before it has issued them all.
+    Word terms[BATCH][COUNT], their_gates[BATCH][COUNT];
+    WeightBits factors[BATCH] = {};
 #pragma unroll 1
-    for (; at < end; at += BATCH) {
-      Word terms[BATCH][COUNT], their_gates[BATCH][COUNT];
-      WeightBits factors[BATCH] = {};
+    for (u32 loaded = 0;; at += BATCH) {
 #pragma unroll
       for (int k = 0; k < BATCH; ++k) {
-        if (k > 0 && at + k >= end) continue;
-#pragma unroll
-        for (int c = 0; c < COUNT; ++c) {
-          const Int offset = from[c] + rows[k] * params.x_step;
-          terms[k][c] = __ldg((const Word*)(x + offset));
-          if constexpr (GATED) their_gates[k][c] = __ldg((const Word*)(x_gate + offset));
-        }
-        if constexpr (is_weighted<Weight>) factors[k] = weight_at(at + k, rows[k]);
-      }
-      // The next rows are looked up while these are on their way.
-#pragma unroll
-      for (int k = 0; k < BATCH; ++k) rows[k] = row_at(at + BATCH + k);
-#pragma unroll
-      for (int k = 0; k < BATCH; ++k) {
-        if (k > 0 && at + k >= end) continue;
+        if (k >= loaded) continue;
 #pragma unroll
         for (int c = 0; c < COUNT; ++c) {
           if constexpr (GATED)
@@ -105,6 +95,23 @@ __global__ void scatter(const char* x, char* y, const void* table,
           totals[c].add(weighted<Number, Weight>(terms[k][c], factors[k]));
         }
       }
+      if (at >= end) break;
+      loaded = end - at;
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k) {
+        if (k > 0 && k >= loaded) continue;
+        const Int row = HAS_SOURCE ? entries[k] : sorted.position_of(entries[k]);
+#pragma unroll
+        for (int c = 0; c < COUNT; ++c) {
+          const Int offset = from[c] + row * params.x_step;
+          terms[k][c] = __ldg((const Word*)(x + offset));
+          if constexpr (GATED) their_gates[k][c] = __ldg((const Word*)(x_gate + offset));
+        }
+        if constexpr (is_weighted<Weight>) factors[k] = weight_at(at + k, row);
+      }
+      // The next entries are looked up while these are on their way.
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k) entries[k] = entry_at(at + BATCH + k);
     }
   };
 

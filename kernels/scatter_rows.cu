@@ -47,10 +47,16 @@ __global__ void __launch_bounds__(1024)
   staged += first_row * tile.pitch;
   Sums* partials = (Sums*)(shared_memory() + params.partials_at) + first_row * params.partial_words;
 
-  const auto add_term = [&](Sums(&totals)[ROWS], u32 position, u32 within) {
+  const auto load_term = [&](Word(&words)[ROWS], u32 position, u32 within) {
     const char* term = staged + (position * step + within) * sizeof(Word);
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) totals[row].add(*(const Word*)(term + row * tile.pitch));
+    for (int row = 0; row < ROWS; ++row) words[row] = *(const Word*)(term + row * tile.pitch);
+  };
+  const auto add_term = [&](Sums(&totals)[ROWS], u32 position, u32 within) {
+    Word words[ROWS];
+    load_term(words, position, within);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) totals[row].add(words[row]);
   };
   // Reduces a chunk of terms. The lanes' items lie far apart, so each load is a whole aligned
   // vector of them. The table has room for one past its last item.
@@ -83,70 +89,97 @@ __global__ void __launch_bounds__(1024)
     for (int row = 0; row < ROWS; ++row, to += params.rows.y_row_stride)
       store_if(first_row + row < rows, to, result_of<UPDATES>(totals[row], count, before[row]));
   };
+
+  // A thread finds its chunk of the sums on a level, where level 0 is the terms, from a slot. For
+  // the terms that is the slot to fill, and otherwise the chunk's first.
+  const auto items_per_slot = [](int level) { return 1u << (5 * max(level, 1) - 1); };
+  const auto slot_words = [&](int level) {
+    return sorted.positions / items_per_slot(level) * step;
+  };
+  const auto key_for = [&](int level, u32 word) {
+    return sorted.key_at((slice_of(word) + 1) * items_per_slot(level) - 1);
+  };
+  const auto segment_for = [&](Item key) {
+    return key < params.size ? sorted.template segment_of<COARSE>(key) : Range{};
+  };
+  const auto reduce_long = [&](int level, u32 word, Item key, Range segment) {
+    if (segment.length <= 2 * items_per_slot(level)) return;
+    const u32 within = word - slice_of(word) * step,
+              sums = sorted.sums_on(max(level, 1), segment.length);
+    u32 number = slice_of(word) - segment.start / items_per_slot(level);
+    if (number >= sums || (level > 0 && number % CHUNK)) return;
+    Sums totals[ROWS] = {};
+    if (level == 0) {
+      const u32 first = segment.start + CHUNK * number;
+      add_chunk(totals, first, min(first + CHUNK, segment.start + segment.length), within);
+    } else {
+      const Sums* from = partials + sorted.slots_below(level) * step + word;
+#pragma unroll 1
+      for (u32 k = 0; k < min(CHUNK, sums - number); ++k, from += step) {
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row) totals[row].add(from[row * params.partial_words]);
+      }
+      if (sums <= CHUNK) return write(totals, segment.length, key * step + within);
+      number /= CHUNK;
+    }
+    Sums* to = partials + (sorted.first_slot(level + 1, segment.start) + number) * step + within;
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) to[row * params.partial_words] = totals[row];
+  };
+
+  // The table comes from L2, so a segment is looked up two rounds ahead and its first term one
+  // round ahead. The first lookups are made while the tile arrives.
   const auto segment_at = [&](u32 word) {
     return sorted.template segment_of<COARSE>(slice_of(min(word, (u32)tile.row_words - 1)));
   };
-
-  Range next = segment_at(threadIdx.x);
+  const auto first_of = [&](Range segment) {
+    return sorted.position_at(min(segment.start, sorted.positions - 1));
+  };
+  // If there are few slots, their chunks are reduced beside the short segments rather than after
+  // them.
+  const bool is_early = slot_words(0) <= tile.width;
+  const Item early_key =
+      is_early && threadIdx.x < slot_words(0) ? key_for(0, threadIdx.x) : params.size;
+  Range next = segment_at(threadIdx.x), second = segment_at(threadIdx.x + tile.width);
+  const Range early = segment_for(early_key);
+  u32 next_position = first_of(next), longest = 0;
   wait_for_copies();
   __syncthreads();
-  u32 longest = 0;
+  reduce_long(0, threadIdx.x, early_key, early);
+
 #pragma unroll 1
   for (u32 word = threadIdx.x; word < tile.row_words; word += tile.width) {
     const Range segment = next;
-    next = segment_at(word + tile.width);
+    const u32 position = next_position, within = word - slice_of(word) * step;
+    next = second, second = segment_at(word + 2 * tile.width), next_position = first_of(next);
     longest = max(longest, segment.length);
     if (segment.length > CHUNK || (UPDATES && segment.length == 0)) continue;
-    constexpr int BATCH = ROWS < 4 ? 4 : 2;
+    constexpr int BATCH = ROWS < 4 ? 4 : ROWS < 8 ? 2 : 1;
     Sums totals[ROWS] = {};
+    if (segment.length) add_term(totals, position, within);
 #pragma unroll 1
-    for (u32 at = segment.start, end = at + segment.length; at < end; at += BATCH) {
-      u32 positions[BATCH];
+    for (u32 at = segment.start + 1, end = segment.start + segment.length; at < end; at += BATCH) {
+      Word terms[BATCH][ROWS];
 #pragma unroll
-      for (int k = 0; k < BATCH; ++k) positions[k] = sorted.position_at(min(at + k, end - 1));
+      for (int k = 0; k < BATCH; ++k)
+        load_term(terms[k], sorted.position_at(min(at + k, end - 1)), within);
 #pragma unroll
       for (int k = 0; k < BATCH; ++k) {
-        if (k == 0 || at + k < end) add_term(totals, positions[k], word - slice_of(word) * step);
+#pragma unroll
+        for (int row = 0; row < ROWS; ++row) {
+          if (k == 0 || at + k < end) totals[row].add(terms[k][row]);
+        }
       }
     }
     write(totals, segment.length, word);
   }
 
-  // Each step reduces chunks of the sums on `level`, where level 0 is the terms. A thread finds its
-  // chunk from a slot: for the terms it is the slot to fill, and otherwise the chunk's first.
 #pragma unroll 1
-  for (int level = 0; __syncthreads_or(longest > 1u << 5 * max(level, 1)); ++level) {
-    const u32 covered = 1u << (5 * max(level, 1) - 1);  // items per slot
+  for (int level = is_early; __syncthreads_or(longest > 2 * items_per_slot(level)); ++level) {
 #pragma unroll 1
-    for (u32 word = threadIdx.x; word < sorted.positions / covered * step; word += tile.width) {
-      const u32 slot = slice_of(word), within = word - slot * step;
-      const Item key = sorted.key_at((slot + 1) * covered - 1);
-      if (key == params.size) continue;
-      const Range segment = sorted.template segment_of<COARSE>(key);
-      u32 number = slot - segment.start / covered;
-      if (segment.length <= 2 * covered) continue;
-      const u32 sums = sorted.sums_on(max(level, 1), segment.length);
-      if (number >= sums || (level > 0 && number % CHUNK)) continue;
-      Sums totals[ROWS] = {};
-      if (level == 0) {
-        const u32 first = segment.start + CHUNK * number;
-        add_chunk(totals, first, min(first + CHUNK, segment.start + segment.length), within);
-      } else {
-        const Sums* from = partials + sorted.slots_below(level) * step + word;
-#pragma unroll 1
-        for (u32 k = 0; k < min(CHUNK, sums - number); ++k, from += step) {
-#pragma unroll
-          for (int row = 0; row < ROWS; ++row) totals[row].add(from[row * params.partial_words]);
-        }
-        number /= CHUNK;
-      }
-      if (level > 0 && sums <= CHUNK) {
-        write(totals, segment.length, key * step + within);
-        continue;
-      }
-      Sums* to = partials + (sorted.first_slot(level + 1, segment.start) + number) * step + within;
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row) to[row * params.partial_words] = totals[row];
+    for (u32 word = threadIdx.x; word < slot_words(level); word += tile.width) {
+      const Item key = key_for(level, word);
+      reduce_long(level, word, key, segment_for(key));
     }
   }
 }

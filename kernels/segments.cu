@@ -1,9 +1,9 @@
 // Completes the table of sorted_segments.cuh, once sort.cu has written its items.
 //
-// The first threads each find one CSR offset by binary search. The others each look at one item in
-// every CHUNK. Each whole chunk of a long segment holds exactly one of those, whose thread lists
-// it, along with a short chunk that ends the segment. The order of the lists varies from run to
-// run, but no sum depends on it.
+// The first threads each look at one item in every CHUNK. Each whole chunk of a long segment holds
+// exactly one of those, whose thread lists it, along with a short chunk that ends the segment. The
+// order of the lists varies from run to run, but no sum depends on it. The other threads each find
+// one CSR offset by a search.
 #include "axes.cuh"
 #include "sorted_segments.cuh"
 
@@ -16,13 +16,12 @@ struct SegmentsParams : SortedParams {
 template <class Word, class Lookup>
 __global__ void segments(const char* items, char* table, const void*,
                          const __grid_constant__ SegmentsParams params) {
-  const i64 offset = (i64)blockIdx.x * blockDim.x + threadIdx.x, sample = offset - params.offsets;
-  if (sample >= params.samples) return;
-  if (sample < 0) {
+  const i64 sample = (i64)blockIdx.x * blockDim.x + threadIdx.x, offset = sample - params.samples;
+  if (offset >= params.offsets) return;
+  if (offset >= 0) {
     const Lookup sorted(items, params.group_offsets.quotient(offset), params);
     const Word key = min(params.group_offsets.remainder(offset) << params.coarse_bits, params.size);
-    ((typename Lookup::Start*)(table + params.starts_at))[offset] =
-        sorted.search(key, 0, sorted.positions);
+    ((typename Lookup::Start*)(table + params.starts_at))[offset] = sorted.search(key);
     return;
   }
 

@@ -6,11 +6,12 @@
 //
 // A block sorts whole groups in shared memory if they fit in its tile. Longer groups take two
 // launches per digit: each block first builds a histogram of its share, and then scatters that
-// share. The first histogram also finds out whether the keys are sorted already. If they are, the
-// first scatter writes the items straight to the table, and the later launches do nothing.
+// share. The first histogram also turns the indices into items, and finds out whether they are
+// sorted already. If they are, the later launches do nothing, except that one may copy them to the
+// table.
 //
 // Word:   The type of an item.
-// Lookup: A Terms for the first digit. For the others it is NoLookup, and x holds items.
+// Lookup: A Terms for the first launch. For the others it is NoLookup, and x holds items.
 // STEP:   Which of those three jobs this launch does.
 // BITS:   The width of a digit. A block has at least one thread for each value of a digit.
 // ITEMS:  Items per thread.
@@ -32,6 +33,7 @@ struct SortParams : Arguments {
   Int size;                     // the key of a skipped term
   Int position_bits, key_bits;  // the widths of an item's two fields
   Int first_bit, end_bit;       // the range of bits that this launch sorts by
+  Int copies;                   // if the items are sorted, this launch copies them
   Int bands_at, flag_at;        // in `counts`: this digit's bands, and the flag for unsorted keys
 };
 
@@ -171,6 +173,7 @@ __global__ void __launch_bounds__(1024, 1)
 #pragma unroll 1
     for (int done = 0; done < count; done += ITEMS * threads) {
       load(done);
+      if constexpr (IS_FIRST) store((Word*)y, done, ~Word{});
 #pragma unroll
       for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
         if (at >= count) break;
@@ -185,7 +188,7 @@ __global__ void __launch_bounds__(1024, 1)
     }
   } else if (!__ldg(counts + params.flag_at)) {
 #pragma unroll 1
-    for (int done = 0; IS_FIRST && done < count; done += ITEMS * threads) {
+    for (int done = 0; params.copies && done < count; done += ITEMS * threads) {
       load(done);
       store(table, done, ~Word{});
     }
@@ -210,9 +213,7 @@ __global__ void __launch_bounds__(1024, 1)
       const auto run = sorter.sort(items, bit);
       if (thread < DIGITS) sorter.shifts[thread] = next - run.start;
       next += run.length;
-      // Items can be on their way during the stores, but indices would first have to be converted.
-      const bool has_more = done + ITEMS * threads < count;
-      if (!IS_FIRST && has_more) load(done + ITEMS * threads);
+      if (done + ITEMS * threads < count) load(done + ITEMS * threads);
       __syncthreads();
 #pragma unroll
       for (int k = 0, at = thread; k < ITEMS; ++k, at += threads) {
@@ -220,8 +221,7 @@ __global__ void __launch_bounds__(1024, 1)
         const u32 to = at + sorter.shifts[sorter.digit_of(item, bit)];
         store_if(at < count - done, y + (u64)(origin + to) * sizeof(Word), item);
       }
-      if (IS_FIRST && has_more) load(done + ITEMS * threads);
     }
   }
-  if constexpr (STEP != SCATTER) terms.assert_valid();
+  terms.assert_valid();
 }

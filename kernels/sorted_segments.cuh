@@ -86,16 +86,30 @@ struct SortedSegments : LookupDefaults {
     return low;
   }
 
+  // The same for a whole group. Neighbouring threads share the first steps, so those can afford
+  // several probes at once, which saves most of their latency.
+  __device__ __forceinline__ u32 search(Item key) const {
+    constexpr u32 PARTS = 8, SHARED = 1024;
+    u32 low = 0, high = positions;
+    while (high - low > SHARED) {
+      const u32 part = (high - low) / PARTS;
+      u32 below = 0;
+#pragma unroll
+      for (u32 k = 1; k < PARTS; ++k) below += key_at(low + k * part) < key;
+      low += below * part;
+      if (below + 1 < PARTS) high = low + part;
+    }
+    return search(key, low, high);
+  }
+
   // Finds the segment of an item, without the offsets.
   __device__ __forceinline__ Range segment_around(Item key, u32 at) const {
-    // A search of the whole group costs less than it seems, since many threads share its first
-    // steps.
     constexpr u32 NEAR = 128;
     u32 start = at - min(at, NEAR), start_high = at, end = at + 1,
         end_high = min(at + NEAR, positions);
-    const bool starts_far = has(start, key), ends_far = has(end_high, key);
-    if (starts_far) start = 0, start_high = positions;
-    if (ends_far) end = 0, end_high = positions;
+    const bool starts_far = start > 0 && has(start, key), ends_far = has(end_high, key);
+    if (starts_far) start = start_high = search(key);
+    if (ends_far) end = end_high = search(key + 1);
     while (start < start_high || end < end_high) {
       narrow(key, start, start_high);
       narrow(key + 1, end, end_high);

@@ -28,7 +28,7 @@ from cuperm._task import DeviceIndices, Lookup, ScatterTask, Task
 SPARE_BYTES = 7
 # From this slice size on, a memset of y costs more than CSR offsets. That holds up to so many
 # positions per term, by the size of the words in which threads would store the zeros.
-WIDE_BYTES, WIDE_POSITIONS = 256, {1: 2, 2: 3, 4: 6, 8: 12, 16: 12}
+WIDE_BYTES, WIDE_POSITIONS = 256, {1: 2, 2: 2, 4: 6, 8: 12, 16: 12}
 SHARING_ROWS = 2
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 

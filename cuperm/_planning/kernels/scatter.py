@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
+from cuperm._planning.hardware import Gpu, ceil_div, round_up
 from cuperm._planning.kernels.segments import SegmentTable, partial_slots
 from cuperm._planning.problem import UNIT_AXIS, merged
 from cuperm._planning.program import KernelConfig
@@ -17,10 +17,11 @@ from cuperm._planning.symbolic import greatest, least
 THREADS = 128
 FINISHING_THREADS = 1024  # per SM
 # A thread goes through several rounds of columns, until it moves about THREAD_BYTES for each lookup
-# of its segment. A round covers at least ROUND_BYTES of a slice, and the grid has at least WAVES.
-THREAD_BYTES, MAX_ROUND_BITS, ROUND_BYTES, WAVES = 384, 3, 256, 3
+# of its segment. A round has at least ROUND_LANES threads, and the grid fills the GPU WAVES times.
+THREAD_BYTES, MAX_ROUNDS, ROUND_LANES, WAVES = 384, 8, 16, 3
 SLAB_SHARE = 2  # a slab of x may fill up to 1 / SLAB_SHARE of L2
-SHORT_ROW = 256  # terms
+SHORT_SEGMENT, SHORT_ROW = 4, 256  # in terms
+LONG_SLICE = 256  # in 16-byte words
 SLAB_READS = 4  # slabs pay off if each source is read this many times
 
 
@@ -42,46 +43,58 @@ def slab_words(reduction: Reduction, gpu: Gpu) -> int:
     return room // (rows * LINE) * LINE // columns.word
 
 
+def _in_flight(reduction: Reduction, words: int, has_slabs: bool) -> tuple[int, int]:
+    """The columns and the terms that a thread loads at once, if `words` share a segment."""
+    terms, word = reduction.terms, reduction.columns.word
+    are_short = terms.positions <= SHORT_SEGMENT * terms.size
+    # If segments are short, or words narrow, only more columns keep enough loads in flight.
+    if word < VECTOR_BYTES:
+        each = min(8, VECTOR_BYTES // word * (1 + are_short))
+        while each > 2 and SECTOR <= words * word < each * SECTOR:
+            each //= 2
+        return each, 2 if each == 8 or are_short else 4
+    if terms.positions <= terms.size and words >= 16 and ceil_div(words, 8) % 3 == 0:
+        return 3, 1
+    if words >= LONG_SLICE and not (are_short or has_slabs):
+        return 4, 2
+    return (2, 2) if has_slabs or words >= (8 if are_short else 32) else (1, 4)
+
+
+def _round_bits(reduction: Reduction, gpu: Gpu, tasks: int, each: int, most: int) -> int:
+    """The logarithm of the number of rounds, which is at most `most`."""
+    terms, columns, bits = reduction.terms, reduction.columns, 0
+    while (
+        (rounds := 2 << bits) <= min(most, MAX_ROUNDS)
+        and rounds * each * columns.word * (terms.positions + terms.size)
+        <= THREAD_BYTES * terms.size
+        and gpu.has_spare(tasks * columns.total, WAVES * rounds * each)
+    ):
+        bits += 1
+    return bits
+
+
 def _tuning(reduction: Reduction, gpu: Gpu, tasks: int) -> Tuning:
     terms, word, total = reduction.terms, reduction.columns.word, reduction.columns.total
     words = prod(axis.extent for axis in reduction.columns.within(reduction.y_step))
     slab = slab_words(reduction, gpu)
-    # If segments are short, or words narrow, only more columns per thread keep loads in flight.
-    if word < VECTOR_BYTES:
-        each = min(8, VECTOR_BYTES // word)
-        while each > 2 and SECTOR <= words * word < each * SECTOR:
-            each //= 2
-        batch = 2 if each == 8 else 4
-    elif terms.positions <= terms.size and words >= 16 and ceil_div(words, 8) % 3 == 0:
-        each, batch = 3, 1
-    elif slab or words >= 32 or (terms.positions <= 4 * terms.size and words >= 8):
-        each, batch = 2, 2
-    else:
-        each, batch = 1, 4
+    each, batch = _in_flight(reduction, slab or words, bool(slab))
+    if reduction.is_gated:  # which has twice the loads for each term
+        return Tuning(slab or words, 1, 2)
     if slab:
         return Tuning(slab // each, each, batch)
-    if not gpu.has_spare(tasks * total, each) or reduction.is_gated:
+    if not gpu.has_spare(tasks * total, 2):
         return Tuning(words)
-
     # A thread's columns lie within a slice if that is long, and otherwise in several rows.
-    is_long = words * word >= each * SECTOR
-    if not is_long and (
-        total < each * words or (words * word < SECTOR and terms.positions > SHORT_ROW)
-    ):
-        return Tuning(words)  # scattered reads of more rows would thrash L1
-    bits = 0
-    while bits < MAX_ROUND_BITS and (
-        (
-            words * word >= (each * min(ROUND_BYTES, WARP * word) << bits + 1)
-            if is_long
-            else total >= (each * words << bits + 1)
-        )
-        and (each * word * (terms.positions + terms.size) << bits + 1) <= THREAD_BYTES * terms.size
-        and gpu.has_spare(tasks * total, WAVES * each << bits + 1)
-    ):
-        bits += 1
-    width = round_up(ceil_div(words, each << bits), max(1, SECTOR // word)) if is_long else words
-    return Tuning(width, each, batch, bits)
+    if words * word >= each * SECTOR:
+        bits = _round_bits(reduction, gpu, tasks, each, words // (each * ROUND_LANES))
+        width = round_up(ceil_div(words, each << bits), max(1, SECTOR // word))
+        return Tuning(width, each, batch, bits)
+    thrashes_l1 = words * word < SECTOR and terms.positions > SHORT_ROW
+    if thrashes_l1 or total < each * words:
+        return Tuning(words, 1, 2 if terms.positions <= 2 * terms.size else 4)
+    return Tuning(
+        words, each, batch, _round_bits(reduction, gpu, tasks, each, total // (each * words))
+    )
 
 
 def plans(

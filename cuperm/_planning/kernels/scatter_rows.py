@@ -11,10 +11,10 @@ from cuperm._planning.problem import Axis, Problem, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 
-MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread
+MAX_ROWS, ACCUMULATOR_BYTES = 16, 64  # the most per thread
 MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 ITEM_BYTES = 8
-MIN_THREADS, SM_THREADS = 64, 1536
+MIN_THREADS, SM_THREADS = 128, 2048
 LONG_ROW = 2**15  # in words of the result
 SHARING_ROWS = 4  # a group with fewer rows is not worth its sort
 
@@ -32,13 +32,13 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     partial_words = partial_slots(terms.positions) * columns.slice_words
     row_bytes = staging.pitch(problem) + partial_words * reduction.accumulator_bytes
     in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // reduction.accumulator_bytes)
-    if gpu.generation >= 10:  # from sm_100 on, that many would spill
+    if reduction.updates or gpu.generation >= 10:  # there, that many would spill
         in_registers //= 2
     # Three blocks should fit on an SM, unless a block would then read more items than data.
     needed = min(ceil_div(ITEM_BYTES, columns.slice_bytes), (gpu.shared_bytes - LINE) // row_bytes)
     most = min(in_registers, max(gpu.shared_bytes // 3 // row_bytes, needed))
     rows = 1 << int(max(1, staging.at_most(problem, most)).bit_length()) - 1
-    # Each thread has a prologue and may idle at barriers, so there are only enough to fill an SM.
+    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
     tasks, filling = (
         max(row_words, partial_words),
         SM_THREADS * rows * row_bytes // gpu.shared_bytes,

@@ -42,7 +42,7 @@ class Sorting:
         return self._terms.groups * rows * (1 << self._bits)
 
     def passes(self) -> list[list[KernelConfig]]:
-        """The launches of each pass. The first pass reads the indices."""
+        """The launches of each pass. Only the very first reads the indices."""
         steps = ["WHOLE"] if self.is_whole else ["HISTOGRAM", "SCATTER"]
         return [[self._plan(step, digit) for step in steps] for digit in range(self._passes)]
 
@@ -70,6 +70,7 @@ class Sorting:
                 key_bits=self._key_bits,
                 first_bit=self.position_bits + self._bits * digit,
                 end_bit=self._end_bit,
+                copies=int(digit == 0 and self._passes % 2 == 1),
                 bands_at=self._bands_at(digit),
                 flag_at=self._bands_at(self._passes),
             ),
