@@ -75,6 +75,11 @@ __device__ __forceinline__ To converted(From total) {
   else return total;
 }
 
+template <class Element, int LENGTH>
+__device__ __forceinline__ constexpr int length_of(const Element (&)[LENGTH]) {
+  return LENGTH;
+}
+
 // In place of the number type of the weights
 struct Unweighted {
   using Bits = u8;

@@ -5,11 +5,11 @@
 // It is chosen when many rows share their indices, and an index selects too few bytes for the loads
 // of scatter.cu to coalesce. Lookup is a SortedSegments that has starts.
 //
-// Number:  A number type from epilogues.cuh or reductions.cuh.
-// ROWS:    Rows per thread.
-// SLICES:  An index selects more than one word.
-// COARSE:  The CSR offsets may be coarse.
-// UPDATES: y's own values take part.
+// Number:    A number type from epilogues.cuh or reductions.cuh.
+// ROWS:      Rows per thread.
+// LONG_ROWS: Rows per thread in a long segment. With fewer, more lanes share the few chunks of a
+// short row. SLICES:    An index selects more than one word. COARSE:    The CSR offsets may be
+// coarse. UPDATES:   y's own values take part.
 #include "reductions.cuh"
 #include "sorted_segments.cuh"
 #include "staging.cuh"
@@ -22,8 +22,8 @@ struct ScatterRowsParams : SortedParams {
   i32 partial_words;  // the slots of one row, times the words of a slice
 };
 
-template <class Word, class Lookup, class Number, int RANK, int ROWS, bool SLICES, bool COARSE,
-          bool UPDATES>
+template <class Word, class Lookup, class Number, int RANK, int ROWS, int LONG_ROWS, bool SLICES,
+          bool COARSE, bool UPDATES>
 __global__ void __launch_bounds__(1024)
     scatter_rows(const char* x, char* y, const void* table,
                  const __grid_constant__ ScatterRowsParams<RANK> params) {
@@ -41,28 +41,19 @@ __global__ void __launch_bounds__(1024)
     return SLICES ? tile.slice_words.quotient(word) : word;
   };
 
-  // This thread's rows are consecutive. Those past the end of the array hold stale words, whose
-  // sums are never written.
-  const int first_row = threadIdx.y * ROWS;
-  staged += first_row * tile.pitch;
-  Sums* partials = (Sums*)(shared_memory() + params.partials_at) + first_row * params.partial_words;
-
-  const auto load_term = [&](Word(&words)[ROWS], u32 position, u32 within) {
-    const char* term = staged + (position * step + within) * sizeof(Word);
+  // The next three take the totals of consecutive rows from `row` on. Rows past the end of the
+  // array hold stale words, whose sums are never written.
+  const auto add_term = [&](auto& totals, int row, u32 position, u32 within) {
+    const char* term = staged + row * tile.pitch + (position * step + within) * sizeof(Word);
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) words[row] = *(const Word*)(term + row * tile.pitch);
+    for (int k = 0; k < length_of(totals); ++k)
+      totals[k].add(*(const Word*)(term + k * tile.pitch));
   };
-  const auto add_term = [&](Sums(&totals)[ROWS], u32 position, u32 within) {
-    Word words[ROWS];
-    load_term(words, position, within);
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) totals[row].add(words[row]);
-  };
-  // Reduces a chunk of terms. The lanes' items lie far apart, so each load is a whole aligned
-  // vector of them. The table has room for one past its last item.
-  const auto add_chunk = [&](Sums(&totals)[ROWS], int first, int end, u32 within) {
-    using Items = Vector<Item, 16 / sizeof(Item)>;
+  // The lanes' items lie apart, so each load is a whole aligned vector of them. The table has room
+  // for that past its last item.
+  const auto add_terms = [&](auto& totals, int row, int first, int end, u32 within) {
     constexpr int COUNT = 16 / sizeof(Item);
+    using Items = Vector<Item, COUNT>;
     int at = first - (int)((u64)(sorted.items + first) % 16 / sizeof(Item));
     Items next = Items::load(sorted.items + at);
 #pragma unroll 1
@@ -72,59 +63,61 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll
       for (int k = 0; k < COUNT; ++k) {
         if (at + k >= first && at + k < end)
-          add_term(totals, sorted.position_of(items.word[k]), within);
+          add_term(totals, row, sorted.position_of(items.word[k]), within);
       }
     }
   };
-
-  y += location.y + first_row * params.rows.y_row_stride;
-  const auto write = [&](Sums(&totals)[ROWS], u32 count, u32 word) {
-    char* to = y + word * sizeof(Word);
+  const auto write = [&](auto& totals, int row, u32 count, u32 word) {
+    const i64 stride = params.rows.y_row_stride;
+    char* to = y + location.y + row * stride + word * sizeof(Word);
     Word before[ROWS];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row)
-      before[row] = load_if(UPDATES && first_row + row < rows,
-                            (const Word*)(to + row * params.rows.y_row_stride));
+    for (int k = 0; k < length_of(totals); ++k)
+      before[k] = load_if(UPDATES && row + k < rows, (const Word*)(to + k * stride));
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row, to += params.rows.y_row_stride)
-      store_if(first_row + row < rows, to, result_of<UPDATES>(totals[row], count, before[row]));
+    for (int k = 0; k < length_of(totals); ++k, to += stride)
+      store_if(row + k < rows, to, result_of<UPDATES>(totals[k], count, before[k]));
   };
 
-  // A thread finds its chunk of the sums on a level, where level 0 is the terms, from a slot. For
-  // the terms that is the slot to fill, and otherwise the chunk's first.
+  // A task reduces a chunk of the sums on a level, where level 0 is the terms. It finds that chunk
+  // from a slot: for the terms the slot to fill, and otherwise the chunk's first.
+  constexpr int SPLIT = ROWS / LONG_ROWS;  // tasks for each word of a slot
+  const int first_row = threadIdx.y * ROWS;
   const auto items_per_slot = [](int level) { return 1u << (5 * max(level, 1) - 1); };
-  const auto slot_words = [&](int level) {
-    return sorted.positions / items_per_slot(level) * step;
+  const auto tasks_on = [&](int level) {
+    return sorted.positions / items_per_slot(level) * step * SPLIT;
   };
-  const auto key_for = [&](int level, u32 word) {
-    return sorted.key_at((slice_of(word) + 1) * items_per_slot(level) - 1);
+  const auto key_for = [&](int level, u32 task) {
+    return sorted.key_at((slice_of(task / SPLIT) + 1) * items_per_slot(level) - 1);
   };
   const auto segment_for = [&](Item key) {
     return key < params.size ? sorted.template segment_of<COARSE>(key) : Range{};
   };
-  const auto reduce_long = [&](int level, u32 word, Item key, Range segment) {
+  const auto reduce_long = [&](int level, u32 task, Item key, Range segment) {
     if (segment.length <= 2 * items_per_slot(level)) return;
-    const u32 within = word - slice_of(word) * step,
-              sums = sorted.sums_on(max(level, 1), segment.length);
+    const u32 word = task / SPLIT, within = word - slice_of(word) * step;
+    const u32 sums = sorted.sums_on(max(level, 1), segment.length);
     u32 number = slice_of(word) - segment.start / items_per_slot(level);
     if (number >= sums || (level > 0 && number % CHUNK)) return;
-    Sums totals[ROWS] = {};
+    const int row = first_row + task % SPLIT * LONG_ROWS;
+    Sums* partials = (Sums*)(shared_memory() + params.partials_at) + row * params.partial_words;
+    Sums totals[LONG_ROWS] = {};
     if (level == 0) {
       const u32 first = segment.start + CHUNK * number;
-      add_chunk(totals, first, min(first + CHUNK, segment.start + segment.length), within);
+      add_terms(totals, row, first, min(first + CHUNK, segment.start + segment.length), within);
     } else {
       const Sums* from = partials + sorted.slots_below(level) * step + word;
 #pragma unroll 1
-      for (u32 k = 0; k < min(CHUNK, sums - number); ++k, from += step) {
+      for (u32 done = 0; done < min(CHUNK, sums - number); ++done, from += step) {
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) totals[row].add(from[row * params.partial_words]);
+        for (int k = 0; k < LONG_ROWS; ++k) totals[k].add(from[k * params.partial_words]);
       }
-      if (sums <= CHUNK) return write(totals, segment.length, key * step + within);
+      if (sums <= CHUNK) return write(totals, row, segment.length, key * step + within);
       number /= CHUNK;
     }
     Sums* to = partials + (sorted.first_slot(level + 1, segment.start) + number) * step + within;
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) to[row * params.partial_words] = totals[row];
+    for (int k = 0; k < LONG_ROWS; ++k) to[k * params.partial_words] = totals[k];
   };
 
   // The table comes from L2, so a segment is looked up two rounds ahead and its first term one
@@ -135,11 +128,10 @@ __global__ void __launch_bounds__(1024)
   const auto first_of = [&](Range segment) {
     return sorted.position_at(min(segment.start, sorted.positions - 1));
   };
-  // If there are few slots, their chunks are reduced beside the short segments rather than after
-  // them.
-  const bool is_early = slot_words(0) <= tile.width;
+  // If there are few tasks for the terms, they run beside the short segments rather than after.
+  const bool is_early = tasks_on(0) <= tile.width;
   const Item early_key =
-      is_early && threadIdx.x < slot_words(0) ? key_for(0, threadIdx.x) : params.size;
+      is_early && threadIdx.x < tasks_on(0) ? key_for(0, threadIdx.x) : params.size;
   Range next = segment_at(threadIdx.x), second = segment_at(threadIdx.x + tile.width);
   const Range early = segment_for(early_key);
   u32 next_position = first_of(next), longest = 0;
@@ -154,32 +146,25 @@ __global__ void __launch_bounds__(1024)
     next = second, second = segment_at(word + 2 * tile.width), next_position = first_of(next);
     longest = max(longest, segment.length);
     if (segment.length > CHUNK || (UPDATES && segment.length == 0)) continue;
-    constexpr int BATCH = ROWS < 4 ? 4 : ROWS < 8 ? 2 : 1;
     Sums totals[ROWS] = {};
-    if (segment.length) add_term(totals, position, within);
+    if (segment.length) add_term(totals, first_row, position, within);
+    const u32 end = segment.start + segment.length;
+    if constexpr (ROWS < 4) {
+      if (segment.length > 1) add_terms(totals, first_row, segment.start + 1, end, within);
+    } else {
 #pragma unroll 1
-    for (u32 at = segment.start + 1, end = segment.start + segment.length; at < end; at += BATCH) {
-      Word terms[BATCH][ROWS];
-#pragma unroll
-      for (int k = 0; k < BATCH; ++k)
-        load_term(terms[k], sorted.position_at(min(at + k, end - 1)), within);
-#pragma unroll
-      for (int k = 0; k < BATCH; ++k) {
-#pragma unroll
-        for (int row = 0; row < ROWS; ++row) {
-          if (k == 0 || at + k < end) totals[row].add(terms[k][row]);
-        }
-      }
+      for (u32 at = segment.start + 1; at < end; ++at)
+        add_term(totals, first_row, sorted.position_at(at), within);
     }
-    write(totals, segment.length, word);
+    write(totals, first_row, segment.length, word);
   }
 
 #pragma unroll 1
   for (int level = is_early; __syncthreads_or(longest > 2 * items_per_slot(level)); ++level) {
 #pragma unroll 1
-    for (u32 word = threadIdx.x; word < slot_words(level); word += tile.width) {
-      const Item key = key_for(level, word);
-      reduce_long(level, word, key, segment_for(key));
+    for (u32 task = threadIdx.x; task < tasks_on(level); task += tile.width) {
+      const Item key = key_for(level, task);
+      reduce_long(level, task, key, segment_for(key));
     }
   }
 }

@@ -21,7 +21,8 @@ __global__ void segments(const char* items, char* table, const void*,
   if (offset >= 0) {
     const Lookup sorted(items, params.group_offsets.quotient(offset), params);
     const Word key = min(params.group_offsets.remainder(offset) << params.coarse_bits, params.size);
-    ((typename Lookup::Start*)(table + params.starts_at))[offset] = sorted.search(key);
+    ((typename Lookup::Start*)(table + params.starts_at))[offset] =
+        sorted.search_far(key, 0, sorted.positions);
     return;
   }
 

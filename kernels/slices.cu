@@ -10,10 +10,15 @@
 // If indices repeat and x exceeds L2, the slices are cut into slabs, and every index is applied to
 // one slab before any is applied to the next. Each byte of x then leaves DRAM only once.
 //
+// Slabs of one cache line use DRAM less well, and gain nothing if neighbouring indices are close,
+// as sorted ones are. The threads then all look at the same few indices, and if those are close
+// they go through whole slices after all.
+//
 // AXIS:     The position of the permuted axis in `axes`, or -1 for a copy.
 // ITEMS:    Vectors per thread.
 // MIRRORED: If it is not 0, a slice runs backwards through x, in elements of that many bytes.
 // SLABS:    axes[0] counts the vectors of a slab, and axes[AXIS + 1] counts the slabs.
+// SAMPLES:  The slabs depend on that look. AXIS must be 1, and there must be only one row.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
@@ -41,7 +46,7 @@ __device__ __forceinline__ Words mirrored(Words vector) {
 }
 
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
-          bool SLABS>
+          bool SLABS, bool SAMPLES>
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesParams<typename Lookup::Arguments, Int, RANK> params) {
   constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
@@ -50,13 +55,32 @@ __global__ void slices(const char* x, char* y, const void* indices,
   }
   const Int threads = blockDim.x, block = blockIdx.x - CHECKING_BLOCKS<Lookup>;
   const Int first = block * ITEMS * threads + threadIdx.x;
+  bool are_close = SAMPLES;
+  if constexpr (SAMPLES) {
+    constexpr int PAIRS = 3, CLOSE = 64;
+#pragma unroll
+    for (int k = 1; k <= PAIRS; ++k) {
+      const Int at = params.axes[1].extent.value / (PAIRS + 1) * k;
+      const u32 a = Lookup::entry((const char*)indices, at, params),
+                b = Lookup::entry((const char*)indices, at + 1, params);
+      are_close &= b - a + CLOSE <= 2 * CLOSE;
+    }
+  }
   bool is_valid = true;
   Int from[ITEMS], to[ITEMS], within[ITEMS];
   bool is_filled[ITEMS];
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     // Spare threads repeat the last vector. Without a branch, all loads are in flight at once.
-    auto location = locate(min(first + item * threads, params.vectors - 1), params.axes);
+    Int number = min(first + item * threads, params.vectors - 1);
+    if constexpr (SAMPLES) {
+      const Int part = params.axes[0].extent.quotient(number),
+                slice = params.axes[2].extent.quotient(part);
+      const Int slab = part - slice * params.axes[2].extent.value;
+      if (are_close)
+        number += (slab * params.axes[1].extent.value + slice - part) * params.axes[0].extent.value;
+    }
+    auto location = locate(number, params.axes);
     Int index[1] = {}, vector = location.coordinate[0];
     if constexpr (AXIS >= 0) {
       look_up<Lookup>(indices, location.coordinate[AXIS], params.axes[AXIS].extent.value, index,

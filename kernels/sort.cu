@@ -6,12 +6,11 @@
 //
 // A block sorts whole groups in shared memory if they fit in its tile. Longer groups take two
 // launches per digit: each block first builds a histogram of its share, and then scatters that
-// share. The first histogram also turns the indices into items, and finds out whether they are
-// sorted already. If they are, the later launches do nothing, except that one may copy them to the
-// table.
+// share. The first histogram also finds out whether the keys are sorted already, and writes the
+// table for as long as they are. In that case the later launches do nothing.
 //
 // Word:   The type of an item.
-// Lookup: A Terms for the first launch. For the others it is NoLookup, and x holds items.
+// Lookup: A Terms for the first digit. For the others it is NoLookup, and x holds items.
 // STEP:   Which of those three jobs this launch does.
 // BITS:   The width of a digit. A block has at least one thread for each value of a digit.
 // ITEMS:  Items per thread.
@@ -33,7 +32,6 @@ struct SortParams : Arguments {
   Int size;                     // the key of a skipped term
   Int position_bits, key_bits;  // the widths of an item's two fields
   Int first_bit, end_bit;       // the range of bits that this launch sorts by
-  Int copies;                   // if the items are sorted, this launch copies them
   Int bands_at, flag_at;        // in `counts`: this digit's bands, and the flag for unsorted keys
 };
 
@@ -109,7 +107,7 @@ __device__ __forceinline__ auto terms_of(const void* indices, const void* source
 // `counts` has one count for each block and digit, and then the bands and the flag, which must be
 // zero before the first launch. The sort also zeroes the two u32 that follow the items of `table`.
 template <class Word, class Lookup, class Int, Step STEP, int BITS, int ITEMS>
-__global__ void __launch_bounds__(1024, 1)
+__global__ void __launch_bounds__(STEP == WHOLE ? 1024 : 512, 1)
     sort(const char* x, char* y, const void* indices,
          const __grid_constant__ SortParams<typename Lookup::Arguments, Int> params,
          const void* source, Word* table, u32* counts) {
@@ -127,36 +125,46 @@ __global__ void __launch_bounds__(1024, 1)
   u32* band_counts = counts + (params.bands_at + group * bands * DIGITS + thread);
   if (IS_FIRST && blockIdx.x == 0 && thread < 2) ((u32*)(table + params.items))[thread] = 0;
 
-  const auto item_at = [&](int at) -> Word {
+  const auto fetch_at = [&](int at) {
+    if constexpr (IS_FIRST) return terms.entries_of(origin + begin + at);
+    else return __ldg((const Word*)x + origin + begin + at);
+  };
+  const auto item_from = [&](auto fetched, int at) -> Word {
     if constexpr (IS_FIRST) {
-      const Int target = terms.target_of(origin + begin + at);
+      const Int target = terms.target_from(fetched);
       // The group's number within the tile goes above the key.
       const Int in_tile = STEP == WHOLE ? params.positions.quotient(at) : 0;
       const Word key = (Word)in_tile << params.key_bits | (target < 0 ? params.size : target);
       return key << params.position_bits |
              (STEP == WHOLE ? params.positions.remainder(at) : begin + at);
     } else {
-      return __ldg((const Word*)x + origin + begin + at);
+      return fetched;
     }
+  };
+  // A tile is fetched one iteration before its items are made, which keeps all loads in flight.
+  decltype(fetch_at(0)) fetched[ITEMS];
+  const auto fetch = [&](int done) {
+#pragma unroll
+    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP)
+      fetched[k] = fetch_at(min(at, count - 1));
   };
   // Spare items have every bit set, so they stay last.
   Word items[ITEMS];
-  const auto load = [&](int done) {
+  const auto make_items = [&](int done) {
 #pragma unroll
-    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
-      if constexpr (IS_FIRST) items[k] = item_at(min(at, count - 1)) | (at < count ? 0 : ~Word{});
-      else items[k] = at < count ? item_at(at) : ~Word{};
-    }
+    for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP)
+      items[k] = item_from(fetched[k], at) | (at < count ? 0 : ~Word{});
   };
-  const auto store = [&](Word* to, int done, Word kept) {
+  const auto store = [&](int done, Word kept) {
 #pragma unroll
     for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
-      if (at < count) to[origin + begin + at] = items[k] & kept;
+      if (at < count) table[origin + begin + at] = items[k] & kept;
     }
   };
 
   if constexpr (STEP == WHOLE) {
-    load(0);
+    fetch(0);
+    make_items(0);
 #pragma unroll 1
     for (int by = bit; by < params.end_bit; by += BITS) {
       sorter.sort(items, by);
@@ -164,36 +172,38 @@ __global__ void __launch_bounds__(1024, 1)
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) items[k] = sorter.tile[first_item<ITEMS>() + k * WARP];
     }
-    store(table, 0, ~Word{} >> (8 * sizeof(Word) - params.key_bits - params.position_bits));
+    store(0, ~Word{} >> (8 * sizeof(Word) - params.key_bits - params.position_bits));
   } else if constexpr (STEP == HISTOGRAM) {
     if (!IS_FIRST && !counts[params.flag_at]) return;
+    fetch(0);
     if (thread < DIGITS) sorter.starts[thread] = 0;
     __syncthreads();
     bool is_sorted = IS_FIRST;
 #pragma unroll 1
     for (int done = 0; done < count; done += ITEMS * threads) {
-      load(done);
-      if constexpr (IS_FIRST) store((Word*)y, done, ~Word{});
+      make_items(done);
+      if (done + ITEMS * threads < count) fetch(done + ITEMS * threads);
 #pragma unroll
       for (int k = 0, at = done + first_item<ITEMS>(); k < ITEMS; ++k, at += WARP) {
-        if (at >= count) break;
-        atomicAdd(sorter.starts + sorter.digit_of(items[k], bit), 1);
-        if (is_sorted && begin + at > 0) is_sorted = item_at(at - 1) < items[k];
+        if (at < count) atomicAdd(sorter.starts + sorter.digit_of(items[k], bit), 1);
       }
+      if (!is_sorted) continue;
+      const int lane = thread % WARP, before = min(done + first_item<ITEMS>() - lane, count) - 1;
+      Word previous = begin + before >= 0 ? item_from(fetch_at(before), before) : 0;
+      bool descends = false;
+#pragma unroll
+      for (int k = 0; k < ITEMS; previous = items[k++])
+        descends |= shuffle(lane == WARP - 1 ? previous : items[k], lane + WARP - 1) > items[k];
+      is_sorted = !__any_sync(~0u, descends);
+      if (is_sorted) store(done, ~Word{});
     }
     if (__syncthreads_or(!is_sorted) && IS_FIRST && thread == 0) counts[params.flag_at] = 1;
     if (thread < DIGITS) {
       counts[(i64)blockIdx.x * DIGITS + thread] = sorter.starts[thread];
       atomicAdd(band_counts + block / BAND * DIGITS, sorter.starts[thread]);
     }
-  } else if (!__ldg(counts + params.flag_at)) {
-#pragma unroll 1
-    for (int done = 0; params.copies && done < count; done += ITEMS * threads) {
-      load(done);
-      store(table, done, ~Word{});
-    }
-  } else {
-    load(0);
+  } else if (__ldg(counts + params.flag_at)) {
+    fetch(0);
     // Each thread tracks one digit. `next` is where this block's next item with that digit goes.
     u32 next = 0, in_group = 0;
     if (thread < DIGITS) {
@@ -210,10 +220,11 @@ __global__ void __launch_bounds__(1024, 1)
     next += exclusive_scan(in_group, sorter.totals);
 #pragma unroll 1
     for (int done = 0; done < count; done += ITEMS * threads) {
+      make_items(done);
       const auto run = sorter.sort(items, bit);
       if (thread < DIGITS) sorter.shifts[thread] = next - run.start;
       next += run.length;
-      if (done + ITEMS * threads < count) load(done + ITEMS * threads);
+      if (done + ITEMS * threads < count) fetch(done + ITEMS * threads);
       __syncthreads();
 #pragma unroll
       for (int k = 0, at = thread; k < ITEMS; ++k, at += threads) {
@@ -223,5 +234,5 @@ __global__ void __launch_bounds__(1024, 1)
       }
     }
   }
-  terms.assert_valid();
+  if constexpr (STEP != SCATTER) terms.assert_valid();
 }

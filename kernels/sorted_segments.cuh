@@ -73,25 +73,21 @@ struct SortedSegments : LookupDefaults {
     return (has(at - distance, key) | has(at + distance, key)) && key != (Item)params.size;
   }
 
-  // One step of a binary search for the first item whose key is at least `key`
-  __device__ __forceinline__ void narrow(Item key, u32& low, u32& high) const {
-    const u32 middle = low + (high - low) / 2;
-    const bool is_below = low < high && key_at(middle) < key;
-    low = is_below ? middle + 1 : low, high = is_below ? high : middle;
-  }
-
   // Returns the first item from `low` on whose key is at least `key`, or else `high`.
   __device__ __forceinline__ u32 search(Item key, u32 low, u32 high) const {
-    while (low < high) narrow(key, low, high);
+    while (low < high) {
+      const u32 middle = low + (high - low) / 2;
+      if (key_at(middle) < key) low = middle + 1;
+      else high = middle;
+    }
     return low;
   }
 
-  // The same for a whole group. Neighbouring threads share the first steps, so those can afford
-  // several probes at once, which saves most of their latency.
-  __device__ __forceinline__ u32 search(Item key) const {
-    constexpr u32 PARTS = 8, SHARED = 1024;
-    u32 low = 0, high = positions;
-    while (high - low > SHARED) {
+  // The same for a long range, in a third of the round trips to memory. Each step probes several
+  // items, most of which neighbouring threads probe too.
+  __device__ __forceinline__ u32 search_far(Item key, u32 low, u32 high) const {
+    constexpr u32 PARTS = 8, NEAR = 16;
+    while (high - low > NEAR) {
       const u32 part = (high - low) / PARTS;
       u32 below = 0;
 #pragma unroll
@@ -104,17 +100,11 @@ struct SortedSegments : LookupDefaults {
 
   // Finds the segment of an item, without the offsets.
   __device__ __forceinline__ Range segment_around(Item key, u32 at) const {
-    constexpr u32 NEAR = 128;
-    u32 start = at - min(at, NEAR), start_high = at, end = at + 1,
-        end_high = min(at + NEAR, positions);
-    const bool starts_far = start > 0 && has(start, key), ends_far = has(end_high, key);
-    if (starts_far) start = start_high = search(key);
-    if (ends_far) end = end_high = search(key + 1);
-    while (start < start_high || end < end_high) {
-      narrow(key, start, start_high);
-      narrow(key + 1, end, end_high);
-    }
-    return {start, end - start};
+    constexpr u32 USUAL = 128;
+    const u32 before = at - min(at, USUAL), after = min(at + USUAL, positions);
+    const bool starts_far = before > 0 && has(before, key), ends_far = has(after, key);
+    const u32 start = search_far(key, starts_far ? 0 : before, starts_far ? positions : at);
+    return {start, search_far(key + 1, ends_far ? 0 : at, ends_far ? positions : after) - start};
   }
 
   // Finds a segment from the CSR offsets.

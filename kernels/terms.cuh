@@ -16,6 +16,17 @@ struct TermsParams {
   Axis<Int> term_axes[RANK];
 };
 
+template <class Target, class Source>
+struct Entries {
+  Target target;
+  Source source;
+};
+
+template <class Target, class Source>
+__device__ __forceinline__ Entries<Target, Source> paired(Target target, Source source) {
+  return {target, source};
+}
+
 // Targets is a TakeIndices. So is Sources, unless it is NoLookup.
 template <class Targets, class Sources, class Int, int RANK>
 struct Terms : LookupDefaults {
@@ -30,22 +41,37 @@ struct Terms : LookupDefaults {
   __device__ __forceinline__ Terms(const void* indices, const void* source, const Arguments& params)
       : indices(indices), source(source), params(params) {}
 
+  // Loading a term's entries is a step of its own, so that a kernel can have many loads in flight.
+  __device__ __forceinline__ auto entries_of(Int term) const {
+    const auto at = locate(term, params.term_axes);
+    const auto target = Targets::entry((const char*)indices + at.x, 0, params.targets);
+    if constexpr (HAS_SOURCE)
+      return paired(target, Sources::entry((const char*)source + at.y, 0, params.sources));
+    else return paired(target, 0);
+  }
+
   // The result is negative if the term is skipped, for either of its indices.
-  __device__ __forceinline__ Int target_of(Int term) {
-    const char* entry = (const char*)indices + locate(term, params.term_axes).x;
-    const Int target = Targets::template at<Int>(entry, 0, params.targets);
+  template <class Loaded>
+  __device__ __forceinline__ Int target_from(Loaded entries) {
+    const Int target = Targets::template position_of<Int>(entries.target, params.targets);
     is_valid &= target != OUT_OF_RANGE;
-    return source_of(term, 0) < 0 ? PADDED : target;
+    return source_from(entries, 0) < 0 ? PADDED : target;
   }
 
   // Without a source, a term comes from its own `position` in the group.
-  __device__ __forceinline__ Int source_of(Int term, Int position) {
+  template <class Loaded>
+  __device__ __forceinline__ Int source_from(Loaded entries, Int position) {
     if constexpr (HAS_SOURCE) {
-      const char* entry = (const char*)source + locate(term, params.term_axes).y;
-      position = Sources::template at<Int>(entry, 0, params.sources);
+      position = Sources::template position_of<Int>(entries.source, params.sources);
       is_valid &= position != OUT_OF_RANGE;
     }
     return position;
+  }
+
+  __device__ __forceinline__ Int target_of(Int term) { return target_from(entries_of(term)); }
+
+  __device__ __forceinline__ Int source_of(Int term, Int position) {
+    return source_from(entries_of(term), position);
   }
 
   template <class Bits>

@@ -19,7 +19,7 @@ from cuperm._planning.builders import build_program
 from cuperm._runtime import executor, source
 from tests.cpu_cuda import fault
 from tests.cpu_cuda.device import KernelError
-from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, TINY
+from tests.gpus import CRAMPED, CRAMPED_CLUSTERS, H100, TINY
 from tests.helpers import shuffled
 
 ROWS = PermutationCase((301, 63), 4), TINY
@@ -44,6 +44,7 @@ PER_ROW = DeviceIndexCase((2, 12_289), 4, -1, "permute", (2, 12_289), out="x"), 
 IN_PIECES = DeviceIndexCase((2, 6000), 4, -1, "permute", (2, 6000)), CRAMPED
 SCATTERED = DeviceIndexCase((2, 6000), 4, -1, "inverse", (2, 6000)), CRAMPED
 SLABS = DeviceIndexCase((40, 600), 4, 0, "take", (400,)), TINY
+SAMPLED = DeviceIndexCase((900, 64), 4, 0, "take", (7300,), indices="stretched", check=True), TINY
 BUILT_CLUSTER = DeviceIndexCase((8, 5251), 4, -1, "permute", (5251,)), CRAMPED_CLUSTERS
 BUILT_TWO_PASS = DeviceIndexCase((16, 5251), 4, -1, "permute", (5251,)), CRAMPED
 TAKEN = (
@@ -60,8 +61,8 @@ ASSERTED, ASSERTED_ROWS, ASSERTED_SCATTER = (
     ]
 )
 SORTED_WHOLE, SORTED_IN_PASSES, SORTED_ALREADY = (
-    (ScatterCase((n, 32), "float32", 0, (n,), 300, indices=kind), TINY)
-    for n, kind in ((2200, "skewed"), (9000, "skewed"), (9000, "sorted skewed"))
+    (ScatterCase((n,), "float32", 0, (n,), 300, indices=kind, weights="float32"), H100)
+    for n, kind in ((2200, "skewed"), (36_000, "skewed"), (9000, "sorted skewed"))
 )
 MESSAGES = ScatterCase((50, 8), "float32", 0, (300,), 40, source=True), TINY
 OWN_ROWS, OWN_LONG_ROWS = (
@@ -111,7 +112,7 @@ OFF_BY_ONE = [
     ("boxes", BOXES, "params.interior.contains(box.from, 0)", "true"),
     ("boxes", BOXES, "next(params.own_words, SECTOR)", "next(params.own_words - 1, SECTOR)"),
     ("scatter_rows", TAKEN, "at + k >= first", "at + k > first"),
-    ("scatter_rows", TAKEN, "store_if(first_row + row < rows", "store_if(first_row + row <= rows"),
+    ("scatter_rows", TAKEN, "store_if(row + k < rows", "store_if(row + k <= rows"),
     ("slices", SLICES, "{0, params.slice_bytes}", "{0, params.slice_bytes + WORD}"),
     ("slices", MIRRORED, "misalignment + MIRRORED - 16", "misalignment - 16"),
     ("gather", GATHER, "threads, params.vectors - 1)", "threads, params.vectors - 2)"),
@@ -120,12 +121,13 @@ OFF_BY_ONE = [
     ("per_row", IN_PIECES, "items[k] < start +", "items[k] <= start +"),
     ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
     ("slices", SLABS, "within[item] >= params.slice_bytes", "within[item] > params.slice_bytes"),
+    ("slices", SAMPLED, "+ slice - part)", "+ slice - part + (part > 9))"),
     ("build_cluster", BUILT_CLUSTER, "(b < bank)", "(b <= bank)"),
     ("build_two_pass", BUILT_TWO_PASS, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
     ("sort", SORTED_IN_PASSES, "back <= block % BAND", "back < block % BAND"),
-    ("sort", SORTED_IN_PASSES, "item_at(at - 1) < items[k]", "item_at(at) <= items[k]"),
-    ("sort", SORTED_ALREADY, "begin + at > 0", "begin + at >= 0"),
+    ("sort", SORTED_IN_PASSES, "band < block / BAND", "band <= block / BAND"),
+    ("sort", SORTED_ALREADY, "begin + before >= 0", "begin + before >= -1"),
     ("segments", SORTED_WHOLE, "key_at(middle) < key", "key_at(middle) <= key"),
     ("segments", SORTED_WHOLE, "++number == whole", "++number > whole"),
     ("scatter", SORTED_WHOLE, "min(first + CHUNK,", "min(first + CHUNK - 1,"),

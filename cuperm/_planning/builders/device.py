@@ -119,7 +119,7 @@ class DeviceBuilder(ProgramBuilder):
 
     def _direct(self, problem: Problem) -> KernelConfig:
         if slices.suits(problem, can_stage=False):
-            return slices.plan(problem, self.gpu)
+            return slices.plan(problem, self.gpu, may_sample=True)
         # Word by word, a warp reads the indices in order, and one kernel serves every length.
         may_vectorize = (
             problem.permuted.extent > max(DIRECT_WORDS) and not problem.has_per_row_indices

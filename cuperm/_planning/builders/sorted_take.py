@@ -15,7 +15,7 @@ from cuperm._planning.terms import Columns, Terms, axes_of
 from cuperm._task import Task
 
 READS = 2  # of each slice, on average
-KEPT_SLICE_BYTES, SLICE_BYTES = 128, 256  # the least, if the sort is kept and if it is not
+KEPT_SLICE_BYTES, SLICE_BYTES = 128, 1024  # the least, if the sort is kept and if it is not
 L2_SHARE = 2  # 1 / L2_SHARE of L2 keeps an array that all SMs read
 
 
@@ -28,11 +28,7 @@ def sorting_pays(terms: Terms, columns: Columns, is_kept: bool, gpu: Gpu) -> boo
         return False
     if is_kept:
         return slice_bytes >= KEPT_SLICE_BYTES
-    # A faster memory does not make the sort faster.
-    return (
-        slice_bytes >= SLICE_BYTES * (1 + gpu.has_fast_memory)
-        and terms.count * slice_bytes >= 5 * gpu.l2_bytes
-    )
+    return slice_bytes >= SLICE_BYTES and terms.count * slice_bytes >= 5 * gpu.l2_bytes
 
 
 class SortedTakeBuilder(TermsBuilder):

@@ -165,22 +165,24 @@ class TermsBuilder(ABC):
     def sort(self, table: SegmentTable, extra_bytes: int = 0) -> Ref:
         """Builds the table, in a buffer that has room for `extra_bytes` after it."""
         terms, sorting = table.terms, table.sorting
-        nbytes, is_kept = table.nbytes + extra_bytes, self.is_kept(terms)
+        passes, nbytes = sorting.passes(), table.nbytes + extra_bytes
         # Between passes, the items lie where the rest of the table will, unless that is kept.
-        if not (sorting.is_whole or is_kept):
+        if is_overlaid := len(passes) > 1 and not self.is_kept(terms):
             nbytes = greatest(nbytes, table.lists_at + table.items_bytes)
         stage, ref = self.new_buffer(terms, "table", "sort", nbytes)
-        items, spare, counts, passes = ref, ref.past(table.lists_at), None, sorting.passes()
-        if not sorting.is_whole:
-            spare = stage.new_scratch(table.items_bytes) if is_kept else spare
-            counts = stage.new_scratch(sorting.counts_bytes, is_zeroed=True)
-            items, spare = (spare, items) if len(passes) % 2 else (items, spare)
-        first = passes[0].pop(0)
-        self.launch(stage, self.asserting(terms), first, ref, items, table=ref, counts=counts)
-        for configs in passes:
+        spare = ref.past(table.lists_at)
+        if len(passes) > 1 and not is_overlaid:
+            spare = stage.new_scratch(table.items_bytes)
+        counts = None if sorting.is_whole else stage.new_scratch(sorting.counts_bytes, True)
+        written, other = (ref, spare) if len(passes) % 2 else (spare, ref)
+        for config in passes[0]:
+            self.launch(
+                stage, self.asserting(terms), config, ref, written, table=ref, counts=counts
+            )
+        for configs in passes[1:]:
             for config in configs:
-                stage.launch(config, items, spare, table=ref, counts=counts)
-            items, spare = spare, items
+                stage.launch(config, written, other, table=ref, counts=counts)
+            written, other = other, written
         if completion := table.completion():
             stage.launch(completion, ref, ref)
         return ref

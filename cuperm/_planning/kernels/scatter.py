@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import Gpu, ceil_div, round_up
+from cuperm._planning.hardware import WARP, Gpu, ceil_div, round_up
 from cuperm._planning.kernels.segments import SegmentTable, partial_slots
 from cuperm._planning.problem import UNIT_AXIS, merged
 from cuperm._planning.program import KernelConfig
@@ -17,11 +17,10 @@ from cuperm._planning.symbolic import greatest, least
 THREADS = 128
 FINISHING_THREADS = 1024  # per SM
 # A thread goes through several rounds of columns, until it moves about THREAD_BYTES for each lookup
-# of its segment. A round has at least ROUND_LANES threads, and the grid fills the GPU WAVES times.
-THREAD_BYTES, MAX_ROUNDS, ROUND_LANES, WAVES = 384, 8, 16, 3
+# of its segment. A round has a warp or ROUND_BYTES, and the grid fills the GPU WAVES times.
+THREAD_BYTES, MAX_ROUNDS, ROUND_BYTES, WAVES = 384, 8, 256, 3
 SLAB_SHARE = 2  # a slab of x may fill up to 1 / SLAB_SHARE of L2
 SHORT_SEGMENT, SHORT_ROW = 4, 256  # in terms
-LONG_SLICE = 256  # in 16-byte words
 SLAB_READS = 4  # slabs pay off if each source is read this many times
 
 
@@ -55,8 +54,6 @@ def _in_flight(reduction: Reduction, words: int, has_slabs: bool) -> tuple[int, 
         return each, 2 if each == 8 or are_short else 4
     if terms.positions <= terms.size and words >= 16 and ceil_div(words, 8) % 3 == 0:
         return 3, 1
-    if words >= LONG_SLICE and not (are_short or has_slabs):
-        return 4, 2
     return (2, 2) if has_slabs or words >= (8 if are_short else 32) else (1, 4)
 
 
@@ -86,7 +83,8 @@ def _tuning(reduction: Reduction, gpu: Gpu, tasks: int) -> Tuning:
         return Tuning(words)
     # A thread's columns lie within a slice if that is long, and otherwise in several rows.
     if words * word >= each * SECTOR:
-        bits = _round_bits(reduction, gpu, tasks, each, words // (each * ROUND_LANES))
+        round_words = each * min(WARP, ROUND_BYTES // word)
+        bits = _round_bits(reduction, gpu, tasks, each, (words + round_words // 4) // round_words)
         width = round_up(ceil_div(words, each << bits), max(1, SECTOR // word))
         return Tuning(width, each, batch, bits)
     thrashes_l1 = words * word < SECTOR and terms.positions > SHORT_ROW

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import LINE
 from cuperm._planning import params
 from cuperm._planning.hardware import MAX_THREADS, WARP, Gpu, ceil_div, round_up
@@ -11,7 +12,8 @@ from cuperm._planning.problem import Axis, Problem, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 
-MAX_ROWS, ACCUMULATOR_BYTES = 16, 64  # the most per thread
+MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread, or twice that for tiny rows
+TINY_ROW_BYTES = 256
 MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 ITEM_BYTES = 8
 MIN_THREADS, SM_THREADS = 128, 2048
@@ -32,8 +34,10 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     partial_words = partial_slots(terms.positions) * columns.slice_words
     row_bytes = staging.pitch(problem) + partial_words * reduction.accumulator_bytes
     in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // reduction.accumulator_bytes)
-    if reduction.updates or gpu.generation >= 10:  # there, that many would spill
-        in_registers //= 2
+    if gpu.generation >= 10:  # from sm_100 on, that many would spill
+        in_registers = max(1, in_registers // 2)
+    elif problem.row_bytes <= TINY_ROW_BYTES and not reduction.updates:
+        in_registers *= 2
     # Three blocks should fit on an SM, unless a block would then read more items than data.
     needed = min(ceil_div(ITEM_BYTES, columns.slice_bytes), (gpu.shared_bytes - LINE) // row_bytes)
     most = min(in_registers, max(gpu.shared_bytes // 3 // row_bytes, needed))
@@ -43,11 +47,16 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
         max(row_words, partial_words),
         SM_THREADS * rows * row_bytes // gpu.shared_bytes,
     )
-    threads = min(MAX_THREADS, max(MIN_THREADS, round_up(filling, WARP)))
+    threads = min(
+        MAX_THREADS, max(MIN_THREADS * (1 + (tasks > 4 * MIN_THREADS)), round_up(filling, WARP))
+    )
     width = ceil_div(tasks, ceil_div(tasks, threads))
     height = min(threads // width, gpu.shared_bytes // 8 // (rows * row_bytes))
     height = max(1, min(height, ceil_div(staging.stacked(problem).extent, rows)))
     block = round_up(width, WARP) if height == 1 else width, height
+    long_rows, slot_words = rows, terms.positions // (MAX_SEGMENT // 2) * columns.slice_words
+    while partial_words and long_rows > 1 and 2 * slot_words * (rows // long_rows) <= block[0]:
+        long_rows //= 2
     staged = staging.Staging(problem, rows * height, block)
     partial_bytes = rows * height * partial_words * reduction.accumulator_bytes
     config = KernelConfig(
@@ -58,6 +67,7 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
             Number=reduction.number_type,
             RANK=len(staged.tiles),
             ROWS=rows,
+            LONG_ROWS=long_rows,
             SLICES=columns.slice_words > 1,
             COARSE=terms.size >= 2 * terms.positions,
             UPDATES=reduction.updates,

@@ -12,6 +12,7 @@ from cuperm._planning.program import KernelConfig
 THREADS = 256
 SLAB_SHARE = 12  # a slab of x may fill up to 1 / SLAB_SHARE of L2
 MIN_SLAB_BYTES = 256
+NARROW_SLAB_SHARE, NARROW_SLAB_READS = 2, 8  # for slabs of one line, and the reads of each slice
 
 
 def suits(problem: Problem, can_stage: bool) -> bool:
@@ -39,11 +40,18 @@ def unmirrored(problem: Problem) -> Problem | None:
     )
 
 
-def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
-    """For a problem that `unmirrored` returned, `mirrored` is the size of an element in bytes."""
+def plan(
+    problem: Problem, gpu: Gpu, mirrored: int = 0, *, may_sample: bool = False
+) -> KernelConfig:
+    """For a problem that `unmirrored` returned, `mirrored` is the size of an element in bytes.
+
+    `may_sample` says that the kernel reads device indices.
+    """
     y_alignment = problem.y_alignment(problem.permuted.y_stride)
     slice_vectors = ceil_div(problem.slice_bytes + VECTOR_BYTES - y_alignment, VECTOR_BYTES)
     slab = _slab_vectors(problem, gpu, slice_vectors)
+    if samples := may_sample and not slab and _has_narrow_slabs(problem, gpu):
+        slab = LINE // VECTOR_BYTES
     x_step = -VECTOR_BYTES if mirrored else VECTOR_BYTES
     axes, position = problem.walk(Axis(slab or slice_vectors, x_step, VECTOR_BYTES))
     if slab:
@@ -69,6 +77,7 @@ def plan(problem: Problem, gpu: Gpu, mirrored: int = 0) -> KernelConfig:
             ITEMS=items,
             MIRRORED=mirrored,
             SLABS=slab > 0,
+            SAMPLES=samples,
         ),
         params=params.of(
             bits,
@@ -94,3 +103,15 @@ def _slab_vectors(problem: Problem, gpu: Gpu, slice_vectors: int) -> int:
         return 0
     slabs = ceil_div(slice_vectors, room // used // LINE * LINE // VECTOR_BYTES)
     return round_up(ceil_div(slice_vectors, slabs), LINE // VECTOR_BYTES)
+
+
+def _has_narrow_slabs(problem: Problem, gpu: Gpu) -> bool:
+    """Whether x exceeds L2, but one line of each slice fits. A faster DRAM gains nothing."""
+    used, room = problem.stats.used if problem.stats else 0, gpu.l2_bytes // NARROW_SLAB_SHARE
+    return (
+        not (problem.batch or gpu.has_fast_memory)
+        and problem.word == VECTOR_BYTES
+        and problem.slice_bytes % LINE == 0
+        and used * LINE <= room < used * problem.slice_bytes * 2 // 3
+        and problem.permuted.extent >= NARROW_SLAB_READS * used
+    )
