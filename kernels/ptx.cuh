@@ -222,8 +222,9 @@ __device__ __forceinline__ void fence_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Hides from the compiler that a value is loop-invariant. It would otherwise unpack the value ahead
-// of the loop, into more registers than there are.
+// Hides a value's origin from the compiler, which must then have it in one register at this point.
+// It can neither unpack it ahead of a loop, into more registers than there are, nor compute it
+// later.
 __device__ __forceinline__ void keep_packed(unsigned& value) { asm volatile("" : "+r"(value)); }
 
 // CuPy compiles with -ftz=true, under which a plain `+` flushes float32 denormals to zero.

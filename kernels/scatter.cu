@@ -160,8 +160,8 @@ __global__ void scatter(const char* x, char* y, const void* table,
   }
 
   if (share.task >= params.segments) return;
-  if ((UPDATES || !HAS_STARTS) && own.length == 0) return;
-  if (own.length > CHUNK) {
+  if ((UPDATES || !HAS_STARTS) && own.length() == 0) return;
+  if (own.length() > CHUNK) {
     // This goes one column at a time, which leaves registers for the second accumulator.
 #pragma unroll 1
     for (int c = 0; !HAS_LISTS && c < COLUMNS << params.round_bits; ++c) {
@@ -169,13 +169,13 @@ __global__ void scatter(const char* x, char* y, const void* table,
       if (first_column >= params.columns) break;
       Sums total = {};
 #pragma unroll 1
-      for (u32 at = own.start, end = at + own.length; at < end; at += CHUNK) {
+      for (u32 at = own.start; at < own.end; at += CHUNK) {
         Sums chunk[1] = {};
-        add_terms(chunk, own_group, own_key, at, min(at + CHUNK, end));
+        add_terms(chunk, own_group, own_key, at, min(at + CHUNK, own.end));
         total.add(chunk[0]);
       }
       Word* to = (Word*)(y + params.in_y(own_group, own_key, first_column));
-      *to = result_of<UPDATES>(total, own.length, UPDATES ? *to : Word{});
+      *to = result_of<UPDATES>(total, own.length(), UPDATES ? *to : Word{});
     }
     return;
   }
@@ -188,10 +188,10 @@ __global__ void scatter(const char* x, char* y, const void* table,
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) before[c] = UPDATES ? *in_y(c) : Word{};
     Sums totals[COLUMNS] = {};
-    add_terms(totals, own_group, own_key, own.start, own.start + own.length);
+    add_terms(totals, own_group, own_key, own.start, own.end);
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
-      if (exists(c)) __stcs(in_y(c), result_of<UPDATES>(totals[c], own.length, before[c]));
+      if (exists(c)) __stcs(in_y(c), result_of<UPDATES>(totals[c], own.length(), before[c]));
     }
   }
 }

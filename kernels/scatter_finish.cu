@@ -4,11 +4,12 @@
 // A thread adds one column of one node, and stores the sum on the next level. The last thread to
 // arrive at a chunk of those goes on to add that chunk, so no thread ever waits for another. Task t
 // takes every t-th node of the list.
+//
+// BATCH: Partial sums whose loads are in flight at once.
 #include "scatter.cuh"
 
-constexpr int BATCH = 4;  // partial sums whose loads are in flight at once
-
-template <class Word, class Lookup, class Number, class Int, int RANK, int GROUPS, bool UPDATES>
+template <class Word, class Lookup, class Number, class Int, int RANK, int GROUPS, int BATCH,
+          bool UPDATES>
 __global__ void scatter_finish(const char*, char* y, const void* table,
                                const __grid_constant__ ScatterParams<Int, RANK, GROUPS> params,
                                Accumulator<Number, Word>* partials, u32* arrivals) {

@@ -24,7 +24,7 @@ struct ScatterRowsParams : SortedParams {
 
 template <class Word, class Lookup, class Number, int RANK, int ROWS, int LONG_ROWS, bool SLICES,
           bool COARSE, bool UPDATES>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(1024, 1)
     scatter_rows(const char* x, char* y, const void* table,
                  const __grid_constant__ ScatterRowsParams<RANK> params) {
   using Sums = Accumulator<Number, Word>;
@@ -33,38 +33,46 @@ __global__ void __launch_bounds__(1024)
   const auto location = locate<i64>(blockIdx.x, params.rows.tiles);
   const int rows = min((i64)tile.rows, params.rows.rows - location.coordinate[0] * tile.rows);
   char* staged = shared_memory() + (tile.x_is_unaligned ? ((u64)x + location.x) % 16 : 0);
-  load_tile<Word>(x, location.x, rows, staged, threadIdx.y * tile.width + threadIdx.x, tile,
-                  params.rows);
-  const Lookup sorted(table, location.z, params);
+  Lookup sorted(table, location.z, params);
+  compute_now((const char*&)sorted.items), compute_now((const char*&)sorted.starts);
+  const auto terms_of = [&](int row, u32 within) {
+    u32 offset = staged - shared_memory() + row * tile.pitch + within * sizeof(Word);
+    keep_packed(offset);  // or it is computed again for every term
+    return shared_memory() + offset;
+  };
   const u32 step = SLICES ? tile.slice_words.value : 1;
   const auto slice_of = [&](u32 word) -> u32 {
     return SLICES ? tile.slice_words.quotient(word) : word;
   };
 
-  // The next three take the totals of consecutive rows from `row` on. Rows past the end of the
-  // array hold stale words, whose sums are never written.
-  const auto add_term = [&](auto& totals, int row, u32 position, u32 within) {
-    const char* term = staged + row * tile.pitch + (position * step + within) * sizeof(Word);
+  // Rows past the end of the array hold stale words, whose sums are never written. The next three
+  // take the totals of consecutive rows.
+  const auto add_term = [&](auto& totals, const char* terms, u32 position, bool exists = true) {
+    // A branch would keep the loads of a batch apart, so a missing term reads the first one.
+    const char* term = terms + (exists ? position : 0) * step * sizeof(Word);
 #pragma unroll
-    for (int k = 0; k < length_of(totals); ++k)
-      totals[k].add(*(const Word*)(term + k * tile.pitch));
+    for (int k = 0; k < length_of(totals); ++k) {
+      const Word word = *(const Word*)(term + k * tile.pitch);
+      auto sum = totals[k];
+      sum.add(word);
+      totals[k] = exists ? sum : totals[k];
+    }
   };
   // The lanes' items lie apart, so each load is a whole aligned vector of them. The table has room
   // for that past its last item.
-  const auto add_terms = [&](auto& totals, int row, int first, int end, u32 within) {
+  const auto add_terms = [&](auto& totals, const char* terms, int first, int end) {
     constexpr int COUNT = 16 / sizeof(Item);
     using Items = Vector<Item, COUNT>;
-    int at = first - (int)((u64)(sorted.items + first) % 16 / sizeof(Item));
-    Items next = Items::load(sorted.items + at);
+    const u32 skipped = (u64)(sorted.items + first) % 16 / sizeof(Item), count = end - first;
+    const Items* from = (const Items*)(sorted.items + first - skipped);
+    Items next = Items::load(from);
 #pragma unroll 1
-    for (; at < end; at += COUNT) {
+    for (int at = -skipped; at < (int)count; at += COUNT) {
       const Items items = next;
-      if (at + COUNT < end) next = Items::load(sorted.items + at + COUNT);
+      next = Items::load(from += at + COUNT < (int)count);
 #pragma unroll
-      for (int k = 0; k < COUNT; ++k) {
-        if (at + k >= first && at + k < end)
-          add_term(totals, row, sorted.position_of(items.word[k]), within);
-      }
+      for (int k = 0; k < COUNT; ++k)
+        add_term(totals, terms, sorted.position_of(items.word[k]), (u32)(at + k) < count);
     }
   };
   const auto write = [&](auto& totals, int row, u32 count, u32 word) {
@@ -94,9 +102,9 @@ __global__ void __launch_bounds__(1024)
     return key < params.size ? sorted.template segment_of<COARSE>(key) : Range{};
   };
   const auto reduce_long = [&](int level, u32 task, Item key, Range segment) {
-    if (segment.length <= 2 * items_per_slot(level)) return;
+    if (segment.length() <= 2 * items_per_slot(level)) return;
     const u32 word = task / SPLIT, within = word - slice_of(word) * step;
-    const u32 sums = sorted.sums_on(max(level, 1), segment.length);
+    const u32 sums = sorted.sums_on(max(level, 1), segment.length());
     u32 number = slice_of(word) - segment.start / items_per_slot(level);
     if (number >= sums || (level > 0 && number % CHUNK)) return;
     const int row = first_row + task % SPLIT * LONG_ROWS;
@@ -104,7 +112,7 @@ __global__ void __launch_bounds__(1024)
     Sums totals[LONG_ROWS] = {};
     if (level == 0) {
       const u32 first = segment.start + CHUNK * number;
-      add_terms(totals, row, first, min(first + CHUNK, segment.start + segment.length), within);
+      add_terms(totals, terms_of(row, within), first, min(first + CHUNK, segment.end));
     } else {
       const Sums* from = partials + sorted.slots_below(level) * step + word;
 #pragma unroll 1
@@ -112,7 +120,7 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll
         for (int k = 0; k < LONG_ROWS; ++k) totals[k].add(from[k * params.partial_words]);
       }
-      if (sums <= CHUNK) return write(totals, row, segment.length, key * step + within);
+      if (sums <= CHUNK) return write(totals, row, segment.length(), key * step + within);
       number /= CHUNK;
     }
     Sums* to = partials + (sorted.first_slot(level + 1, segment.start) + number) * step + within;
@@ -121,20 +129,22 @@ __global__ void __launch_bounds__(1024)
   };
 
   // The table comes from L2, so a segment is looked up two rounds ahead and its first term one
-  // round ahead. The first lookups are made while the tile arrives.
+  // round ahead. The first lookups start before the tile is loaded.
   const auto segment_at = [&](u32 word) {
     return sorted.template segment_of<COARSE>(slice_of(min(word, (u32)tile.row_words - 1)));
   };
   const auto first_of = [&](Range segment) {
-    return sorted.position_at(min(segment.start, sorted.positions - 1));
+    return sorted.low_bits_at(min(segment.start, sorted.positions - 1));
   };
   // If there are few tasks for the terms, they run beside the short segments rather than after.
   const bool is_early = tasks_on(0) <= tile.width;
   const Item early_key =
       is_early && threadIdx.x < tasks_on(0) ? key_for(0, threadIdx.x) : params.size;
   Range next = segment_at(threadIdx.x), second = segment_at(threadIdx.x + tile.width);
+  load_tile<Word>(x, location.x, rows, staged, threadIdx.y * tile.width + threadIdx.x, tile,
+                  params.rows);
   const Range early = segment_for(early_key);
-  u32 next_position = first_of(next), longest = 0;
+  u32 next_item = first_of(next), longest = 0;
   wait_for_copies();
   __syncthreads();
   reduce_long(0, threadIdx.x, early_key, early);
@@ -142,21 +152,21 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll 1
   for (u32 word = threadIdx.x; word < tile.row_words; word += tile.width) {
     const Range segment = next;
-    const u32 position = next_position, within = word - slice_of(word) * step;
-    next = second, second = segment_at(word + 2 * tile.width), next_position = first_of(next);
-    longest = max(longest, segment.length);
-    if (segment.length > CHUNK || (UPDATES && segment.length == 0)) continue;
+    const u32 position = sorted.position_of(next_item), within = word - slice_of(word) * step;
+    next = second, second = segment_at(word + 2 * tile.width), next_item = first_of(next);
+    longest = max(longest, segment.length());
+    if (segment.length() > CHUNK || (UPDATES && segment.length() == 0)) continue;
     Sums totals[ROWS] = {};
-    if (segment.length) add_term(totals, first_row, position, within);
-    const u32 end = segment.start + segment.length;
+    const char* terms = terms_of(first_row, within);
+    if (segment.length()) add_term(totals, terms, position);
     if constexpr (ROWS < 4) {
-      if (segment.length > 1) add_terms(totals, first_row, segment.start + 1, end, within);
+      if (segment.length() > 1) add_terms(totals, terms, segment.start + 1, segment.end);
     } else {
 #pragma unroll 1
-      for (u32 at = segment.start + 1; at < end; ++at)
-        add_term(totals, first_row, sorted.position_at(at), within);
+      for (u32 at = segment.start + 1; at < segment.end; ++at)
+        add_term(totals, terms, sorted.position_at(at));
     }
-    write(totals, first_row, segment.length, word);
+    write(totals, first_row, segment.length(), word);
   }
 
 #pragma unroll 1

@@ -127,6 +127,8 @@ __global__ void __launch_bounds__(STEP == WHOLE ? 1024 : 512, 1)
 
   const auto fetch_at = [&](int at) {
     if constexpr (IS_FIRST) return terms.entries_of(origin + begin + at);
+    // A scatter is the last to read its items, and the ones that it writes should stay in L2.
+    else if constexpr (STEP == SCATTER) return __ldcs((const Word*)x + origin + begin + at);
     else return __ldg((const Word*)x + origin + begin + at);
   };
   const auto item_from = [&](auto fetched, int at) -> Word {

@@ -30,7 +30,9 @@ struct SortedParams {
 };
 
 struct Range {
-  u32 start, length;
+  u32 start, end;
+
+  __device__ __forceinline__ u32 length() const { return end - start; }
 };
 
 template <class Item_>
@@ -60,9 +62,11 @@ struct SortedSegments : LookupDefaults {
     return low_bits & (1u << (int)params.position_bits) - 1;
   }
 
-  __device__ __forceinline__ u32 position_at(u32 at) const {
-    return position_of(__ldg((const u32*)(items + at)));
+  __device__ __forceinline__ u32 low_bits_at(u32 at) const {
+    return __ldg((const u32*)(items + at));
   }
+
+  __device__ __forceinline__ u32 position_at(u32 at) const { return position_of(low_bits_at(at)); }
 
   __device__ __forceinline__ bool has(u32 at, Item key) const {
     return at < positions && key_at(at) == key;
@@ -104,7 +108,7 @@ struct SortedSegments : LookupDefaults {
     const u32 before = at - min(at, USUAL), after = min(at + USUAL, positions);
     const bool starts_far = before > 0 && has(before, key), ends_far = has(after, key);
     const u32 start = search_far(key, starts_far ? 0 : before, starts_far ? positions : at);
-    return {start, search_far(key + 1, ends_far ? 0 : at, ends_far ? positions : after) - start};
+    return {start, search_far(key + 1, ends_far ? 0 : at, ends_far ? positions : after)};
   }
 
   // Finds a segment from the CSR offsets.
@@ -114,7 +118,7 @@ struct SortedSegments : LookupDefaults {
     u32 start = __ldg(starts + (key >> coarse_bits)),
         end = __ldg(starts + (key >> coarse_bits) + 1);
     if (coarse_bits) start = search(key, start, end), end = search(key + 1, start, end);
-    return {start, end - start};
+    return {start, end};
   }
 
   // Finds the segment that starts at an item, without the offsets. It is empty if there is none. Of
@@ -123,7 +127,7 @@ struct SortedSegments : LookupDefaults {
     if (key == (Item)params.size || has(start - 1, key)) return {};
     u32 at = start, step = 1;  // most segments are short, so the search gallops
     for (; step <= limit && has(at + step, key); step *= 2) at += step;
-    return {start, search(key + 1, at + 1, min(at + step, positions)) - start};
+    return {start, search(key + 1, at + 1, min(at + step, positions))};
   }
 
   // The number of slots below a level

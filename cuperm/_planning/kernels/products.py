@@ -11,15 +11,18 @@ from cuperm._planning.terms import Columns, Terms
 from cuperm._task import ProductsTask
 
 THREADS, MAX_TEAM, ITEMS = 64, 256, 4
+LONG_SLICE = (
+    512  # in words, from which one warp takes so long that the last ones leave the GPU idle
+)
 
 
 def _team(terms: Terms, columns: Columns, gpu: Gpu) -> int:
-    """The threads per term. Several warps need a barrier, so they are only for few terms."""
+    """The threads per term. Several warps need a barrier, so they are the exception."""
     wanted = max(
         ceil_div(columns.slice_words, ITEMS), min(columns.slice_words, LINE // columns.word)
     )
-    team = 1
-    while team < min(wanted, WARP) or (
+    most, team = 2 * WARP if columns.slice_words >= LONG_SLICE else WARP, 1
+    while team < min(wanted, most) or (
         team < min(columns.total, MAX_TEAM) and not gpu.has_spare(terms.count * team, 2)
     ):
         team *= 2

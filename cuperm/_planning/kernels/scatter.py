@@ -158,10 +158,14 @@ def plans(
     # There are often no nodes, so the grid is no larger than fills the GPU.
     tasks = least(table.nodes, FINISHING_THREADS * gpu.multiprocessors // columns.total + 1)
     shape, fields = launch(Tuning(columns.total), tasks)
+    # Wide rows have few nodes, so the time is that of the longest chain of loads.
+    batch = 8 if columns.total >= 256 and reduction.accumulator_bytes <= 32 else 4
     finishing = KernelConfig(
         family="scatter_finish",
         reason="long segments have partial sums to add",
-        template_args=dict(Number=reduction.number_type, **shape, UPDATES=reduction.updates),
+        template_args=dict(
+            Number=reduction.number_type, **shape, BATCH=batch, UPDATES=reduction.updates
+        ),
         further_pointers=("partials", "arrivals"),
         **fields,
     )

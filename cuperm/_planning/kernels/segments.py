@@ -3,7 +3,7 @@
 from cuperm._indices.statistics import MAX_SEGMENT
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import ceil_div, round_up
+from cuperm._planning.hardware import WARP, ceil_div, round_up
 from cuperm._planning.kernels.sort import Sorting
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.symbolic import greatest
@@ -67,10 +67,12 @@ class SegmentTable:
                 64,
                 samples=samples,
                 offsets=offsets,
+                sampling_blocks=ceil_div(samples, THREADS),
                 group_samples=self.terms.by_group(greatest(each, 1)),
                 group_offsets=self.terms.by_group(greatest(self._offsets, 1)),
             ),
-            grid=(ceil_div(samples + offsets, THREADS), 1),
+            grid=(ceil_div(samples, THREADS) + ceil_div(offsets, THREADS), 1),
             block=(THREADS, 1),
+            shared_bytes=4 * (WARP + 2),
         )
         return self.as_lookup_of(config)

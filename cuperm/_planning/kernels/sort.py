@@ -8,7 +8,7 @@ from cuperm._planning.terms import Terms
 BAND = 16  # as in the kernel
 BITS, WIDE_BITS = 8, 9  # of a digit, which is wide if that saves a pass
 # Per thread. A large tile has long runs of each digit, which leave few sectors partly written.
-ITEMS, LARGE_ITEMS = 8, 16
+ITEMS, LARGE_ITEMS = 8, 12
 GROUP_WAVES = 8  # of blocks, if they do not divide evenly among the SMs
 
 
