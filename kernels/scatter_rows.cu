@@ -7,9 +7,10 @@
 //
 // Number:    A number type from epilogues.cuh or reductions.cuh.
 // ROWS:      Rows per thread.
-// LONG_ROWS: Rows per thread in a long segment. With fewer, more lanes share the few chunks of a
-// short row. SLICES:    An index selects more than one word. COARSE:    The CSR offsets may be
-// coarse. UPDATES:   y's own values take part.
+// LONG_ROWS: Rows per thread in a long segment. With fewer, more lanes share a row's few chunks.
+// SLICES:    An index selects more than one word.
+// COARSE:    The CSR offsets may be coarse.
+// UPDATES:   y's own values take part.
 #include "reductions.cuh"
 #include "sorted_segments.cuh"
 #include "staging.cuh"

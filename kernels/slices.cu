@@ -18,7 +18,7 @@
 // ITEMS:    Vectors per thread.
 // MIRRORED: If it is not 0, a slice runs backwards through x, in elements of that many bytes.
 // SLABS:    axes[0] counts the vectors of a slab, and axes[AXIS + 1] counts the slabs.
-// SAMPLES:  The slabs depend on that look. AXIS must be 1, and there must be only one row.
+// SAMPLES:  The threads first look whether indices are close. There is one row, and AXIS is 1.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"

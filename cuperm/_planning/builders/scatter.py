@@ -29,7 +29,7 @@ SPARE_BYTES = 7
 # From this slice size on, a memset of y costs more than CSR offsets. That holds up to so many
 # positions per term, by the size of the words in which threads would store the zeros.
 WIDE_BYTES, WIDE_POSITIONS = 256, {1: 2, 2: 2, 4: 6, 8: 12, 16: 12}
-SHARING_ROWS = 2
+SHARING_ROWS = 2  # from here on, rows are better served by a take of their common winners
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 
 
@@ -116,9 +116,8 @@ class ScatterBuilder(TermsBuilder):
         return copy
 
     def _per_row(self, reduction: Reduction) -> None:
-        config = scatter_per_row.plan(
-            replace(reduction, terms=self.asserting(reduction.terms)), self.gpu
-        )
+        reading = replace(reduction, terms=self.asserting(reduction.terms))
+        config = scatter_per_row.plan(reading, self.gpu)
         assert config
         self.program.run.launch(config, self.refs["x"], Y, self.refs["indices"])
 
@@ -150,31 +149,34 @@ class ScatterBuilder(TermsBuilder):
         if not (has_room and terms.sources):
             return False
         is_narrow = reduction.columns.total * reduction.columns.word <= 2 * SECTOR
-        return bool(scatter.slab_words(reduction, self.gpu)) or (
-            is_narrow and self.gpu.has_spare(terms.count, 8)
-        )
+        is_large = self.gpu.has_spare(terms.count, 8)
+        return bool(scatter.slab_words(reduction, self.gpu)) or (is_narrow and is_large)
+
+    def _sorted(self, terms: Terms, has_starts: bool) -> tuple[SegmentTable, Ref, Ref | None]:
+        """Builds the table and any sorted sources, and says where they are."""
+        room = SPARE_BYTES - (4 if terms.sources else 0)
+        table = self._table(self.deciding(terms), room if has_starts else 0)
+        if not terms.sources:
+            return table, self.sort(table), None
+        if self.is_kept(table.terms):
+            items = self.sort(table)
+            stage, sources = self.new_buffer(terms, "sources", "sources", 4 * terms.count)
+        else:  # they share the table's buffer, and so the sort's spare room
+            sources_at = round_up(table.nbytes, VECTOR_BYTES)
+            items = self.sort(table, sources_at - table.nbytes + 4 * terms.count)
+            stage, sources = self.program.prepare, items.past(sources_at)
+        reading = self.asserting(terms, reads_targets=False)
+        self.launch(stage, reading, sorted_terms.plan(table), items, sources)
+        return table, items, sources
 
     def _direct(self, reduction: Reduction) -> None:
         terms, run, weight = reduction.terms, self.program.run, reduction.weight
         has_starts = self._has_starts(reduction)
         flat = merged(replace(axis, x_stride=0, y_stride=0) for axis in terms.position_axes)
         by_item = weight is not None and (len(flat) > 1 or self._sorts_weights(reduction))
-        table = self._table(
-            self.deciding(terms), has_starts * (SPARE_BYTES - 4 * bool(terms.sources))
-        )
-        # Sources that are not kept share the table's buffer, and so the sort's spare room.
-        shares = bool(terms.sources) and not self.is_kept(table.terms)
-        sources_at = round_up(table.nbytes, VECTOR_BYTES)
-        items = self.sort(table, sources_at - table.nbytes + 4 * terms.count if shares else 0)
+        table, items, sources = self._sorted(terms, has_starts)
         further = {name: self.refs.get(name) for name in ("weights", "x_gate", "y_gate")}
-        if terms.sources:
-            stage, sources = self.program.prepare, items.past(sources_at)
-            if not shares:
-                stage, sources = self.new_buffer(terms, "sources", "sources", 4 * terms.count)
-            self.launch(
-                stage, self.asserting(terms, False), sorted_terms.plan(table), items, sources
-            )
-            further["sources"] = sources
+        further["sources"] = sources
         if weight and by_item:
             config, weights = sorted_terms.plan(table, weight.itemsize), further["weights"]
             further["weights"] = in_order = run.new_scratch(weight.itemsize * terms.count)
@@ -210,9 +212,8 @@ class ScatterBuilder(TermsBuilder):
             (reduction.x.span, self.y.span),
             self.gpu,
         )
-        return self.launch(
-            self.program.run, self.asserting(terms), config, self.refs["x"], Y, table=table
-        )
+        run, reading = self.program.run, self.asserting(terms)
+        return self.launch(run, reading, config, self.refs["x"], Y, table=table)
 
     def _take_winners(self, reduction: Reduction, claims: Ref) -> None:
         """A table with a claim for each position is the indices of a take; see claims.cuh."""
@@ -224,6 +225,5 @@ class ScatterBuilder(TermsBuilder):
         for a in (axis, *self.grouped):
             table, stride = table.with_axis(a, y.shape[a], stride), stride * y.shape[a]
         lookup = Lookup(axis, device_indices=DeviceIndices(table, True, permutes=False, pad=0))
-        DeviceBuilder(Task(x, y, lookup), self.gpu, self.program, self.refs["x"], claims).write(
-            y, Y
-        )
+        taking = DeviceBuilder(Task(x, y, lookup), self.gpu, self.program, self.refs["x"], claims)
+        taking.write(y, Y)

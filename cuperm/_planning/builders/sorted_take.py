@@ -4,6 +4,8 @@ In the order of the sorted indices, each slice leaves DRAM once, and it is the w
 scattered. The constants were measured on an H100.
 """
 
+from cuperm._indices.validation import MAX_LENGTH
+from cuperm._layout import VECTOR_BYTES
 from cuperm._planning.builders.base import Near
 from cuperm._planning.builders.terms import TermsBuilder, long_axes
 from cuperm._planning.hardware import Gpu
@@ -16,19 +18,19 @@ from cuperm._task import Task
 
 READS = 2  # of each slice, on average
 KEPT_SLICE_BYTES, SLICE_BYTES = 128, 1024  # the least, if the sort is kept and if it is not
+RESULT_L2S = 5  # a smaller result, in sizes of L2, takes too little time to pay for a sort
 L2_SHARE = 2  # 1 / L2_SHARE of L2 keeps an array that all SMs read
 
 
 def sorting_pays(terms: Terms, columns: Columns, is_kept: bool, gpu: Gpu) -> bool:
+    """Whether taking the terms in sorted order saves more than it costs."""
     slice_bytes = columns.slice_bytes
-    if (
-        not READS * terms.size <= terms.count < 2**31
-        or terms.size * slice_bytes <= gpu.l2_bytes // L2_SHARE
-    ):
+    stays_in_l2 = terms.size * slice_bytes <= gpu.l2_bytes // L2_SHARE
+    if stays_in_l2 or not READS * terms.size <= terms.count <= MAX_LENGTH:
         return False
     if is_kept:
         return slice_bytes >= KEPT_SLICE_BYTES
-    return slice_bytes >= SLICE_BYTES and terms.count * slice_bytes >= 5 * gpu.l2_bytes
+    return slice_bytes >= SLICE_BYTES and terms.count * slice_bytes >= RESULT_L2S * gpu.l2_bytes
 
 
 class SortedTakeBuilder(TermsBuilder):
@@ -40,10 +42,8 @@ class SortedTakeBuilder(TermsBuilder):
         assert indices
         self.x, strides = self.input("x", task.x), indices.layout.broadcast(shape).strides
         counted = [a for a in long_axes(shape) if a == axis or strides[a]]
-        self._terms, self._axes = (
-            self.terms(shape, counted),
-            merged(axes_of(shape, counted, self.x.with_axis(axis, 1, 0), self.y)),
-        )
+        self._terms = self.terms(shape, counted)
+        self._axes = merged(axes_of(shape, counted, self.x.with_axis(axis, 1, 0), self.y))
         self._steps = self.x.strides[axis], self._axes[0].y_stride if self._axes else 0
         others = [a for a in long_axes(shape) if a not in counted]
         self._columns = Columns.of(shape, others, self.x, self.y, steps=self._steps)
@@ -51,17 +51,14 @@ class SortedTakeBuilder(TermsBuilder):
     @classmethod
     def suits(cls, task: Task, gpu: Gpu) -> bool:
         indices = task.lookup and task.lookup.device_indices
-        if (
-            not indices
-            or indices.permutes
-            or task.x.nbytes <= gpu.l2_bytes // L2_SHARE
-            or not task.y.nbytes
-        ):
+        if not indices or indices.permutes:
+            return False
+        if task.x.nbytes <= gpu.l2_bytes // L2_SHARE or not task.y.nbytes:
             return False
         trial = cls(task, gpu, ())
         terms, columns = trial._terms, trial._columns
         # All indices must be for the same rows of x, and have one stride in y.
-        if len(trial._axes) != 1 or trial._axes[0].x_stride or columns.word < 16:
+        if len(trial._axes) != 1 or trial._axes[0].x_stride or columns.word < VECTOR_BYTES:
             return False
         is_kept = trial.is_kept(terms)
         has_slabs = terms.size * slices.MIN_SLAB_BYTES <= gpu.l2_bytes // slices.SLAB_SHARE

@@ -19,6 +19,15 @@ MIN_RESIDENT, CROWDED_WARPS = 2, 6  # warps per SM
 FEW = 1024  # one warp goes through this many terms or positions in the time of a sort
 
 
+def _beats_sorting(reduction: Reduction, rows: int, gpu: Gpu) -> bool:
+    size, count = reduction.terms.size, reduction.terms.positions
+    # A warp takes several times as long over indices that repeat within its 32.
+    is_crowded = size < FEW and reduction.reduce != "last"
+    if rows < gpu.multiprocessors * (CROWDED_WARPS if is_crowded else 1):
+        return max(size, count) <= FEW
+    return size <= (UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS) * count
+
+
 def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     """Returns None unless indices select single words, in enough rows that fit in shared memory."""
     terms, columns, size = reduction.terms, reduction.columns, reduction.terms.size
@@ -31,15 +40,7 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     axes = [*columns.axes, *(replace(axis, z_stride=own.x_stride) for axis, own in pairs)]
     axes = merged(sorted((a for a in axes if a.extent > 1), key=lambda a: abs(a.y_stride)))
     rows = prod(axis.extent for axis in axes)
-    longest, sparsest = (
-        max(size, terms.positions),
-        UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS,
-    )
-    # A warp takes several times as long over indices that repeat within its 32.
-    enough = gpu.multiprocessors * (
-        1 if size >= FEW or reduction.reduce == "last" else CROWDED_WARPS
-    )
-    if longest > FEW if rows < enough else size > sparsest * terms.positions:
+    if not _beats_sorting(reduction, rows, gpu):
         return None
     tile_rows = min(TILE_TERMS // terms.positions, TILE_POSITIONS // size)
     is_stacked = tile_rows > 1 and rows >= tile_rows * WARP * gpu.multiprocessors
@@ -54,11 +55,8 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
         return None
     # If few warps fit on an SM, blocks of one waste no room, and each needs more loads in flight.
     is_large = WARP * warp_bytes > gpu.shared_bytes or rows < WARPS * gpu.multiprocessors
-    warps, bits = (
-        1 if is_large else WARPS,
-        params.integer_bits(rows, reduction.x.span, reduction.y.span),
-    )
-    bits = max(bits, terms.bits)
+    warps = 1 if is_large else WARPS
+    bits = max(terms.bits, params.integer_bits(rows, reduction.x.span, reduction.y.span))
     config = KernelConfig(
         family="scatter_per_row",
         reason="a row's totals fit in shared memory, so its indices need no sort",

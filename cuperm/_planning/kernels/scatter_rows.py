@@ -15,8 +15,8 @@ from cuperm._planning.reduction import Reduction
 MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread, or twice that for tiny rows
 TINY_ROW_BYTES = 256
 MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
-ITEM_BYTES = 8
-MIN_THREADS, SM_THREADS = 128, 2048
+ITEM_BYTES = 8  # the widest item of the sort
+MIN_THREADS, SM_THREADS = 128, 2048  # per block, and per SM
 LONG_ROW = 2**15  # in words of the result
 SHARING_ROWS = 4  # a group with fewer rows is not worth its sort
 
@@ -33,27 +33,9 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     row_words = terms.size * columns.slice_words
     partial_words = partial_slots(terms.positions) * columns.slice_words
     row_bytes = staging.pitch(problem) + partial_words * reduction.accumulator_bytes
-    in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // reduction.accumulator_bytes)
-    if gpu.generation >= 10:  # from sm_100 on, that many would spill
-        in_registers = max(1, in_registers // 2)
-    elif problem.row_bytes <= TINY_ROW_BYTES and not reduction.updates:
-        in_registers *= 2
-    # Three blocks should fit on an SM, unless a block would then read more items than data.
-    needed = min(ceil_div(ITEM_BYTES, columns.slice_bytes), (gpu.shared_bytes - LINE) // row_bytes)
-    most = min(in_registers, max(gpu.shared_bytes // 3 // row_bytes, needed))
-    rows = 1 << int(max(1, staging.at_most(problem, most)).bit_length()) - 1
-    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
-    tasks, filling = (
-        max(row_words, partial_words),
-        SM_THREADS * rows * row_bytes // gpu.shared_bytes,
-    )
-    threads = min(
-        MAX_THREADS, max(MIN_THREADS * (1 + (tasks > 4 * MIN_THREADS)), round_up(filling, WARP))
-    )
-    width = ceil_div(tasks, ceil_div(tasks, threads))
-    height = min(threads // width, gpu.shared_bytes // 8 // (rows * row_bytes))
-    height = max(1, min(height, ceil_div(staging.stacked(problem).extent, rows)))
-    block = round_up(width, WARP) if height == 1 else width, height
+    rows = _rows_per_thread(reduction, problem, row_bytes, gpu)
+    block = _block(problem, max(row_words, partial_words), rows, row_bytes, gpu)
+    height = block[1]
     long_rows, slot_words = rows, terms.positions // (MAX_SEGMENT // 2) * columns.slice_words
     while partial_words and long_rows > 1 and 2 * slot_words * (rows // long_rows) <= block[0]:
         long_rows //= 2
@@ -81,6 +63,31 @@ def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     # With few blocks, one would take too long over its part of the result.
     is_serial = staged.blocks < gpu.multiprocessors and row_words > LONG_ROW
     return None if is_serial else staging.if_fits(config, gpu)
+
+
+def _rows_per_thread(reduction: Reduction, problem: Problem, row_bytes: int, gpu: Gpu) -> int:
+    """`row_bytes` is the shared memory that one row takes."""
+    in_registers = min(MAX_ROWS, ACCUMULATOR_BYTES // reduction.accumulator_bytes)
+    if gpu.generation >= 10:  # from sm_100 on, that many would spill
+        in_registers = max(1, in_registers // 2)
+    elif problem.row_bytes <= TINY_ROW_BYTES and not reduction.updates:
+        in_registers *= 2
+    # Three blocks should fit on an SM, unless a block would then read more items than data.
+    needed = min(ceil_div(ITEM_BYTES, problem.slice_bytes), (gpu.shared_bytes - LINE) // row_bytes)
+    most = min(in_registers, max(gpu.shared_bytes // 3 // row_bytes, needed))
+    return 1 << int(max(1, staging.at_most(problem, most)).bit_length()) - 1
+
+
+def _block(problem: Problem, tasks: int, rows: int, row_bytes: int, gpu: Gpu) -> tuple[int, int]:
+    """Its width takes the `tasks` of a row in a few rounds, and its height more sets of `rows`."""
+    least = MIN_THREADS if tasks <= 4 * MIN_THREADS else 2 * MIN_THREADS
+    # Few blocks with long rows fit on an SM, so each needs enough threads for them to fill it.
+    filling = round_up(SM_THREADS * rows * row_bytes // gpu.shared_bytes, WARP)
+    threads = min(MAX_THREADS, max(least, filling))
+    width = ceil_div(tasks, ceil_div(tasks, threads))
+    height = min(threads // width, gpu.shared_bytes // 8 // (rows * row_bytes))
+    height = max(1, min(height, ceil_div(staging.stacked(problem).extent, rows)))
+    return round_up(width, WARP) if height == 1 else width, height
 
 
 def _problem(reduction: Reduction) -> Problem | None:
