@@ -264,7 +264,10 @@ def _picked(tensors: Tensors, *names: str) -> Tensors:
 
 def _wins(terms: Tensor, extremes: Tensor) -> Any:
     """A NaN always wins, so the extremes need no pass that looks for theirs."""
-    return have_same_bits(torch, terms, extremes) | terms.isnan()
+    if torch.compiler.is_dynamo_compiling() or internals.is_plain(terms):
+        return have_same_bits(torch, terms, extremes) | terms.isnan()
+    # This takes more passes, but in torch 2.11 vmap cannot view a tensor as another dtype.
+    return (terms == extremes) & (terms.signbit() == extremes.signbit()) | terms.isnan()
 
 
 def _widened(x: Tensor) -> Tensor:
