@@ -118,6 +118,31 @@ class Weights(NamedTuple):
     number: Number
 
 
+class Cast(NamedTuple):
+    """The float type of a sum's result. Like the values', it accumulates in float32."""
+
+    number: Number
+    rounds_terms: bool  # each is rounded to that type before it is added
+
+
+# What a `SortTask` has put in order: the terms, or also their sources
+Presorted = Literal["terms", "sources"]
+SORTED_TERM_BYTES = 20  # of its y
+
+
+class SortTask(NamedTuple):
+    """Sorts the terms of several scatters ahead of them. Here the input x is the indices.
+
+    It makes their assertions too. A source has the shape of the indices, and may skip no term.
+    """
+
+    y: Layout
+    indices: DeviceIndices
+    size: int
+    source: DeviceIndices | None = None
+    source_size: int = 0
+
+
 class ScatterTask(NamedTuple):
     """Reduces terms into the positions of y that the indices name along `axis`.
 
@@ -138,6 +163,8 @@ class ScatterTask(NamedTuple):
     # where its element of x_gate ties with its position's element of y_gate.
     gates: tuple[Layout, Layout] | None = None
     updates: bool = False  # y's own values take part, and positions without a term keep theirs
+    cast: Cast | None = None
+    presorted: Presorted | None = None  # in the input "sorted"
 
 
 class ProductsTask(NamedTuple):
@@ -177,4 +204,4 @@ class WinnersTask(NamedTuple):
     source_size: int = 0
 
 
-AnyTask = Task | BlocksTask | ScatterTask | ProductsTask | WinnersTask
+AnyTask = Task | BlocksTask | SortTask | ScatterTask | ProductsTask | WinnersTask

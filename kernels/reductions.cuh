@@ -11,6 +11,19 @@ constexpr bool is_mean = false;
 template <class Number>
 constexpr bool is_mean<Mean<Number>> = true;
 
+// A sum whose result has another float type, which also accumulates in float32. With ROUNDS_TERMS,
+// each term is rounded to that type before it is added, as if it had been stored in it.
+template <class Number, class Result_, bool ROUNDS_TERMS_>
+struct Cast : Number {
+  using Result = Result_;
+  static constexpr bool ROUNDS_TERMS = ROUNDS_TERMS_;
+};
+
+template <class Number>
+constexpr bool is_cast = false;
+template <class Number, class Result, bool ROUNDS_TERMS>
+constexpr bool is_cast<Cast<Number, Result, ROUNDS_TERMS>> = true;
+
 template <class Word>
 struct Last {
   using Bits = Word;
@@ -99,6 +112,12 @@ __device__ __forceinline__ auto weighted(Word word, typename Weight::Bits weight
     for (int k = 0; k < products.COUNT; ++k)
       products.total[k] = multiply_floats(products.total[k], factor);
   }
+  if constexpr (is_cast<Number>) {
+    using Result = typename Number::Result;
+#pragma unroll
+    for (int k = 0; Number::ROUNDS_TERMS && k < products.COUNT; ++k)
+      products.total[k] = Result::widen(Result::round(products.total[k]));
+  }
   return products;
 }
 
@@ -118,6 +137,29 @@ __device__ __forceinline__ Word result_of(Accumulator<Number, Word> totals, u32 
     for (int k = 0; k < totals.COUNT; ++k) totals.total[k] = divide_float(totals.total[k], count);
   }
   return totals.rounded();
+}
+
+// Stores such a result, where STREAMS marks it evict-first. The offset is that in an array of
+// Numbers, so it is scaled if a Cast changes their size. A Cast that UPDATES keeps their type.
+template <bool UPDATES, bool STREAMS, class Number, class Word>
+__device__ __forceinline__ void store_result(char* y, i64 offset, Accumulator<Number, Word> totals,
+                                             u32 count, Word before) {
+  const auto store = [](auto* to, auto word) {
+    if constexpr (STREAMS) __stcs(to, word);
+    else *to = word;
+  };
+  if constexpr (is_cast<Number> && !UPDATES) {
+    using Bits = typename Number::Result::Bits;
+    Vector<Bits, Accumulator<Number, Word>::COUNT> numbers;
+#pragma unroll
+    for (int k = 0; k < totals.COUNT; ++k) numbers.word[k] = Number::Result::round(totals.total[k]);
+    Bits* to = (Bits*)y + (u64)offset / sizeof(typename Number::Bits);
+#pragma unroll
+    for (int i = 0; i < numbers.ACCESSES; ++i)
+      store((typename decltype(numbers)::Access*)to + i, numbers.access[i]);
+  } else {
+    store((Word*)(y + offset), result_of<UPDATES>(totals, count, before));
+  }
 }
 
 // Zeroes the numbers of a word wherever the two gates do not tie.

@@ -18,6 +18,7 @@
 // HAS_LISTS:  Otherwise a group is so short that a task can add all chunks of its segment itself.
 // HAS_SOURCE: `sources` has each item's position in x.
 // BY_ITEM:    `weights` are in the order of the items, rather than of the terms.
+// BY_COLUMN:  The weights also vary with the column, as those of several attention heads do.
 // GATED:      A number is added only if its x_gate ties with its position's y_gate. The gates have
 //             the layouts of x and y.
 // UPDATES:    y's own values take part.
@@ -25,7 +26,7 @@
 
 template <class Word, class Lookup, class Number, class Weight, class Int, int RANK, int GROUPS,
           int COLUMNS, int BATCH, bool HAS_STARTS, bool HAS_LISTS, bool HAS_SOURCE, bool BY_ITEM,
-          bool GATED, bool UPDATES>
+          bool BY_COLUMN, bool GATED, bool UPDATES>
 __global__ void scatter(const char* x, char* y, const void* table,
                         const __grid_constant__ ScatterParams<Int, RANK, GROUPS> params,
                         Accumulator<Number, Word>* partials, u32* arrivals, const u32* sources,
@@ -63,17 +64,20 @@ __global__ void scatter(const char* x, char* y, const void* table,
       return load_if(item < end,
                      HAS_SOURCE ? sources + origin + item : (const u32*)(sorted.items + item));
     };
-    const auto weight_at = [&](u32 item, Int row) {
-      if constexpr (BY_ITEM) return __ldg((const WeightBits*)weights + origin + item);
+    const auto weights_of = [&](u32 item, Int row) {
+      if constexpr (BY_ITEM) return weights + (origin + item) * sizeof(WeightBits);
       if constexpr (HAS_SOURCE) row = sorted.position_at(item);
-      return __ldg((const WeightBits*)(weights + (offsets.z + row * params.weight_step)));
+      return weights + (offsets.z + row * params.weight_step);
     };
-    Int from[COUNT];
+    constexpr int FACTORS = BY_COLUMN ? COUNT : 1;  // for each term
+    Int from[COUNT], in_weights[FACTORS] = {};
     u32 entries[BATCH];
     Word gates[COUNT];
 #pragma unroll
     for (int c = 0; c < COUNT; ++c) {
-      from[c] = offsets.x + locate(column(c), params.axes).x;
+      const Offsets<Int> of_column = locate(column(c), params.axes);
+      from[c] = offsets.x + of_column.x;
+      if constexpr (BY_COLUMN) in_weights[c] = of_column.z;
       if constexpr (GATED)
         gates[c] = __ldg((const Word*)(y_gate + params.in_y(group, key, column(c))));
     }
@@ -82,7 +86,7 @@ __global__ void scatter(const char* x, char* y, const void* table,
     // A batch is added in the iteration after its loads. In the same one, the compiler would start
     // to add before it has issued them all.
     Word terms[BATCH][COUNT], their_gates[BATCH][COUNT];
-    WeightBits factors[BATCH] = {};
+    WeightBits factors[BATCH][FACTORS] = {};
 #pragma unroll 1
     for (u32 loaded = 0;; at += BATCH) {
 #pragma unroll
@@ -92,7 +96,7 @@ __global__ void scatter(const char* x, char* y, const void* table,
         for (int c = 0; c < COUNT; ++c) {
           if constexpr (GATED)
             terms[k][c] = gated<Number>(terms[k][c], their_gates[k][c], gates[c]);
-          totals[c].add(weighted<Number, Weight>(terms[k][c], factors[k]));
+          totals[c].add(weighted<Number, Weight>(terms[k][c], factors[k][c % FACTORS]));
         }
       }
       if (at >= end) break;
@@ -107,7 +111,12 @@ __global__ void scatter(const char* x, char* y, const void* table,
           terms[k][c] = __ldg((const Word*)(x + offset));
           if constexpr (GATED) their_gates[k][c] = __ldg((const Word*)(x_gate + offset));
         }
-        if constexpr (is_weighted<Weight>) factors[k] = weight_at(at + k, row);
+        if constexpr (is_weighted<Weight>) {
+          const char* of_term = weights_of(at + k, row);
+#pragma unroll
+          for (int c = 0; c < FACTORS; ++c)
+            factors[k][c] = __ldg((const WeightBits*)(of_term + in_weights[c]));
+        }
       }
       // The next entries are looked up while these are on their way.
 #pragma unroll
@@ -174,24 +183,22 @@ __global__ void scatter(const char* x, char* y, const void* table,
         add_terms(chunk, own_group, own_key, at, min(at + CHUNK, own.end));
         total.add(chunk[0]);
       }
-      Word* to = (Word*)(y + params.in_y(own_group, own_key, first_column));
-      *to = result_of<UPDATES>(total, own.length(), UPDATES ? *to : Word{});
+      const Int to = params.in_y(own_group, own_key, first_column);
+      store_result<UPDATES, false>(y, to, total, own.length(), UPDATES ? *(Word*)(y + to) : Word{});
     }
     return;
   }
 #pragma unroll 1
   for (int round = 0; round < 1 << params.round_bits && start_round(round); ++round) {
-    const auto in_y = [&](int c) {
-      return (Word*)(y + params.in_y(own_group, own_key, column(c)));
-    };
+    const auto in_y = [&](int c) { return params.in_y(own_group, own_key, column(c)); };
     Word before[COLUMNS];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) before[c] = UPDATES ? *in_y(c) : Word{};
+    for (int c = 0; c < COLUMNS; ++c) before[c] = UPDATES ? *(Word*)(y + in_y(c)) : Word{};
     Sums totals[COLUMNS] = {};
     add_terms(totals, own_group, own_key, own.start, own.end);
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
-      if (exists(c)) __stcs(in_y(c), result_of<UPDATES>(totals[c], own.length(), before[c]));
+      if (exists(c)) store_result<UPDATES, true>(y, in_y(c), totals[c], own.length(), before[c]);
     }
   }
 }

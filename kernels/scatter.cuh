@@ -9,7 +9,7 @@
 #include "reductions.cuh"
 #include "sorted_segments.cuh"
 
-// In `groups`, z is the weights.
+// In `axes` and `groups`, z is the weights.
 template <class Int, int RANK, int GROUPS>
 struct ScatterParams : SortedParams {
   Int threads;            // the number of threads that have work

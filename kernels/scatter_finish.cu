@@ -49,8 +49,8 @@ __global__ void scatter_finish(const char*, char* y, const void* table,
         }
       }
       if (on_level <= CHUNK) {
-        Word* to = (Word*)(y + params.in_y(group, key, column));
-        *to = result_of<UPDATES>(total, node.length, UPDATES ? *to : Word{});
+        const Int to = params.in_y(group, key, column);
+        store_result<UPDATES, false>(y, to, total, node.length, UPDATES ? *(Word*)(y + to) : Word{});
         break;
       }
       partials[params.partial(group, sorted.first_slot(level + 1, node.start) + number, column)] =

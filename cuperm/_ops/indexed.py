@@ -20,7 +20,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _OPERANDS = {
     name: Operand(name, name, is_indices=name in ("indices", "source"))
-    for name in ("indices", "source", "weights", "values", "x_gate", "y_gate", "base")
+    for name in ("indices", "source", "weights", "values", "x_gate", "y_gate", "base", "sorted")
 }
 _PER_INDEX = ("indices", "source", "weights")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cuperm._layout import Layout
 from cuperm._planning.problem import Axis
 from cuperm._planning.terms import Columns, Terms
-from cuperm._task import Number, Reduce
+from cuperm._task import Cast, Number, Reduce
 
 _MANTISSAS = {"Float16": 10, "BFloat16": 7, "Float32": 23, "Float64": 52}
 
@@ -26,12 +26,16 @@ class Reduction:
     weight: Number | None
     is_gated: bool
     updates: bool
+    cast: Cast | None  # y is then described as if it had x's type
 
     @property
     def number_type(self) -> str:
         """The kernels' `Number`; see kernels/reductions.cuh."""
         name, bits = self.number.name, 8 * self.number.itemsize
         match self.reduce:
+            case "sum" if self.cast:
+                rounds = str(self.cast.rounds_terms).lower()
+                return f"Cast<{name}, {self.cast.number.name}, {rounds}>"
             case "sum":
                 return name
             case "mean":

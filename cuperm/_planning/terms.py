@@ -98,6 +98,20 @@ class Columns(NamedTuple):
         words = Axis(inner.extent // word, *(word * stride for stride in inner.strides))
         return cls(word, [words, *outer] if words.extent > 1 or not outer else outer, words.extent)
 
+    def split_by(
+        self, shape: Sequence[int], which: Sequence[int], x: Layout, y: Layout, weights: Layout
+    ) -> "Columns":
+        """The same bytes, in words that have one weight each. The axes' z is the weights."""
+        axes = sorted(axes_of(shape, which, x, y, weights), key=lambda axis: abs(axis.y_stride))
+        inner, *outer = merged([Axis(x.itemsize, 1, 1, 0), *axes])
+        word = gcd(self.word, inner.extent)
+        words = [Axis(inner.extent // word, word, word)] * (inner.extent > word)
+        return Columns(word, [*words, *outer], self.slice_bytes // word)
+
+    @property
+    def have_own_weights(self) -> bool:
+        return any(axis.z_stride for axis in self.axes)
+
     @property
     def total(self) -> int:
         return prod(axis.extent for axis in self.axes)

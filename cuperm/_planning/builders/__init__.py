@@ -6,18 +6,21 @@ from cuperm._planning.builders.base import ProgramBuilder, launch_copy
 from cuperm._planning.builders.device import DeviceBuilder
 from cuperm._planning.builders.gradients import ProductsBuilder, WinnersBuilder
 from cuperm._planning.builders.scatter import ScatterBuilder
+from cuperm._planning.builders.sort import SortBuilder
 from cuperm._planning.builders.sorted_take import SortedTakeBuilder
 from cuperm._planning.builders.static import StaticBuilder
 from cuperm._planning.builders.views import ViewsBuilder
 from cuperm._planning.hardware import Gpu
 from cuperm._planning.program import Program, X, Y
-from cuperm._task import AnyTask, BlocksTask, ProductsTask, ScatterTask, Task, WinnersTask
+from cuperm._task import AnyTask, BlocksTask, ProductsTask, ScatterTask, SortTask, Task, WinnersTask
 
 
 def build_program(task: AnyTask, gpu: Gpu, near: Near = ()) -> Program:
     match task:
         case BlocksTask():
             return _copy_blocks(task, gpu)
+        case SortTask():
+            return SortBuilder(task, gpu, near).build()
         case ScatterTask():
             return ScatterBuilder(task, gpu, near).build()
         case ProductsTask():

@@ -1,15 +1,16 @@
 """Programs for scatters, which include the backward pass of a take.
 
 The terms are reduced along the axes of the indices, and along those that a take has broadcast.
-Along any other axis in which the indices, the source or the weights vary, each group of rows has
-its own terms.
+Along any other axis in which the indices or the source vary, each group of rows has its own terms.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from cuperm._layout import SECTOR, VECTOR_BYTES, Layout
 from cuperm._planning.builders.base import Near, launch_copy
 from cuperm._planning.builders.device import DeviceBuilder
+from cuperm._planning.builders.sort import SORTED, shared_table, sources_offset
 from cuperm._planning.builders.terms import TermsBuilder, broadcast_shape, long_axes
 from cuperm._planning.hardware import Gpu, round_up
 from cuperm._planning.kernels import pairs, scatter, scatter_per_row, scatter_rows, sorted_terms
@@ -33,6 +34,15 @@ SHARING_ROWS = 2  # from here on, rows are better served by a take of their comm
 FEW_TERMS, FEW_BYTES = 1024, 2**22  # up to these, each block finds the last terms itself
 
 
+def _vary(arrays: Iterable[Layout | None], axis: int) -> bool:
+    return any(each and each.shape[axis] > 1 and each.strides[axis] for each in arrays)
+
+
+def _with_itemsize(y: Layout, itemsize: int) -> Layout:
+    *strides, misalignment = (n * itemsize // y.itemsize for n in (*y.strides, y.misalignment))
+    return Layout(y.shape, tuple(strides), itemsize, misalignment % VECTOR_BYTES)
+
+
 class ScatterBuilder(TermsBuilder):
     def __init__(self, task: ScatterTask, gpu: Gpu, near: Near) -> None:
         super().__init__(task.y, gpu, near)
@@ -40,10 +50,9 @@ class ScatterBuilder(TermsBuilder):
         self.use_indices("indices", task.indices, task.y.shape[axis])
         self.use_indices("source", task.source, task.x.shape[axis])
         self.weights = task.weights and self.input("weights", task.weights.layout)
-        arrays = self.layout_of("indices"), self.layout_of("source"), self.weights
-        self._per_index = [each for each in arrays if each]
         values = task.x.with_axis(axis, 1, 0) if task.source else task.x
-        shapes = (each.shape for each in (values, *self._per_index, task.y.with_axis(axis, 1, 0)))
+        arrays = values, self.layout_of("indices"), self.layout_of("source"), self.weights
+        shapes = (each.shape for each in (*arrays, task.y.with_axis(axis, 1, 0)) if each)
         self.shape = broadcast_shape(*shapes)
 
     def write(self) -> None:
@@ -52,10 +61,12 @@ class ScatterBuilder(TermsBuilder):
             return None if task.updates else self.clear()
         long = long_axes(self.shape)
         summed = [a for a in long if a == task.axis or self.y.shape[a] == 1]
-        varies = [any(e.shape[a] > 1 and e.strides[a] for e in self._per_index) for a in long]
-        self.grouped = [a for a, v in zip(long, varies, strict=True) if v and a not in summed]
+        # Columns can have their own weights only if one stride leads from a term's to the next's.
+        arrays = [self.layout_of("indices"), self.layout_of("source")]
+        arrays += [self.weights] * (len(summed) > 1)
+        self.grouped = [a for a in long if a not in summed and _vary(arrays, a)]
         reduction = self._reduction(summed, [a for a in long if a not in summed + self.grouped])
-        is_plain = not (task.source or task.weights)
+        is_plain = not (task.source or task.weights or task.cast)
         columns, terms, is_last = reduction.columns, reduction.terms, task.reduce == "last"
         # For "last", a take by the winners beats both kernels wherever rows share enough of them.
         can_take = not (task.updates or ClaimTable(terms).hashes)
@@ -70,7 +81,8 @@ class ScatterBuilder(TermsBuilder):
         return self._last(reduction) if is_last else self._direct(reduction)
 
     def _reduction(self, summed: list[int], shared: list[int]) -> Reduction:
-        task, shape, y = self.task, self.shape, self.y
+        task, shape = self.task, self.shape
+        y = _with_itemsize(self.y, task.x.itemsize) if task.cast else self.y
         if task.gates:  # the kernel finds each gate at its array's offsets
             x = self.input("x", task.x, task.x.contiguous())
             self.input("x_gate", task.gates[0], x)
@@ -86,11 +98,14 @@ class ScatterBuilder(TermsBuilder):
         y_step = y.broadcast(y.shape).strides[task.axis]
         steps = [x_step, y_step]
         steps += [s for axis in axes_of(shape, self.grouped, x, y) for s in axis.strides]
+        columns = Columns.of(shape, shared, x, y, steps=steps)
+        if self.weights and any(_vary([self.weights], a) for a in shared):
+            columns = columns.split_by(shape, shared, x, y, self.weights)
         return Reduction(
             x=x,
             y=y,
             terms=self.terms(shape, summed, self.grouped, self.weights),
-            columns=Columns.of(shape, shared, x, y, steps=steps),
+            columns=columns,
             groups=axes_of(shape, self.grouped, x, y, self.weights),
             x_step=x_step,
             y_step=y_step,
@@ -99,6 +114,7 @@ class ScatterBuilder(TermsBuilder):
             weight=task.weights and task.weights.number,
             is_gated=bool(task.gates),
             updates=task.updates,
+            cast=task.cast,
         )
 
     def _flattened(self, x: Layout, summed: list[int]) -> Layout:
@@ -146,7 +162,7 @@ class ScatterBuilder(TermsBuilder):
         """That pays if each slab would gather the weights, or if they are much of the data."""
         terms, weight = reduction.terms, reduction.weight
         has_room = weight and weight.itemsize <= 4 and 4 * terms.size <= terms.positions
-        if not (has_room and terms.sources):
+        if not (has_room and terms.sources) or reduction.columns.have_own_weights:
             return False
         is_narrow = reduction.columns.total * reduction.columns.word <= 2 * SECTOR
         is_large = self.gpu.has_spare(terms.count, 8)
@@ -154,6 +170,8 @@ class ScatterBuilder(TermsBuilder):
 
     def _sorted(self, terms: Terms, has_starts: bool) -> tuple[SegmentTable, Ref, Ref | None]:
         """Builds the table and any sorted sources, and says where they are."""
+        if self.task.presorted and (shared := shared_table(self.deciding(terms), self.gpu)):
+            return self._presorted(terms, shared)
         room = SPARE_BYTES - (4 if terms.sources else 0)
         table = self._table(self.deciding(terms), room if has_starts else 0)
         if not terms.sources:
@@ -165,9 +183,19 @@ class ScatterBuilder(TermsBuilder):
             sources_at = round_up(table.nbytes, VECTOR_BYTES)
             items = self.sort(table, sources_at - table.nbytes + 4 * terms.count)
             stage, sources = self.program.prepare, items.past(sources_at)
-        reading = self.asserting(terms, reads_targets=False)
-        self.launch(stage, reading, sorted_terms.plan(table), items, sources)
+        self.sort_sources(stage, terms, table, items, sources)
         return table, items, sources
+
+    def _presorted(self, terms: Terms, table: SegmentTable) -> tuple[SegmentTable, Ref, Ref | None]:
+        del self._owed["indices"]  # which the sort has asserted
+        if not terms.sources:
+            return table, SORTED, None
+        if self.task.presorted == "sources":
+            del self._owed["source"]
+            return table, SORTED, SORTED.past(sources_offset(terms))
+        sources = self.program.new_prepared(4 * terms.count)
+        self.sort_sources(self.program.prepare, terms, table, SORTED, sources)
+        return table, SORTED, sources
 
     def _direct(self, reduction: Reduction) -> None:
         terms, run, weight = reduction.terms, self.program.run, reduction.weight

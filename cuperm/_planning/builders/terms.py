@@ -8,7 +8,7 @@ from typing import Any
 from cuperm._layout import VECTOR_BYTES, Layout, overlap
 from cuperm._planning.builders.base import Near, launch_copy
 from cuperm._planning.hardware import Gpu
-from cuperm._planning.kernels import validate
+from cuperm._planning.kernels import sorted_terms, validate
 from cuperm._planning.kernels.claim import ClaimTable
 from cuperm._planning.kernels.device_indices import IndexReader
 from cuperm._planning.kernels.segments import SegmentTable
@@ -164,15 +164,20 @@ class TermsBuilder(ABC):
 
     def sort(self, table: SegmentTable, extra_bytes: int = 0) -> Ref:
         """Builds the table, in a buffer that has room for `extra_bytes` after it."""
-        terms, sorting = table.terms, table.sorting
-        passes, nbytes = sorting.passes(), table.nbytes + extra_bytes
+        nbytes, has_passes = table.nbytes + extra_bytes, table.sorting.has_several_passes
         # Between passes, the items lie where the rest of the table will, unless that is kept.
-        if is_overlaid := len(passes) > 1 and not self.is_kept(terms):
+        if is_overlaid := has_passes and not self.is_kept(table.terms):
             nbytes = greatest(nbytes, table.lists_at + table.items_bytes)
-        stage, ref = self.new_buffer(terms, "table", "sort", nbytes)
+        stage, ref = self.new_buffer(table.terms, "table", "sort", nbytes)
         spare = ref.past(table.lists_at)
-        if len(passes) > 1 and not is_overlaid:
+        if has_passes and not is_overlaid:
             spare = stage.new_scratch(table.items_bytes)
+        self.sort_into(stage, table, ref, spare)
+        return ref
+
+    def sort_into(self, stage: Stage, table: SegmentTable, ref: Ref, spare: Ref) -> None:
+        """`spare` holds the items between passes."""
+        terms, sorting, passes = table.terms, table.sorting, table.sorting.passes()
         counts = None if sorting.is_whole else stage.new_scratch(sorting.counts_bytes, True)
         written, other = (ref, spare) if len(passes) % 2 else (spare, ref)
         for config in passes[0]:
@@ -185,7 +190,12 @@ class TermsBuilder(ABC):
             written, other = other, written
         if completion := table.completion():
             stage.launch(completion, ref, ref)
-        return ref
+
+    def sort_sources(
+        self, stage: Stage, terms: Terms, table: SegmentTable, items: Ref, sources: Ref
+    ) -> None:
+        reading = self.asserting(terms, reads_targets=False)
+        self.launch(stage, reading, sorted_terms.plan(table), items, sources)
 
     def claim(self, table: ClaimTable) -> Ref:
         """Lets every term claim its target."""

@@ -103,12 +103,13 @@ def plans(
     group_segments = terms.size if has_starts else terms.positions
     segments, groups = terms.groups * group_segments, merged(reduction.groups)
     flat = merged(replace(axis, x_stride=0, y_stride=0) for axis in terms.position_axes)
+    weights_span = 0, sum(axis.extent * abs(axis.z_stride) for axis in columns.axes)
 
     def launch(tuned: Tuning, tasks: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """The template arguments and the fields of a KernelConfig that both kernels have."""
         slab = tuned.width * tuned.columns << tuned.round_bits
         threads = tuned.width * tasks * ceil_div(columns.total, slab)
-        spans = reduction.x.span, reduction.y.span, (0, columns.total + slab)
+        spans = reduction.x.span, reduction.y.span, (0, columns.total + slab), weights_span
         bits = max(terms.bits, params.integer_bits(threads, *spans))
         members = params.of(
             bits,
@@ -147,6 +148,7 @@ def plans(
             HAS_LISTS=table.has_lists,
             HAS_SOURCE=bool(terms.sources),
             BY_ITEM=by_item,
+            BY_COLUMN=columns.have_own_weights,
             GATED=reduction.is_gated,
             UPDATES=reduction.updates,
         ),

@@ -57,6 +57,7 @@ class Sorting:
         max_threads = MAX_THREADS if gpu.shared_bytes >= 2**17 else 2**BITS
         self.is_whole = positions <= ITEMS * max_threads
         self._tiling = _whole(terms, gpu) if self.is_whole else _in_passes(terms, gpu, max_threads)
+        self.has_several_passes = self._tiling.passes > 1
         self._end_bit = self.position_bits + self._key_bits + self._tiling.group_bits
         self.word = 4 if may_narrow and positions < 2**16 and self._end_bit < 32 else 8
         self.counts_bytes = 4 * (self._bands_at(self._tiling.passes) + 1)
