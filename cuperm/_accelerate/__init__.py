@@ -39,9 +39,10 @@ class Switch:
 def accelerate(*, force: bool = False) -> Switch:
     """Makes torch's own operators run cuperm's kernels wherever those are faster.
 
-    It covers eager code on all threads, forward and backward. Results have torch's shapes, dtypes
-    and strides, moves have its bits, and sums follow cuperm's rule for sums. The first call in a
-    process must come before other threads use torch. Without an NVIDIA GPU it only warns, once.
+    It covers eager code on all threads, forward and backward, and code that torch.compile compiles
+    while it is on. Results have torch's shapes, dtypes and strides, moves have its bits, and sums
+    follow cuperm's rule for sums. The first call in a process must come before other threads use
+    torch. Without an NVIDIA GPU it only warns, once.
 
     Args:
         force: Take every call that cuperm can run, however small. This is for tests.
@@ -96,10 +97,12 @@ def profile() -> AbstractContextManager[Report]:
 def _installed() -> str | None:
     """Registers the kernels, and gives anything that the user should know."""
     from cuperm._accelerate import overrides, support
+    from cuperm._accelerate.inductor import hook
 
     if absence := support.why_no_gpu():
         return f"cuperm.accelerate does nothing, because {absence}"
     overrides.install(support.DISPATCH_KEY)
+    hook.install()
     if foreign := sorted(overrides.find_foreign(support.DISPATCH_KEY)):
         names = ", ".join(f"aten::{name}" for name in foreign)
         return f"cuperm.accelerate leaves alone what has an override already: {names}"

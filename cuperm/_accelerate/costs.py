@@ -2,12 +2,13 @@
 
 A kernel is bound by DRAM, by the elements that its SMs handle, or by its scattered accesses. The
 estimate is the Euclidean norm of those bounds, since they overlap only in part. The constants were
-fitted to group `accelerate` of the benchmark, on an H100 with torch 2.11.
+fitted to groups `accelerate` and `accelerate-compiled` of the benchmark, on an H100 with torch
+2.11.
 """
 
 from math import exp, gcd, hypot
 
-from cuperm._accelerate.work import Copy, Indexing, Work
+from cuperm._accelerate.work import Copy, Fusion, Indexing, Work
 from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning.hardware import H100, WARP, Gpu, round_up
 
@@ -43,6 +44,12 @@ UNSORTED_WORDS = 3072  # the embedding's backward pass sorts no fewer
 # From this version on it transposes in tiles, with up to these shares of a copy's speed.
 TILED_VERSION, TILED_SHARE, TILED_NARROW_SHARE = (2, 16), 0.85, 0.65
 
+# Inductor's picoseconds for each element that it gathers, and for each byte that it adds
+FUSED_ELEMENT = 0.5
+FUSED_ATOMIC_BYTE = 0.36
+ATOMIC_SHARE = 0.8  # of a copy's speed, which its atomics reach in DRAM
+FUSED_L1_BYTES = 2**14  # for each of the rows that an SM gathers from at once
+
 # cuperm's shares of a copy's speed
 MOVE_SHARE = 0.95
 SUM_SHARE = 0.95
@@ -53,11 +60,14 @@ OUR_SUMMED_WORD = 1.8
 OUR_POSITION = 2.0  # of a staged row
 OUR_CLAIM = 40.0
 OUR_SORTED_INDEX = 28.0
+OUR_SORTED_OPERAND = 10.0  # a source or a weight, which is put in the order of the terms
+OUR_CACHED_BYTE = 0.15  # of the terms, if their source is in L2
 OUR_GROUP_INDEX = 35.0  # if each row has its own indices to sort
 OUR_ROW_INDEX = 13.0  # if it needs no sort for those
 # Its microseconds for the launches of a sort by one block, and by several
 OUR_SMALL_SORT = 19.0
 OUR_SORT = 31.0
+ORDERED_SORT_SHARE = 0.3  # of that time, which it takes to find that the indices ascend
 ONE_BLOCK_INDICES = 8192
 SPARSEST_STAGED = 4  # positions for each term
 
@@ -111,6 +121,49 @@ def our_time(work: Work, gpu: Gpu, keeps_sort: bool = False) -> float:
     return time + _copying_first(work, gpu)
 
 
+def inductor_time(
+    work: Indexing, fusion: Fusion, gpu: Gpu, version: tuple[int, int], is_deterministic: bool
+) -> float:
+    terms_bytes = work.elements * work.itemsize
+    if fusion.is_fallback:
+        is_fused = fusion.source_bytes or fusion.is_weighted
+        storing = copy_time(2 * terms_bytes, gpu) if is_fused else _splitting(fusion, gpu)
+        return storing + torch_time(work, gpu, version, is_deterministic)
+    if work.reduce == "take":
+        bounds = _traffic(work, gpu), _scattered(work, gpu, FUSED_L1_BYTES)
+        return LAUNCH + hypot(*bounds, _on_sms(work.elements * FUSED_ELEMENT, gpu))
+    saved = terms_bytes - _fetched(terms_bytes, fusion, gpu) if fusion.source_bytes else 0
+    dram = (_traffic(work, gpu) - _dram(saved, gpu)) / ATOMIC_SHARE
+    adding = hypot(dram, _scattered(work, gpu), _on_sms(terms_bytes * FUSED_ATOMIC_BYTE, gpu))
+    return copy_time(work.indexed * work.itemsize, gpu) + LAUNCH + adding  # after the zeros
+
+
+def our_compiled_time(work: Indexing, fusion: Fusion, gpu: Gpu) -> float:
+    summing = our_time(work, gpu, keeps_sort=True)
+    sorting = our_time(work, gpu) - summing
+    operands = bool(fusion.source_bytes) + fusion.is_weighted
+    sorting = sorting / fusion.sharers + _on_sms(work.indices * operands * OUR_SORTED_OPERAND, gpu)
+    if fusion.source_bytes:
+        terms_bytes = work.slices * round_up(work.slice_bytes, SECTOR)
+        has_slabs = fusion.source_bytes / work.slice_bytes * LINE <= gpu.l2_bytes / 2
+        fetched = fusion.source_bytes if has_slabs else _fetched(terms_bytes, fusion, gpu)
+        dram = _dram(min(fetched, terms_bytes) + work.indexed * work.itemsize, gpu) / SUM_SHARE
+        cached = _on_sms(terms_bytes * OUR_CACHED_BYTE, gpu)
+        summing = 2 * LAUNCH + hypot(dram, cached) + _scattered(work, gpu)
+    share = ORDERED_SORT_SHARE if work.is_ordered else 1
+    return summing + share * sorting + _splitting(fusion, gpu)
+
+
+def _fetched(terms_bytes: int, fusion: Fusion, gpu: Gpu) -> float:
+    """The bytes that a gather of the terms reads from DRAM."""
+    missed = terms_bytes * max(0, 1 - gpu.l2_bytes / 2 / fusion.source_bytes)
+    return max(missed, min(terms_bytes, fusion.source_bytes))
+
+
+def _splitting(fusion: Fusion, gpu: Gpu) -> float:
+    return copy_time(2 * fusion.split_bytes, gpu) if fusion.split_bytes else 0.0
+
+
 def _dram(nbytes: float, gpu: Gpu) -> float:
     return 1e6 * nbytes / (COPY_SHARE * gpu.bandwidth)
 
@@ -136,13 +189,13 @@ def _traffic(work: Indexing, gpu: Gpu) -> float:
     return _dram(terms_bytes + passes * max(reached, missed), gpu)
 
 
-def _scattered(work: Indexing, gpu: Gpu) -> float:
+def _scattered(work: Indexing, gpu: Gpu, l1_bytes: int = L1_BYTES) -> float:
     """The time of the accesses to L2 that neighbouring threads do not share."""
     accesses: float = work.slices
     if work.is_ordered:
         accesses *= min(1, work.span_bytes / work.length / SECTOR)
     elif work.reduce == "take":
-        accesses *= max(0, 1 - L1_BYTES / work.span_bytes)
+        accesses *= max(0, 1 - l1_bytes / work.span_bytes)
     else:
         accesses *= min(1, work.span_bytes / WARP / SECTOR)
     return _on_sms(accesses * (READ_SECTOR if work.reduce == "take" else WRITE_SECTOR), gpu)

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from cuperm._accelerate import copies, gates, rule, takes, writes
 from cuperm._accelerate.replacement import Override, Replacement
+from cuperm._accelerate.work import Work
 from cuperm._backends.torch import internals, tensors
 from cuperm._cache import Cache
+from cuperm._planning.hardware import Gpu
 
 OVERRIDES = copies.OVERRIDES | takes.OVERRIDES | writes.OVERRIDES
 OLDEST_GENERATION = 7  # of the GPUs that the kernels compile for
@@ -84,6 +86,22 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def may_take_16_bit_sums() -> bool:
+    """A sum and its count may come from different operators, and must go the same way."""
+    return _foreign.isdisjoint(writes.SUMMING)
+
+
+def can_run(work: Work, gpu: Gpu, may_grow: bool = False) -> bool:
+    is_split = rule.rounds_each_term(work, may_grow) and not may_take_16_bit_sums()
+    return gpu.generation >= OLDEST_GENERATION and not is_split
+
+
+def count(operator: str) -> None:
+    with _lock:
+        for taken, _ in _opened:
+            taken[operator] += 1
+
+
 def decide(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Decision:
     override, x = OVERRIDES[name], arguments[0]
     subclasses = {type(each) for each in _tensors(arguments)} - {*internals.PLAIN_TYPES}
@@ -95,9 +113,7 @@ def decide(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> De
     if subclasses:
         replacement = replacement._replace(run=partial(_unseen, replacement.run))
     gpu, work = tensors.library.device(x.get_device()).gpu, replacement.work
-    # A sum and its count may come from different operators, and must go the same way.
-    is_split = rule.rounds_each_term(work) and not _foreign.isdisjoint(writes.SUMMING)
-    if is_split or gpu.generation < OLDEST_GENERATION:
+    if not can_run(work, gpu):
         return Decision(None)
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     is_large = gates.lets_through(override.gate, arguments, options)
@@ -145,9 +161,7 @@ def _kernel(name: str, override: Override, torchs: gates.Kernel) -> gates.Kernel
                 if not _is_torchs_turn(error):
                     raise
             else:
-                with _lock:
-                    for taken, _ in _opened:
-                        taken[counted] += 1
+                count(counted)
                 return y
         return declining(*arguments, **options)
 

@@ -85,6 +85,17 @@ class Indexing(NamedTuple):
 Work = Copy | Indexing
 
 
+class Fusion(NamedTuple):
+    """What else is known of an `Indexing` in a compiled graph."""
+
+    split_bytes: int  # that cuperm needs in memory, but that Inductor would keep in registers
+    source_bytes: int = 0  # of any array from which a sum gathers its terms
+    is_weighted: bool = False
+    sharers: int = 1  # the sums that share one sort
+    is_fallback: bool = False  # Inductor would store the terms, and call torch's eager kernel
+    may_grow: bool = False  # the graph may also run with other numbers of indices
+
+
 def common_run(shape: Ints, a: Ints, b: Ints, breaks: Ints = ()) -> int:
     """The elements that are contiguous under both strides. The axes in `breaks` take no part."""
     run = 1

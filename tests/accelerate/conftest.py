@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from cuperm._accelerate import overrides, support
 
@@ -17,3 +18,7 @@ def device(request, monkeypatch):
     assert not overrides.state.is_on
     if library := overrides._libraries.pop("CPU", None):
         library._destroy()
+        # The dispatcher that torch.compile uses would remember those kernels, and crash.
+        for name in overrides.OVERRIDES:
+            packet, _, overload = name.partition(".")
+            getattr(getattr(torch.ops.aten, packet), overload or "default")._dispatch_cache.clear()

@@ -7,6 +7,7 @@ import torch
 
 from cuperm._accelerate import gates, rule
 from cuperm._accelerate.overrides import OVERRIDES
+from cuperm._accelerate.work import Fusion, Indexing
 from tests.gpus import H100, H200, T4
 
 
@@ -84,3 +85,37 @@ def test_long_rows_are_torchs_to_take():
     index = empty(65_536, dtype=torch.int64)
     assert is_taken("index_select", empty(10**6, 16), 0, index)
     assert not is_taken("index_select", empty(10**6, 2048), 0, index)
+
+
+def is_taken_compiled(count, size, width, itemsize=4, reduce="sum", **fusion):
+    work = Indexing(
+        "scatter_add", reduce, itemsize, True, count * width, count, size, width, width, 1, 1, False
+    )
+    return rule.pays_compiled(work, Fusion(**{"split_bytes": 0} | fusion), H100, False)
+
+
+def test_under_inductor_wide_messages_are_taken_and_narrow_or_few_ones_are_not():
+    def messages(edges, width):
+        nodes = edges // 20
+        return is_taken_compiled(
+            edges, nodes, width, source_bytes=4 * nodes * width, is_weighted=True
+        )
+
+    assert messages(4_000_000, 128)
+    assert not messages(4_000_000, 8)
+    assert not messages(40_000, 128)
+
+
+def test_under_inductor_a_lone_call_must_pay_for_its_split():
+    assert is_taken_compiled(1_000_000, 100_000, 256)
+    assert not is_taken_compiled(1_000_000, 100_000, 256, split_bytes=1_000_000 * 256 * 4)
+    assert not is_taken_compiled(1_000_000, 100_000, 256, reduce="take")
+
+
+@pytest.mark.parametrize("count", [200, 20_000, 40_000, 4_000_000])
+def test_a_16_bit_sum_goes_the_same_way_under_inductor(count):
+    eager = sums(count, 10_000, 64, torch.bfloat16)
+    ways = product((1, 4096), (0, 2 * count * 4096))
+    assert {
+        is_taken_compiled(count, 10_000, w, 2, split_bytes=s, may_grow=True) for w, s in ways
+    } == eager

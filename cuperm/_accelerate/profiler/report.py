@@ -150,7 +150,8 @@ class Report:
             yield "accelerate was on, so these times include what it saves."
         elif saved >= WORTHWHILE * total:
             text = f"accelerate should save {_time(saved)}, or {saved / total:.0%} of the GPU time."
-            yield text + " The program will gain less." * summary["gpu_waited_for_host"]
+            caution = " It adds host time, so the program may gain less, or get slower."
+            yield text + caution * summary["gpu_waited_for_host"]
         else:
             who = "accelerate" if by_hand >= WORTHWHILE * total else "cuperm"
             share = f"{saved / total:.1%}"
