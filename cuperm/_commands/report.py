@@ -65,7 +65,7 @@ def bench_lines(cases: list[Result]) -> Iterator[str]:
                 yield f"  {kind}: {_summary([case for case in listed if _kind(case) == kind])}"
         elif "share" in listed[0]:
             yield f"  {_summary(listed)}"
-        elif group == "accelerate":
+        elif group in ("accelerate", "accelerate-compiled"):
             yield from _choices(listed)
     for case in cases:
         if "skipped" in case:
@@ -114,12 +114,12 @@ def _slowdown(case: Result) -> float:
 
 def _speedup(case: Result) -> str:
     theirs, ours = case["peer_microseconds"]["torch"] / 1e3, case["microseconds"] / 1e3
-    forecast = case["profile"]["accelerate_saves_microseconds"] / 1e3
-    return (
-        f"{case['speedup']:5.2f}x: {theirs:.1f} to {ours:.1f} ms, where profile expects to save "
-        f"{forecast:.1f} ms; first step {case['first_step_extra_seconds']:+.1f} s; peak memory "
-        f"{case['peak_memory_ratio'] - 1:+.1%}"
-    )
+    text = f"{case['speedup']:5.2f}x: {theirs:.1f} to {ours:.1f} ms"
+    if profile := case["profile"]:
+        forecast = profile["accelerate_saves_microseconds"] / 1e3
+        text += f", where profile expects to save {forecast:.1f} ms"
+    first = f"{case['first_step_seconds']:.1f} s {case['first_step_extra_seconds']:+.1f} s"
+    return f"{text}; first step {first}; peak memory {case['peak_memory_ratio'] - 1:+.1%}"
 
 
 def _figures(case: Result) -> str:

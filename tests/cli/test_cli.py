@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import cli
 import cuperm
 from cuperm._commands import bench, check, machine, report
-from cuperm._commands.bench import choices, models, operator_calls, speedups
+from cuperm._commands.bench import choices, compiled_calls, models, operator_calls, speedups
 from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
 
@@ -268,6 +268,7 @@ def test_bench_names_a_model_whose_library_is_missing(monkeypatch):
 
 def test_the_speedups_are_printed_and_drawn(tmp_path):
     case = dict(group="models", name="gcn", ok=True, speedup=2.0, microseconds=1e4)
+    case |= dict(first_step_seconds=3.0)
     case |= dict(peer_microseconds={"torch": 2e4}, profile={"accelerate_saves_microseconds": 9e3})
     case |= dict(first_step_extra_seconds=2, peak_memory_ratio=1.01)
     assert "2.00x: 20.0 to 10.0 ms" in "".join(report.bench_lines([case]))
@@ -278,5 +279,12 @@ def test_the_speedups_are_printed_and_drawn(tmp_path):
 @pytest.mark.gpu
 def test_bench_times_operators_both_ways():
     cases = [choices.measure(call)[0] for call in operator_calls.calls(seed=0, count=20)]
+    assert all(case["ok"] for case in cases)
+    assert "that would save 50 us are taken" in list(report.bench_lines(cases))[-1]
+
+
+@pytest.mark.gpu
+def test_bench_times_compiled_calls_both_ways():
+    cases = [choices.measure_compiled(call)[0] for call in compiled_calls.calls(seed=0, count=3)]
     assert all(case["ok"] for case in cases)
     assert "that would save 50 us are taken" in list(report.bench_lines(cases))[-1]

@@ -14,6 +14,7 @@ from cuperm._commands import cases
 from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import (
     choices,
+    compiled_calls,
     known_models,
     models,
     operator_calls,
@@ -66,10 +67,17 @@ def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
         ("calls", "host time of scatter", overheads.scatter_host_times),
         ("startup", "first calls", overheads.startup),
         ("startup", "graph batches", partial(overheads.startup, "first_graph_batches")),
-        *(("models", name, partial(speedups.measure, name)) for name in known_models.MODELS),
+        *(
+            (m.group, name, partial(speedups.measure, name))
+            for name, m in known_models.MODELS.items()
+        ),
         # These come last, since torch's operators stay overridden for the rest of the process.
         ("calls", "host time of accelerate", choices.host_times),
         *(("accelerate", c.name, partial(choices.measure, c)) for c in operator_calls.calls(seed)),
+        *(
+            ("accelerate-compiled", c.name, partial(choices.measure_compiled, c))
+            for c in compiled_calls.calls(seed)
+        ),
     ]
 
 

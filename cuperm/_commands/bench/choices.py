@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from cuperm._commands.timing import Work, device_time, timed, wall_times
 
 HOST_CALLS = 9
 SLOW_SECONDS = 0.02  # A call that takes longer is timed once.
+
+Times = tuple[float, float]  # the GPU's microseconds on a busy stream, and the host's
 
 
 def measure(call: Call) -> list[Result]:
@@ -33,20 +36,38 @@ def measure(call: Call) -> list[Result]:
             work()
         theirs = _times(work)
     tolerance = 2 * torch.finfo(got.dtype).eps if " mean" in call.name else 0
+    ok = bool(forced.taken) and torch.allclose(got, wanted.to(got.dtype), rtol=tolerance, atol=0)
+    result = {"group": "accelerate", "ok": ok, "is_taken": bool(switch.taken)}
+    return [result | _figures(call, got, ours, theirs)]
+
+
+def measure_compiled(call: Call) -> list[Result]:
+    torch.manual_seed(0)
+    arguments, _ = call.arguments("cuda")
+
+    def compiled() -> Work:
+        torch.compiler.reset()
+        return partial(torch.compile(call.operator, fullgraph=True, dynamic=False), *arguments)
+
+    with cuperm.accelerate(force=True) as forced:
+        got, ours = (work := compiled())(), _times(work)
+    with cuperm.accelerate() as switch:
+        compiled()()
+    ok = bool(forced.taken) and torch.equal(got, call.operator(*_widened(arguments)).to(got.dtype))
+    result = {"group": "accelerate-compiled", "ok": ok, "is_taken": bool(switch.taken)}
+    return [result | _figures(call, got, ours, _times(compiled()))]
+
+
+def _figures(call: Call, got: Tensor, ours: Times, theirs: Times) -> Result:
     is_16_bit_sum = got.itemsize == 2 and any(w in call.name for w in ("add", "accumul", "mean"))
-    result = {
-        "group": "accelerate",
+    return {
         "name": call.name,
-        "ok": bool(forced.taken)
-        and torch.allclose(got, wanted.to(got.dtype), rtol=tolerance, atol=0),
-        "is_taken": bool(switch.taken),
         "is_16_bit_sum": is_16_bit_sum,
         "microseconds": ours[0],
         "host_microseconds": ours[1],
         "peer_microseconds": {"torch": theirs[0]},
         "peer_host_microseconds": {"torch": theirs[1]},
     }
-    return [result]
 
 
 def host_times() -> list[Result]:
@@ -81,8 +102,7 @@ def _widened(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(a.float() if isinstance(a, Tensor) and a.itemsize == 2 else a for a in arguments)
 
 
-def _times(work: Work) -> tuple[float, float]:
-    """The GPU's microseconds on a busy stream, and the host's."""
+def _times(work: Work) -> Times:
     work()
     if (seconds := timed(work, torch.cuda.synchronize)[1]) > SLOW_SECONDS:
         return 1e6 * seconds, 0.0

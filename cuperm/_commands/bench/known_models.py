@@ -20,6 +20,11 @@ class Model(NamedTuple):
     description: str
     build: Callable[[], Step]  # on the default device
     is_deterministic: bool = False
+    is_compiled: bool = False
+
+    @property
+    def group(self) -> str:
+        return "models-compiled" if self.is_compiled else "models"
 
 
 def _training(network: nn.Module, loss_of: Callable[[], Tensor], autocast: bool = True) -> Step:
@@ -174,4 +179,8 @@ MODELS = {
     "maxvit": Model(
         "timm", "MaxViT-T, 64 images", partial(_image_classifier, "maxvit_tiny_rw_224", 64)
     ),
+}
+MODELS |= {
+    f"{name}, compiled": MODELS[name]._replace(is_compiled=True)
+    for name in ("sage", "gat", "gcn", "edsr", "deberta", "qwen3-moe")
 }

@@ -107,7 +107,7 @@ def _speedups(cases: list[Result]) -> Figure:
     axes = figure.subplots()
     names, speedups = ([case[key] for case in cases] for key in ("name", "speedup"))
     bars = axes.barh(names, speedups, color=RIVALS["cuperm"], label="with cuperm.accelerate")
-    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     axes.axvline(1, **LIMIT).set_label(f"torch {version('torch')}")
     axes.set(xlabel="speed-up of a whole step", ylim=(len(cases) - 0.4, -0.6))
     axes.margins(x=0.08)

@@ -24,18 +24,19 @@ from cuperm._commands.report import Result
 from cuperm._commands.timing import timed
 
 TURNS, TURN_SECONDS = 7, 0.2
+CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 SAMPLED = 256  # elements of the loss and of each gradient, or of the outputs
 TOLERANCE = 0.05  # of their norm. torch's own 16-bit sums round at every term.
 
 
 class Worker:
-    """A process with an empty kernel cache, which runs the methods of a `_Run`."""
+    """A process with empty caches of kernels and graphs, which runs the methods of a `_Run`."""
 
     def __init__(self, name: str) -> None:
         self._cache = tempfile.TemporaryDirectory()
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as m; m.serve({name!r})"],
-            env=environment_with_cache(self._cache.name),
+            env=environment_with_cache(self._cache.name) | dict.fromkeys(CACHES, self._cache.name),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -64,7 +65,7 @@ class Worker:
 
 
 def measure(name: str) -> list[Result]:
-    result: Result = {"group": "models", "name": name, "ok": True}
+    result: Result = {"group": MODELS[name].group, "name": name, "ok": True}
     if not find_spec(library := MODELS[name].library):
         return [result | {"skipped": f"{library} is not installed"}]
     torch.cuda.empty_cache()
@@ -96,6 +97,7 @@ def compared(plain: Worker, ours: Worker) -> Result:
         "peer_microseconds": {"torch": plain_time},
         "speedup": plain_time / our_time,
         "gradient_error": errors[1],
+        "first_step_seconds": plain_first["seconds"],
         "first_step_extra_seconds": our_first["seconds"] - plain_first["seconds"],
         "peak_memory_ratio": our_last["peak_bytes"] / plain_last["peak_bytes"],
         "taken": our_last["taken"],
@@ -113,7 +115,8 @@ class _Run:
         torch.use_deterministic_algorithms(self._model.is_deterministic)
         torch.manual_seed(0)
         with torch.device("cuda"):
-            self._step = self._model.build()
+            step = self._model.build()
+        self._step = torch.compile(step) if self._model.is_compiled else step
 
     def wait(self) -> None:
         torch.cuda.synchronize()
@@ -142,7 +145,9 @@ class _Run:
         self._step()
         return {"peak_bytes": torch.cuda.max_memory_allocated(), "taken": taken}
 
-    def profile(self) -> Result:
+    def profile(self) -> Result | None:
+        if self._model.is_compiled:  # whose kernels get no rows
+            return None
         with cuperm.profile() as report:
             self._step()
         return report.summary | {"text": str(report)}
