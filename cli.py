@@ -298,7 +298,14 @@ def chosen(option: str, text: str, known: Iterable[str]) -> list[str]:
 
 
 def check_plot(path: Path, groups: Iterable[str]) -> None:
-    if set(groups) <= {"model", "calls", "startup", "accelerate", "accelerate-compiled"}:
+    if set(groups) <= {
+        "model",
+        "calls",
+        "startup",
+        "accelerate",
+        "accelerate-compiled",
+        "sharded-planning",
+    }:
         raise UnusableError("--plot draws shares of a copy's speed, and these groups measure none")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise UnusableError(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cuperm._backends import Array, Ops
 from cuperm._dynamo import untraced
-from cuperm._indices.static import shared_indices
+from cuperm._indices.static import Holder, shared_indices
 from cuperm._indices.statistics import FILL
 from cuperm._indices.validation import checked_flag, checked_integer, checked_length, checked_map
 from cuperm._ops.static import StaticPermute, StaticTake
@@ -55,8 +55,10 @@ class IndexMap(Reordering):
 
     def _adopt(self, indices: NDArray[np.int64], size: int, specialize: bool) -> "IndexMap":
         self._static = static = shared_indices(indices, specialize, size)
-        kind = StaticTake if static.stats else StaticPermute
-        self._ops, self._adjoints = (Ops(partial(kind, static, inverse=i)) for i in (False, True))
+        kind, holder = StaticTake if static.stats else StaticPermute, Holder()
+        self._ops, self._adjoints = (
+            Ops(partial(kind, static, inverse=i, holder=holder)) for i in (False, True)
+        )
         return self
 
     def adjoint(self, y: Array, axis: int = -1, *, out: Array | None = None) -> Array:

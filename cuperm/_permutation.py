@@ -12,7 +12,7 @@ from cuperm import _files
 from cuperm._backends import Ops
 from cuperm._dynamo import is_compiling, untraced
 from cuperm._index_map import IndexMap, composed
-from cuperm._indices.static import StaticIndices, shared_indices
+from cuperm._indices.static import Holder, StaticIndices, shared_indices
 from cuperm._indices.validation import (
     checked_flag,
     checked_indices,
@@ -61,11 +61,14 @@ class Permutation(Reordering):
             indices = indices.indices
         self._adopt(shared_indices(checked_indices(indices), specialize), False)
 
-    def _adopt(self, static: StaticIndices, inverted: bool) -> "Permutation":
+    def _adopt(
+        self, static: StaticIndices, inverted: bool, holder: Holder | None = None
+    ) -> "Permutation":
         # An inverse is the same indices plus a flag, so that torch.compile can trace its creation.
         self._static = static
         self._inverted = inverted
-        self._ops = Ops(partial(StaticPermute, static, inverse=inverted))
+        self._holder = Holder() if holder is None else holder
+        self._ops = Ops(partial(StaticPermute, static, inverse=inverted, holder=self._holder))
         self._inverse: Permutation | None = None
         return self
 
@@ -83,7 +86,7 @@ class Permutation(Reordering):
         return self._inverse
 
     def _flipped(self) -> "Permutation":
-        return object.__new__(type(self))._adopt(self._static, not self._inverted)
+        return object.__new__(type(self))._adopt(self._static, not self._inverted, self._holder)
 
     @overload
     def then(self, other: "Permutation") -> "Permutation": ...

@@ -163,6 +163,7 @@ class ScatterTask(NamedTuple):
     # where its element of x_gate ties with its position's element of y_gate.
     gates: tuple[Layout, Layout] | None = None
     updates: bool = False  # y's own values take part, and positions without a term keep theirs
+    are_distinct: bool = False  # no two terms have one target
     cast: Cast | None = None
     presorted: Presorted | None = None  # in the input "sorted"
 

@@ -5,6 +5,7 @@
 //         source to its target. Lookup is a Terms.
 //         CLAIMING is the same for so few terms that each block can make its own table, in shared
 //         memory, which saves a memset and a launch.
+//         DISTINCT is the same for terms whose targets all differ, and needs no table.
 //         SORTED is a take. Lookup is a SortedSegments in `table`, and each item goes from its key
 //         to its position. Neighbouring items then read the same slice, which leaves DRAM only
 //         once.
@@ -13,7 +14,7 @@
 #include "claims.cuh"
 #include "sorted_segments.cuh"
 
-enum Mode { CLAIMED, CLAIMING, SORTED };
+enum Mode { CLAIMED, CLAIMING, DISTINCT, SORTED };
 
 // In `axes`, z counts the terms.
 template <class Arguments, class Int, int RANK>
@@ -81,7 +82,10 @@ __global__ void pairs(
       __syncthreads();
     }
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) targets[item] = claims.won_by(location_of(item).z);
+    for (int item = 0; item < ITEMS; ++item) {
+      const Int term = location_of(item).z;
+      targets[item] = MODE == DISTINCT ? terms.target_of(term) : claims.won_by(term);
+    }
     store();
     terms.assert_valid();
   }

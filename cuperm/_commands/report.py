@@ -125,6 +125,8 @@ def _speedup(case: Result) -> str:
 def _figures(case: Result) -> str:
     if "kernels" in case:
         return f"{case['seconds']:8.3f} s, kernels compiled: {case['kernels']}"
+    if "seconds" in case:
+        return f"{case['seconds']:8.3f} s"
     if "speedup" in case:
         return _speedup(case)
     if "peer_microseconds" in case:

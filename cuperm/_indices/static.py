@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,7 @@ from cuperm._indices.validation import checked_indices, checked_length, checked_
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
 # torch operators cannot take Python objects, so they take these names as strings.
 by_name: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_serials = count()
 
 
 class StaticIndices:
@@ -35,7 +37,7 @@ class StaticIndices:
         if self.stats and self.stats.used == self.length == size:
             self.stats = None
         # A traced program can refer to these indices by `key` or by `text`; see `named`.
-        digest = hashlib.sha256(self.indices.data).hexdigest()[:32]
+        self.digest = digest = hashlib.sha256(self.indices.data).hexdigest()[:32]
         self.key = f"key:{int(specialize)}{digest}:{self.size}"
         self.text = ""
         self.calls = Cache()  # The cached calls of each operation that uses these indices
@@ -79,6 +81,18 @@ class StaticIndices:
             self.text = f"{start}:{'constant' if self.specialize else 'table'}:{dtype}:{encoded}"
             by_name[self.text] = self
         return self.text
+
+
+class Holder:
+    """Stands for one `Permutation` or `IndexMap` among the equal ones that share their indices.
+
+    It is an object so that torch.compile tells holders apart only where their `name` is read.
+    """
+
+    def __init__(self) -> None:
+        self.name = f"holder:{next(_serials)}"
+        self.plans: dict[object, Any] = {}  # for sharded axes, once all ranks have agreed
+        by_name[self.name] = self
 
 
 def inverse_indices(indices: NDArray[np.int64], size: int) -> NDArray[np.int64]:

@@ -23,10 +23,11 @@ def axis_within(rank: int, axis: int) -> int:
 def check_axis(
     shape: Sequence[int], axis: int, length: int, why: str = "", name: str = "x"
 ) -> None:
+    """`why` has a field for the length, which Dynamo cannot format while it is symbolic."""
     if not must_equal(shape[axis_within(len(shape), axis)], length):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, so axis {axis} has length {shape[axis]}; "
-            + (why or f"the permutation has {length} indices. {_FOR_OTHER_INDICES}")
+            + (why.format(length) or f"the permutation has {length} indices. {_FOR_OTHER_INDICES}")
         )
 
 

@@ -143,6 +143,13 @@ class ScatterInto(Scatter):
         bits[at] = library.raw(op.reference(library, x, renumbered, *others, base))
 
 
+class CopySlices(ScatterInto):
+    """`reduce="last"` for indices that do not repeat, so that no term needs to claim its target."""
+
+    def lower(self, dtypes: Dtypes, **layouts: Layout) -> ScatterTask:
+        return super().lower(dtypes, **layouts)._replace(are_distinct=True)
+
+
 class GatedSum(Scatter):
     """A sum with a source, which has only the terms whose "x_gate" ties with their "y_gate".
 

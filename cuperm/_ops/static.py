@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cuperm._indices.static import StaticIndices
+from cuperm._indices.static import Holder, StaticIndices
 from cuperm._layout import Layout
 from cuperm._ops import rules
 from cuperm._ops.epilogue import number_type, summing
@@ -18,8 +18,10 @@ _SUM = "the adjoint of a map with repeats"
 class StaticPermute(Op):
     static: StaticIndices
 
-    def __init__(self, static: StaticIndices, axis: int, inverse: bool) -> None:
-        self.static = static
+    def __init__(
+        self, static: StaticIndices, axis: int, inverse: bool, holder: Holder | None = None
+    ) -> None:
+        self.static, self.holder = static, holder
         self.axis, self.inverse = self.settings = axis, inverse
 
     @property
@@ -50,8 +52,10 @@ class StaticPermute(Op):
 class StaticTake(StaticPermute):
     """The indices may drop, repeat or pad. Its `inverse` is the adjoint."""
 
-    def __init__(self, static: StaticIndices, axis: int, inverse: bool) -> None:
-        super().__init__(static, axis, inverse)
+    def __init__(
+        self, static: StaticIndices, axis: int, inverse: bool, holder: Holder | None = None
+    ) -> None:
+        super().__init__(static, axis, inverse, holder)
         if static.stats is None:
             raise ValueError("order holds a permutation; it must be the indices of a map")
         self.stats = static.stats
@@ -64,9 +68,9 @@ class StaticTake(StaticPermute):
     def result(self, x: Array) -> Shape:
         shape, size, length = list(x.shape), self.static.size, self.static.length
         if self.inverse:
-            rules.check_axis(shape, self.axis, length, f"the map has {length} indices", "y")
+            rules.check_axis(shape, self.axis, length, "the map has {} indices", "y")
         else:
-            rules.check_axis(shape, self.axis, size, f"the map has size {size}")
+            rules.check_axis(shape, self.axis, size, "the map has size {}")
         if self.sums:
             number_type(x.dtype, "y", _SUM)
         shape[self.axis] = size if self.inverse else length

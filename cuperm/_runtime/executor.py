@@ -167,7 +167,7 @@ def _lowered(
     layouts |= {name: _layout(library, each) for name, each in arrays.items()}
     y = x._replace(shape=shape, dtype=op.dtype or x.dtype)
     if out:
-        rules.check_like(x, shape, out, op.output_name)
+        rules.check_like(y, shape, out, op.output_name)
         rules.check_out_layout(layouts["y"], op.output_name)
     else:
         layouts["y"] = Layout(shape, (), y.dtype.itemsize, 0).contiguous()

@@ -11,7 +11,14 @@ from click.testing import CliRunner
 import cli
 import cuperm
 from cuperm._commands import bench, check, machine, report
-from cuperm._commands.bench import choices, compiled_calls, models, operator_calls, speedups
+from cuperm._commands.bench import (
+    choices,
+    compiled_calls,
+    exchanges,
+    models,
+    operator_calls,
+    speedups,
+)
 from cuperm._commands.bench.plot import plot
 from tests.helpers import ROOT, on_each_device
 
@@ -288,3 +295,15 @@ def test_bench_times_compiled_calls_both_ways():
     cases = [choices.measure_compiled(call)[0] for call in compiled_calls.calls(seed=0, count=3)]
     assert all(case["ok"] for case in cases)
     assert "that would save 50 us are taken" in list(report.bench_lines(cases))[-1]
+
+
+def test_bench_times_the_planning_of_an_exchange(monkeypatch):
+    monkeypatch.setattr(exchanges, "PLANNED_INDICES", 8192)
+    assert all(case["ok"] for case in exchanges.planning())
+    assert "8,192 indices on 1,024 ranks" in list(report.bench_lines(exchanges.planning()))[-1]
+
+
+@pytest.mark.gpu
+def test_bench_times_the_local_passes_of_an_exchange():
+    cases = exchanges.measure(exchanges.Case("small", (2, 64, 128), 4, is_zigzag=True))
+    assert [case["ok"] for case in cases] == [True] * 4

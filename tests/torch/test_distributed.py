@@ -1,16 +1,14 @@
 """Two gloo processes on loopback."""
 
-import os
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from cuperm import IndexMap, Permutation, fuse, permute, take, take_along_axis
+from cuperm import IndexMap, Permutation, fuse, permute
 from cuperm.nn import Permute
 from tests.helpers import numbered
+from tests.torch.ranks import on_ranks
 from tests.ways import ORDER, UNDO, reference
 
 
@@ -72,9 +70,6 @@ def check_dtensors():
     assert_close(Permutation([1, 0, 2])(rows, 0).full_tensor(), numbered(4, 3)[[3, 0, 1]])
 
     x = distribute_tensor(whole.clone(), mesh, [Shard(0)])
-    for function in (permute, take, take_along_axis):
-        with pytest.raises(TypeError, match="DTensors"):
-            function(x, whole.argsort(1), 1)
     assert_close(Permutation(ORDER)(x, out=x).full_tensor(), reference(whole))
 
 
@@ -123,19 +118,12 @@ def check_a_fused_collective(rank):
         assert [fused(x).tolist() for _ in range(2)] == [[rank, 10 + rank]] * 2
 
 
-def member(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    try:
-        check_dtensors()
-        check_a_distributed_buffer()
-        check_data_parallel(rank)
-        check_a_fused_collective(rank)
-        dist.barrier()
-    finally:
-        dist.destroy_process_group()
+def check_all(rank):
+    check_dtensors()
+    check_a_distributed_buffer()
+    check_data_parallel(rank)
+    check_a_fused_collective(rank)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_dtensors_and_data_parallel(tmp_path):
-    torch.multiprocessing.spawn(member, (tmp_path / "store",), nprocs=2)
+    on_ranks(2, check_all, tmp_path)

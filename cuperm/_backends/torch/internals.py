@@ -179,6 +179,16 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def process_group_count() -> int:
+    """Of the groups that this rank is in"""
+    return len(_private("distributed.distributed_c10d:_world.pg_names", ()))
+
+
+def real_object(x: Any) -> Any:
+    """In torch 2.13, a function that runs while Dynamo traces gets a stand-in for a device mesh."""
+    return getattr(x, "real_obj", x)
+
+
 def may_be_warming_up_graph() -> bool:
     """False if torch.compile's reduce-overhead mode is not in use."""
     return "torch._inductor.cudagraph_trees" in sys.modules

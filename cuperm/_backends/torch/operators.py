@@ -16,7 +16,6 @@ from torch.compiler import is_dynamo_compiling
 from cuperm._backends.torch import checks, internals, onnx
 from cuperm._backends.torch.linear import call_operator, define_operator, in_torch
 from cuperm._backends.torch.scatter_operators import call_update, update_by_copy
-from cuperm._backends.torch.sharding import is_dtensor, on_shards
 from cuperm._dynamo import run_while_tracing
 from cuperm._indices.static import named
 from cuperm._layout import Layout
@@ -25,10 +24,9 @@ from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import DevicePermute, Take, TakeAdjoint
 from cuperm._ops.extents import is_known
 from cuperm._ops.op import Op, Operands
-from cuperm._ops.scatter import Scatter, ScatterInto
+from cuperm._ops.scatter import ScatterInto
 from cuperm._ops.static import StaticPermute, StaticTake
 
-_ON_LOCAL = "apply them to what to_local() or full_tensor() gives"
 _PERMUTING = "Tensor x, Tensor indices, int axis, bool inverse"
 _TAKING = "Tensor indices, int axis, bool along, SymInt? pad_index"
 
@@ -52,8 +50,6 @@ _compiled: set[object] = set()
 def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
     checks.check_tensor(x, op.input_name)
     checks.check_operands(op, x, operands)
-    if isinstance(op, Scatter) and any(map(is_dtensor, (x, *operands, out))):
-        raise TypeError(f"scatter and scatter_along_axis do not take DTensors; {_ON_LOCAL}")
     if out is None:
         return _fresh(op, x, operands)
     checks.checked_result(op, x, operands, out)
@@ -83,20 +79,12 @@ def refuse_gradient(x: Tensor, operands: Operands, out: Tensor) -> None:
 
 def _fresh(op: Op, x: Tensor, operands: Operands) -> Tensor:
     operands = op.map_indices(lambda indices, _: _readable(op, x, indices), operands)
-    if op.axis is not None and is_dtensor(x):
-        return on_shards(op, x, op.result(x, *operands), lambda shard: _fresh(op, shard, operands))
     if not is_dynamo_compiling() and (not op.is_exportable or onnx.is_exporting()):
         return in_torch(op, x, onnx.guarded(op, x, operands))
     return call_operator(op, x, operands, "" if op.constant is None else _name_of(op.constant))
 
 
 def _readable(op: Op, x: Tensor, indices: Any) -> Any:
-    if (is_dtensor(x) or is_dtensor(indices)) and not (op.permutes and indices.ndim == 1):
-        raise TypeError(
-            "take, take_along_axis and a permute with indices for each row do not take DTensors; "
-            + _ON_LOCAL
-        )
-    indices = indices.full_tensor() if is_dtensor(indices) else indices
     # A compiler may capture an unchecked call, but knows to keep this copy out of its graph.
     return indices if op.check is True or indices.device == x.device else indices.to(x.device)
 

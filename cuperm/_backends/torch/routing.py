@@ -22,6 +22,7 @@ from cuperm._backends.torch.internals import (
 from cuperm._backends.torch.linear import differentiably
 from cuperm._backends.torch.scatter_derivatives import scattering
 from cuperm._backends.torch.scatter_operators import apart_from
+from cuperm._backends.torch.sharding import is_dtensor
 from cuperm._backends.torch.tensors import explain, run, uploaded
 from cuperm._indices.validation import checked_integer, refuse_masked
 from cuperm._ops.copy import Add, Transpose
@@ -113,6 +114,10 @@ def _traced_copy(indices: Any, size: int, checking: Take) -> Tensor:
     if not isinstance(indices, Tensor):  # which only Dynamo passes
         indices = _as_tensor(checking.as_meant(indices), "indices", None)
     checks.check_indices(indices)
+    if is_dtensor(indices):
+        raise TypeError(
+            "indices is a DTensor; make the Indices from its to_local() or full_tensor()"
+        )
     if not checking.check:
         return operators.apply(Transpose(range(indices.ndim)), indices, (), None)
     # The copy depends on the check, so that no compiler drops it.
@@ -144,6 +149,10 @@ def _apply_indirectly(op: Op, x: Tensor, operands: Operands, out: Tensor | None)
             op, operands = uploaded(op, x, operands, lambda each: isinstance(each, Tensor))
             return apply(op, x, operands, out)
         operands = op.map_indices(lambda a, name: _as_tensor(op.as_meant(a), name, x), operands)
+    if any(map(is_dtensor, (x, *operands, out))):
+        from cuperm._backends.torch.sharding import dtensors
+
+        return dtensors.apply(apply, op, x, operands, out)
     return operators.apply(op, x, operands, out)
 
 

@@ -15,6 +15,7 @@ from cuperm._commands.backends import random_tensor
 from cuperm._commands.bench import (
     choices,
     compiled_calls,
+    exchanges,
     known_models,
     models,
     operator_calls,
@@ -60,6 +61,7 @@ def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
     workloads = [*listed(), *sweeps.workloads(seed), *scatter_sweep.workloads(seed)]
     return [
         *((w.group, w.name, partial(measure, w, peer_names)) for w in workloads),
+        *exchanges.jobs(),
         ("model", "training step", partial(models.training_step, peer_names)),
         ("model", "experts", partial(models.expert_steps, peer_names)),
         ("calls", "host time", overheads.host_times),

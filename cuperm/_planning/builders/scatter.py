@@ -228,11 +228,15 @@ class ScatterBuilder(TermsBuilder):
         claims = ClaimTable(terms)
         if not (reduction.updates or terms.sources or (is_few and is_small) or claims.hashes):
             return self._take_winners(reduction, self.claim(claims))
-        claims, table = (ClaimTable(terms, True), None) if is_few else (claims, self.claim(claims))
+        mode: pairs.Mode = (
+            "DISTINCT" if self.task.are_distinct else "CLAIMING" if is_few else "CLAIMED"
+        )
+        claims = ClaimTable(terms, True) if mode == "CLAIMING" else claims
+        table = self.claim(claims) if mode == "CLAIMED" else None
         if not reduction.updates:
             self.clear()
         config = pairs.plan(
-            "CLAIMED" if table else "CLAIMING",
+            mode,
             claims,
             columns,
             reduction.groups,

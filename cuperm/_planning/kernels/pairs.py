@@ -11,17 +11,20 @@ from cuperm._planning.problem import Axis, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.terms import Columns
 
+Mode = Literal["CLAIMED", "CLAIMING", "DISTINCT", "SORTED"]
+
 THREADS = 256
 WIDE_ITEMS, ITEMS = 2, 4  # per thread, for 16-byte words and for others
 _REASONS = {
     "CLAIMED": "each term that has won is copied to its position",
     "CLAIMING": "there are so few terms that each block finds the winners itself",
+    "DISTINCT": "no index repeats, so each term is copied to its position",
     "SORTED": "in the order of the sorted indices, each slice is read from DRAM only once",
 }
 
 
 def plan(
-    mode: Literal["CLAIMED", "CLAIMING", "SORTED"],
+    mode: Mode,
     claims: ClaimTable,
     columns: Columns,
     groups: Sequence[Axis],
@@ -51,7 +54,7 @@ def plan(
             AXIS=len(inner),
             ITEMS=items,
             MODE=mode,
-            HASHES=claims.hashes and mode != "SORTED",
+            HASHES=claims.hashes and mode in ("CLAIMED", "CLAIMING"),
         ),
         params=params.of(
             bits,
