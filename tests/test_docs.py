@@ -3,6 +3,8 @@
 import doctest
 import inspect
 import re
+import sys
+from types import ModuleType
 
 import pytest
 
@@ -18,9 +20,12 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example(code):
+def test_example(code, monkeypatch):
     assert "assert" in code, "an example shows its result by asserting it"
-    exec(compile(code, "<example>", "exec"), {"__name__": "example"})
+    monkeypatch.setitem(
+        sys.modules, "example", module := ModuleType("example")
+    )  # Dynamo imports it
+    exec(compile(code, "<example>", "exec"), vars(module))
 
 
 def public_api():

@@ -312,7 +312,7 @@ def test_compiled_graph_models_have_torchs_gradients(name):
         with torch.device("cuda"):
             step = known_models.graph_network("{name}", 50_000, 1_000_000)
         wanted = torch.cat([each.flatten() for each in step()])
-        with cuperm.accelerate() as switch:
+        with cuperm.accelerate(force=True) as switch:
             got = torch.cat([each.flatten() for each in torch.compile(step)()])
         assert switch.taken["aten::scatter_add"] >= 3
         print(float((got - wanted)[1:].norm() / wanted[1:].norm()))
