@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -27,6 +28,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import cuperm
 from cuperm import IndexMap, Permutation
+from cuperm._backends.torch import internals
 from cuperm._backends.torch.sharding import exchange
 from tests.helpers import ROOT
 from tests.torch.ranks import on_ranks
@@ -223,11 +225,18 @@ def check_meshes(rank):
     with pytest.raises(ValueError, match="different indices"):  # which differ between the replicas
         rotation_of(9, rank // 2)(distributed(whole, mesh, Replicate(), Shard(0)), 0)
 
-    dist.new_group([0, 1])  # after which the ranks are in different numbers of groups
-    with patch.object(dist, "get_world_size", lambda *_: 8):  # so that it needs a group of its own
-        x = distributed(whole, mesh, Shard(0), Shard(0))
-        assert_is_shard_of(IndexMap(m.indices, 9)(x, 0), wanted)
-    assert exchange._groups
+    x, half = distributed(whole, mesh, Shard(0), Shard(0)), dist.new_group([0, 1])
+    joint, smaller = dist.new_group(range(4)), [half] * (rank < 2)
+    larger_job = SimpleNamespace(WORLD=mesh.get_group(0))  # in that its world is not this mesh
+    with patch.object(dist, "group", larger_job):
+        with patch.object(internals, "process_groups", lambda: [*smaller, joint]):
+            assert exchange._group(mesh, (0, 1)) is joint
+            assert_is_shard_of(m(x, 0), wanted)
+        with patch.object(internals, "process_groups", list), pytest.warns(match="gathers"):
+            assert_is_shard_of(m(x, 0), wanted)
+            compiled = torch.compile(lambda x: m(x, 0), fullgraph=True, backend="aot_eager")
+            assert_is_shard_of(compiled(x.detach()), wanted)
+    assert joint in internals.process_groups()
 
     some = DeviceMesh("cpu", [1, 3])
     y = m(distributed(whole.detach(), some, Shard(0)), 0)

@@ -179,9 +179,9 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def process_group_count() -> int:
-    """Of the groups that this rank is in"""
-    return len(_private("distributed.distributed_c10d:_world.pg_names", ()))
+def process_groups() -> list[Any]:
+    """Those that this rank is in, oldest first"""
+    return [*_private("distributed.distributed_c10d:_world.pg_names", ())]
 
 
 def real_object(x: Any) -> Any:

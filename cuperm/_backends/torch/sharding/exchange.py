@@ -1,8 +1,8 @@
 """Applies static indices to a sharded axis, with one all-to-all. Dynamo traces this file."""
 
+import warnings
 from hashlib import sha256
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from cuperm._ops.static import StaticPermute
 from cuperm._planning.exchange import Sharding
 
 _compiled: set[Plan] = set()  # A compiled graph holds only a plan's name.
-# Those of several dimensions of a mesh. A group that outlives its destruction may abort at exit.
-_groups: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 class Transfer(NamedTuple):
@@ -36,30 +34,36 @@ class Transfer(NamedTuple):
         return Transfer(self.plan, self.group, not self.is_adjoint, *counts)
 
 
-def transfer_for(op: StaticPermute, mesh: Any, dims: tuple[int, ...]) -> Transfer:
-    """`dims` are those of the mesh that shard the axis. A holder's first call is collective."""
+def transfer_for(op: StaticPermute, mesh: Any, dims: tuple[int, ...]) -> Transfer | None:
+    """`dims` are those of the mesh that shard the axis. A holder's first call is collective.
+
+    It is None if their ranks have no process group.
+    """
     assert op.holder is not None
     if is_dynamo_compiling():
-        return Transfer(*_named_transfer(op.static.key, op.inverse, op.holder.name, mesh, dims))
+        fields = _named_transfer(op.static.key, op.inverse, op.holder.name, mesh, dims)
+        return Transfer(*fields) if len(fields) else None
     return _transfer(op.static, op.inverse, op.holder, mesh, dims)
 
 
 @run_while_tracing
 def _named_transfer(key: str, inverse: bool, holder: str, mesh: Any, dims: Any) -> tuple[Any, ...]:
-    plan, group, *rest = _transfer(
-        named(key), inverse, named(holder), internals.real_object(mesh), tuple(dims)
-    )
+    mesh = internals.real_object(mesh)
+    if not (transfer := _transfer(named(key), inverse, named(holder), mesh, tuple(dims))):
+        return ()
+    plan, group, *rest = transfer
     _compiled.add(plan)
     return plan.name, group.group_name, *rest
 
 
 def _transfer(
     static: StaticIndices, inverse: bool, holder: Holder, mesh: Any, dims: tuple[int, ...]
-) -> Transfer:
+) -> Transfer | None:
     # Ranks may hold one permutation in either form, as itself or as the inverse of its inverse.
     applied = static.inverse if inverse and not static.stats else static
     is_adjoint = inverse and applied is static
-    group = _group(mesh, dims)
+    if (group := _group(mesh, dims)) is None:
+        return None
     # Each holder is checked, since its indices may equal an earlier one's on only some ranks.
     key = inverse, dims, hash(mesh), group.group_name, group.rank()
     if not (plan := holder.plans.get(key)):
@@ -95,26 +99,20 @@ def _members(mesh: Any, dims: tuple[int, ...]) -> list[int]:
 
 
 def _group(mesh: Any, dims: tuple[int, ...]) -> Any:
+    """One that exists, or None. Making one on only some ranks may hang, now or at the next."""
     group = mesh.get_group(dims[0])
     if len(dims) == 1:
         return group
-    members, backend = _members(mesh, dims), dist.get_backend(group)
-    if (len(members), backend) == (dist.get_world_size(), dist.get_backend()):
-        return dist.group.WORLD
-    if (joint := _groups.get(key := (group.group_name, *members))) is None:
-        with internals.outside_modes():
-            joint = _groups[key] = _new_group(mesh, dims, members, backend)
-    return joint
-
-
-def _new_group(mesh: Any, dims: tuple[int, ...], members: list[int], backend: Any) -> Any:
-    """torch names such a group by how many a rank is in, and hangs unless the names agree."""
-    most = torch.tensor(count := internals.process_group_count(), device=mesh.device_type)
-    for dim in dims:
-        dist.all_reduce(most, dist.ReduceOp.MAX, mesh.get_group(dim))
-    for _ in range(int(most) - count):
-        dist.new_group([dist.get_rank()], backend=backend, use_local_synchronization=True)
-    return dist.new_group(members, backend=backend, use_local_synchronization=True)
+    wanted = sorted(_members(mesh, dims)), dist.get_backend(group)
+    for each in dist.group.WORLD, *internals.process_groups():
+        if (sorted(dist.get_process_group_ranks(each)), dist.get_backend(each)) == wanted:
+            return each
+    warnings.warn(
+        f"cuperm gathers the whole axis, because no process group has just the ranks {wanted[0]} "
+        "that share it; make one with torch.distributed.new_group",
+        stacklevel=1,
+    )
+    return None
 
 
 def _exchanged(x: Tensor, axis: int, transfer: Transfer) -> Tensor:
