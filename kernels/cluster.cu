@@ -11,12 +11,20 @@
 // registers once and then handles row after row, while TMA loads the next pieces into a ring
 // buffer.
 //
+// If there is room for two inboxes, a block writes one row of y halfway through sending the next.
+// It then waits neither for vectors to arrive nor for the other blocks' inboxes to become free.
+//
+// Rows of bytes are limited by the gathers, so they go in pairs. A word is then a byte of each row,
+// and one gather from the inbox serves both.
+//
 // BLOCKS:    Blocks per cluster.
 // THREADS:   Threads per block.
 // PIECES:    Pieces per chunk.
 // ITEMS:     Vectors that a thread sends for each piece.
 // STEPS:     Vectors that a thread stores for each chunk.
 // STAGES:    Pieces in the ring buffer.
+// INBOXES:   1 or 2.
+// ROWS:      Rows that a cluster handles in one round: 2 for pairs, and otherwise 1.
 // UNALIGNED: Some row of x or y does not start or end on a multiple of 16 bytes.
 #include "long_rows.cuh"
 #include "lookups.cuh"
@@ -27,32 +35,67 @@ struct ClusterParams {
   LongRows<RANK> rows;
   i32 length, chunk, piece;               // the words in a row, a chunk and a piece
   i32 vectors;                            // the most vectors that one piece sends
-  i32 stage_bytes;                        // the size of one stage of the ring buffer
+  i32 stage_bytes, inbox_bytes;           // the sizes of one row's stage and of an inbox
   i32 sends_at, addresses_at, totals_at;  // byte offsets in the tables, which start with `gathers`
 };
 
 constexpr int MBARRIERS_BYTES = 128;
 
-// Starts a TMA load of bytes of x. Each byte keeps its address modulo 16.
-template <class Word, bool UNALIGNED>
-__device__ __forceinline__ void load_piece(const char* x, i64 offset, int bytes, Span<i64> span,
-                                           char* stage, Mbarrier& mbarrier) {
-  const char* from = x + offset;
-  int begin = 0, end = bytes;
-  if (UNALIGNED && bytes > 0) {
-    begin = -(int)((u64)from % 16);
-    end += -(u64)(from + bytes) % 16;
-    stage -= begin;
-    if (!span.contains(offset + begin, end - begin)) {
-      begin = min((int)(-(u64)from % 16), bytes);
-      end = bytes - (bytes - begin) % 16;
-      copy_words<Word>(stage, from, 0, begin);
-      copy_words<Word>(stage, from, end, bytes);
-    }
+// A part of a row of x on its way to a stage, where each byte keeps its address modulo 16.
+struct Piece {
+  const char* from;
+  char* to;
+  int bytes;
+};
+
+// Returns what TMA must load of a piece: the aligned vectors that cover it or, at the ends of x,
+// those within it. The other words are copied at once.
+template <class Element>
+__device__ __forceinline__ Piece aligned_part(Piece piece, const char* x, Span<i64> span) {
+  const auto [from, stage, bytes] = piece;
+  if (bytes == 0) return piece;
+  int begin = -(int)((u64)from % 16), end = bytes + -(u64)(from + bytes) % 16;
+  char* to = stage - begin;
+  if (!span.contains(from - x + begin, end - begin)) {
+    begin = min((int)(-(u64)from % 16), bytes);
+    end = bytes - (bytes - begin) % 16;
+    copy_words<Element>(to, from, 0, begin);
+    copy_words<Element>(to, from, end, bytes);
   }
-  fence_tma();
-  mbarrier.expect(end - begin);
-  if (end > begin) mbarrier.load(stage + begin, from + begin, end - begin);
+  return {from + begin, to + begin, end - begin};
+}
+
+// Gathers a vector of pairs from two staged rows of bytes.
+__device__ __forceinline__ uint4 gather_pairs(const char* first, const char* second,
+                                              const Vector<u16, 8>& indices) {
+  Vector<u8, 16> pairs;
+#pragma unroll
+  for (int k = 0; k < 8; ++k) {
+    pairs.word[2 * k] = first[index_at(indices, k)];
+    pairs.word[2 * k + 1] = second[index_at(indices, k)];
+  }
+  return pairs.access[0];
+}
+
+// Gathers a chunk of pairs, and stores its bytes to those of the two rows that are not null.
+template <int THREADS, int STEPS, bool UNALIGNED>
+__device__ __forceinline__ void write_pairs(
+    const OutputGather<u16, THREADS, STEPS, UNALIGNED>& gather, const char* inbox, int head,
+    int words, u8* first, u8* second) {
+  gather.each(inbox, head, words, [&](int at, Vector<u16, 8> pairs) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      Vector<u8, 8> bytes;
+#pragma unroll
+      for (int k = 0; k < 2; ++k)
+        bytes.reg[k] = __byte_perm(pairs.reg[2 * k], pairs.reg[2 * k + 1], row ? 0x7531 : 0x6420);
+      if (u8* to = row ? second : first; !UNALIGNED || to) bytes.store(to + at);
+    }
+  });
+  if (const int at = gather.single_word(head, words); UNALIGNED && at < words) {
+    if (first) first[at] = inbox[2 * gather.single];
+    if (second) second[at] = inbox[2 * gather.single + 1];
+  }
 }
 
 template <int COUNT, int SIZE>
@@ -67,42 +110,61 @@ __device__ __forceinline__ void keep_packed(Vector<u16, COUNT> (&vectors)[SIZE])
 }
 
 template <class Word, class Lookup, int RANK, int BLOCKS, int THREADS, int PIECES, int ITEMS,
-          int STEPS, int STAGES, bool UNALIGNED>
+          int STEPS, int STAGES, int INBOXES, int ROWS, bool UNALIGNED>
 __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     cluster(const char* x, char* y, const void* indices,
             const __grid_constant__ ClusterParams<RANK> params) {
-  constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
+  using Element = WordOf<sizeof(Word) / ROWS>;
+  constexpr int VECTOR = 16 / sizeof(Word), ELEMENT = sizeof(Element);
   const char* tables = (const char*)Lookup::table(indices);
   const int thread = threadIdx.x, block = blockIdx.x % BLOCKS;
   const u32 rows = params.rows.count, own = blockIdx.x / BLOCKS, clusters = gridDim.x / BLOCKS;
-  const u32 first = own * rows / clusters;
+  const u32 all_rounds = (rows - 1) / ROWS + 1, first = own * all_rounds / clusters;
   const u32 rounds =
-      UNALIGNED ? (own + 1) * rows / clusters - first : (rows - own - 1) / clusters + 1;
-  const auto location_in = [&](u32 round) {
-    if (!UNALIGNED) return locate<i64>(own + round * clusters, params.rows.axes);
+      UNALIGNED ? (own + 1) * all_rounds / clusters - first : (all_rounds - own - 1) / clusters + 1;
+  const auto location_in = [&](u32 round, int row) {
+    // The last of an odd number of rows is paired with itself.
+    const u32 at = min((UNALIGNED ? first + round : own + round * clusters) * ROWS + row, rows - 1);
     // Rows that are VECTOR apart have the same alignment, so in this order the indices of the
     // output gather seldom have to be reloaded.
-    const u32 at = first + round, odd = rows - 1 | 1;
-    return locate<i64>(at < odd ? at * VECTOR % odd : at, params.rows.axes);
+    const u32 odd = rows - 1 | 1;
+    return locate<i64>(UNALIGNED && at < odd ? at * VECTOR % odd : at, params.rows.axes);
   };
   const int start = block * params.chunk, words = min(params.chunk, params.length - start);
 
   Mbarrier* loaded = (Mbarrier*)shared_memory();
-  Mbarrier& received = loaded[STAGES];
+  Mbarrier* received = loaded + STAGES;
   char* stages = shared_memory() + MBARRIERS_BYTES;
-  char* inbox = stages + STAGES * params.stage_bytes;
+  // `turn` counts this block's pieces across all of its rounds.
+  const auto stage = [&](u32 turn, int row) {
+    return stages + (turn % STAGES * ROWS + row) * params.stage_bytes;
+  };
+  const auto inbox = [&](u32 round) {
+    return stages + STAGES * ROWS * params.stage_bytes + round % INBOXES * params.inbox_bytes;
+  };
 
-  // `turn` counts this block's pieces across all of its rows.
   const auto load = [&](u32 turn) {
     if (turn / PIECES >= rounds) return;
     const int skipped = turn % PIECES * params.piece;
-    const i64 offset = location_in(turn / PIECES).x + (start + skipped) * WORD;
-    const int bytes = max(0, min(params.piece, words - skipped)) * WORD;
-    load_piece<Word, UNALIGNED>(x, offset, bytes, params.rows.x_span,
-                                stages + turn % STAGES * params.stage_bytes, loaded[turn % STAGES]);
+    const int bytes = max(0, min(params.piece, words - skipped)) * ELEMENT;
+    Piece pieces[ROWS];
+    u32 expected = 0;
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      const char* from = x + location_in(turn / PIECES, row).x + (start + skipped) * ELEMENT;
+      pieces[row] = {from, stage(turn, row), bytes};
+      if (UNALIGNED) pieces[row] = aligned_part<Element>(pieces[row], x, params.rows.x_span);
+      expected += pieces[row].bytes;
+    }
+    fence_tma();
+    loaded[turn % STAGES].expect(expected);
+#pragma unroll
+    for (const Piece& piece : pieces) {
+      if (piece.bytes) loaded[turn % STAGES].load(piece.to, piece.from, piece.bytes);
+    }
   };
   if (thread == 0) {
-    for (int stage = 0; stage <= STAGES; ++stage) loaded[stage].init();
+    for (int k = 0; k < STAGES + INBOXES; ++k) loaded[k].init();
 #pragma unroll 1
     for (int turn = 0; turn < STAGES; ++turn) load(turn);
   }
@@ -121,46 +183,80 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     addresses[i] = __ldg((const u32*)(tables + params.addresses_at) + vector);
     if constexpr (VECTOR == 1) sends[i].word[0] = addresses[i] % RECEIVER / SOURCE;
   }
-  const u32 inbox_bytes = __ldg((const u32*)(tables + params.totals_at) + block);
+  const u32 received_bytes = __ldg((const u32*)(tables + params.totals_at) + block);
   OutputGather<Word, THREADS, STEPS, UNALIGNED> gather;
   int head = UNALIGNED ? -1 : 0;
   if constexpr (!UNALIGNED) gather.fetch((const u16*)tables + start, head, words);
 
-#pragma unroll 1
-  for (u32 round = 0; round < rounds; ++round) {
-    const auto location = location_in(round);
-    Word* out = (Word*)(y + location.y) + start;
-    if (UNALIGNED && head != gather.head(out, words)) {
-      head = gather.head(out, words);
-      gather.fetch((const u16*)tables + start, head, words);
+  const auto send = [&](u32 round, int piece, const Offsets<i64>(&offsets)[ROWS]) {
+    const u32 turn = round * PIECES + piece;
+    const auto staged = [&](int row) {
+      return stage(turn, row) + (UNALIGNED ? (u64)(x + offsets[row].x) % 16 : 0);
+    };
+    loaded[turn % STAGES].wait(turn / STAGES);
+#pragma unroll
+    for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
+      keep_packed(addresses[i]);
+      if (addresses[i] == NOT_SENT) continue;
+      uint4 vector;
+      if constexpr (ROWS == 2) vector = gather_pairs(staged(0), staged(1), sends[i]);
+      else vector = gather_vector<Word>(staged(0), sends[i]).access[0];
+      received[round % INBOXES].send(addresses[i] / RECEIVER, inbox(round) + addresses[i] % SOURCE,
+                                     vector);
     }
-    keep_packed(sends);
+    // The warps take turns at waiting until a stage is free and refilling it, while the rest go on.
+    const int loader = turn % (THREADS / WARP) * WARP;
+    named_barrier<THREADS>(1 + turn % STAGES, thread / WARP == loader / WARP);
+    if (thread == loader) load(turn + STAGES);
+  };
+
+  Element* out[ROWS] = {};  // this block's chunks of the rows that it writes next
+  const auto align_to = [&](const Element* chunk) {
+    if (UNALIGNED && head != gather.head(chunk, words))
+      gather.fetch((const u16*)tables + start, head = gather.head(chunk, words), words);
+  };
+  const auto turn_to = [&](const Offsets<i64>(&offsets)[ROWS]) {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) out[row] = (Element*)(y + offsets[row].y) + start;
+    align_to(out[0]);
+  };
+  const auto write = [&](u32 round) {
     keep_packed(gather.vectors);
+    if (received_bytes) received[round % INBOXES].wait(round / INBOXES);
+    if constexpr (ROWS == 1) {
+      gather.template write<false>(inbox(round), out[0], words);
+    } else {
+      const bool are_alike = gather.head(out[1], words) == head;
+      write_pairs(gather, inbox(round), head, words, out[0], are_alike ? out[1] : nullptr);
+      if (!are_alike) {
+        align_to(out[1]);
+        write_pairs(gather, inbox(round), head, words, nullptr, out[1]);
+      }
+    }
+  };
+
+  constexpr int LAG = INBOXES - 1, WRITES_AFTER = (PIECES - 1) / INBOXES;
+#pragma unroll 1
+  for (u32 round = 0; round < rounds + LAG; ++round) {
+    const bool is_sending = !LAG || round < rounds;
+    Offsets<i64> offsets[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) offsets[row] = location_in(round, row);
+    if (!LAG) turn_to(offsets);
+    keep_packed(sends);
     // An mbarrier phase that expects no bytes would complete at once, while other threads are still
     // waiting for the previous phase.
-    if (thread == 0 && inbox_bytes) received.expect(inbox_bytes);
-    cluster_wait();  // until every inbox is free
-
+    if (thread == 0 && received_bytes && is_sending)
+      received[round % INBOXES].expect(received_bytes);
+    cluster_wait();  // until this round's inbox is free in every block
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      const u32 turn = round * PIECES + piece;
-      const char* staged = stages + turn % STAGES * params.stage_bytes +
-                           (UNALIGNED ? (u64)(x + location.x) % 16 : 0);
-      loaded[turn % STAGES].wait(turn / STAGES);
-#pragma unroll
-      for (int i = piece * ITEMS; i < (piece + 1) * ITEMS; ++i) {
-        keep_packed(addresses[i]);
-        if (addresses[i] == NOT_SENT) continue;
-        received.send(addresses[i] / RECEIVER, inbox + addresses[i] % SOURCE,
-                      gather_vector<Word>(staged, sends[i]).access[0]);
-      }
-      __syncthreads();
-      if (thread == 0) load(turn + STAGES);
+      if (is_sending) send(round, piece, offsets);
+      if (piece != WRITES_AFTER) continue;
+      if (round >= LAG) write(round - LAG);
+      cluster_arrive();
+      if (LAG && is_sending) turn_to(offsets);
     }
-
-    if (inbox_bytes) received.wait(round);
-    gather.template write<false>(inbox, out, words);
-    cluster_arrive();
   }
   cluster_wait();
 }

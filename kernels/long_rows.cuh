@@ -52,8 +52,9 @@ struct OutputGather {
   Indices vectors[STEPS];
   u32 single;
 
-  static __device__ __forceinline__ int head(const Word* out, int words) {
-    return UNALIGNED ? min((int)(-(u64)out / sizeof(Word) % VECTOR), words) : 0;
+  template <class Element>
+  static __device__ __forceinline__ int head(const Element* out, int words) {
+    return UNALIGNED ? min((int)(-(u64)out / sizeof(Element) % VECTOR), words) : 0;
   }
 
   // The word that this thread stores on its own. There is none if the result is not below `words`.
@@ -73,18 +74,23 @@ struct OutputGather {
     if constexpr (UNALIGNED) single = __ldg(table + min(single_word(head, words), words));
   }
 
+  // Gathers this thread's vectors, and passes each to `visit` with its position in the chunk.
+  template <class Visit>
+  __device__ __forceinline__ void each(const char* staged, int head, int words, Visit visit) const {
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const int word = head + (step * THREADS + (int)threadIdx.x) * VECTOR;
+      if (word + VECTOR <= words) visit(word, gather_vector<Word>(staged, vectors[step]));
+    }
+  }
+
   // Gathers and stores the chunk. STREAMS marks the stores evict-first in L2.
   template <bool STREAMS>
   __device__ __forceinline__ void write(const char* staged, Word* out, int words) const {
-    const int first = head(out, words) + threadIdx.x * VECTOR;
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      const int word = first + step * THREADS * VECTOR;
-      if (word + VECTOR > words) continue;
-      const auto vector = gather_vector<Word>(staged, vectors[step]);
+    each(staged, head(out, words), words, [&](int word, auto vector) {
       if constexpr (STREAMS) __stcs((uint4*)(out + word), vector.access[0]);
       else vector.store(out + word);
-    }
+    });
     if constexpr (UNALIGNED) {
       const int word = single_word(head(out, words), words);
       if (word < words) out[word] = ((const Word*)staged)[single];

@@ -32,7 +32,8 @@ class Gpu:
 
     def resident(self, bytes_in_flight: int, block_bytes: int) -> int:
         """The blocks per SM that keep an H100's `bytes_in_flight`, scaled to this bandwidth."""
-        return max(2, round(bytes_in_flight * self.bandwidth_per_sm / block_bytes))
+        wanted = round(bytes_in_flight * self.bandwidth_per_sm)
+        return max(2, (wanted + block_bytes // 2) // block_bytes)
 
     def smem_for(self, resident: int) -> int:
         """Asking for this much shared memory is the way to limit an SM to so many blocks."""

@@ -46,6 +46,21 @@ CASES = [
             (1, "upside_down", "x", "nearly roll"),
         ]
     ),
+    # Pairs of rows of bytes, with one and with two inboxes
+    *(
+        (PermutationCase((rows, n), 1, view=x, out=out), CRAMPED_CLUSTERS)
+        for rows, x, out in [(1, "dense", None), (19, "dense", "x"), (8, "offset", "padded")]
+        for n in (21_008, 21_001)
+    ),
+    (PermutationCase((7, 100_000), 1, out="x"), TINY),
+    # Blocks that share the building of one piece's tables
+    *(
+        (
+            DeviceIndexCase((rows, n), size, -1, "permute", (n,), out="x"),
+            replace(CRAMPED_CLUSTERS, multiprocessors=16),
+        )
+        for rows, n, size in [(5, 21_008, 1), (3, 10_501, 2)]
+    ),
     # More rows than alignments; stacks of rows; and tables that stream
     *((PermutationCase((rows, 10_501), 2), CRAMPED_CLUSTERS) for rows in (18, 19)),
     *(

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 def built(tables, targets, device):
-    config, nbytes = build_tables.for_long_rows(tables)
+    config, nbytes = build_tables.for_long_rows(tables, H100)
     program, library = Program(), tensors.library
     reader = IndexReader("PermuteIndices", "i64", 8, len(targets))
     program.run.launch(reader.as_lookup_of(config), X, Y)
@@ -66,7 +66,8 @@ def decode_cluster(tables, table):
     inboxes[in_inbox] = (sender * tables.chunk + piece * tables.piece)[:, None] + sends
     receivers = np.arange(tables.length) // tables.chunk
     sources = inboxes.reshape(tables.blocks, -1)[receivers, gathers[: tables.length]]
-    return sources, np.sort((sent - sent % 32)[:, None] + sends * tables.word // 4 % 32, 0), totals
+    banks = sends * (tables.word // tables.rows) // 4 % 32
+    return sources, np.sort((sent - sent % 32)[:, None] + banks, 0), totals
 
 
 def decode_two_pass(tables, table):

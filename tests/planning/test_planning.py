@@ -15,7 +15,7 @@ from cuperm._planning.params import fast_divmod
 from cuperm._planning.problem import simplify
 from cuperm._runtime.source import TableSource
 from cuperm._task import IDENTITY, Epilogue, Lookup, Number, Task
-from tests.gpus import H100, T4
+from tests.gpus import H100, H200, T4
 from tests.helpers import families
 
 VIEWS = ["dense", "offset", "columns", "padded", "swap01", "reversed", "stepped", "mirrored"]
@@ -208,12 +208,12 @@ def test_a_short_group_is_not_cut_to_make_room():
 def test_a_clusters_last_gather_of_narrow_words_is_spread_over_the_banks(itemsize):
     case = PermutationCase((4096, 2**17), itemsize)
     takes = TableSource.of(case.op().applied, case.program(H100).tables[0]).values().view("u2")
-    gathers = takes[: 2**17].reshape(-1, 32, 16 // itemsize).swapaxes(1, 2).reshape(-1, 32)
-    ways = [np.bincount(np.unique(each.astype(int) * itemsize // 4) % 32).max() for each in gathers]
+    gathers = takes[: 2**17].reshape(-1, 32, 8).swapaxes(1, 2).reshape(-1, 32)  # Bytes go in pairs.
+    ways = [np.bincount(np.unique(each // 2) % 32).max() for each in gathers]
     assert np.mean(ways) < 2.5  # at random, 3.5
 
 
-@pytest.mark.parametrize("gpu", [H100, T4], ids=["H100", "T4"])
+@pytest.mark.parametrize("gpu", [H100, H200, T4], ids=["H100", "H200", "T4"])
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8, 16])
 @pytest.mark.parametrize("n", [65_537, 160_000, 240_000, 700_001, 2**21])
 def test_planned_tables_are_small_and_do_not_follow_the_batch(gpu, itemsize, n):

@@ -141,9 +141,11 @@ class DeviceBuilder(ProgramBuilder):
         else:
             may_plan = rows * length >= gpu.multiprocessors * PLANNED_WORDS
             config = select_kernel(problem, gpu, may_plan=may_plan)
-        if config.tables and config.family == "two_pass":
-            fits = build_tables.for_long_rows(config.tables)[0].shared_bytes <= gpu.shared_bytes
-            config = config if fits and rows >= TWO_PASS_ROWS else select_kernel(problem, gpu)
+        if config.tables:
+            building, _ = build_tables.for_long_rows(config.tables, gpu)
+            has_rows = config.family != "two_pass" or rows >= TWO_PASS_ROWS
+            fits = building.shared_bytes <= gpu.shared_bytes
+            config = config if fits and has_rows else select_kernel(problem, gpu)
         match config.family:
             case "columns":
                 pays = rows >= TABLE_ROWS
@@ -209,7 +211,8 @@ class DeviceBuilder(ProgramBuilder):
     def _planned(self, config: KernelConfig, reader: IndexReader) -> Ref:
         """Builds the tables for long rows, from where each word goes: the inverse permutation."""
         assert config.tables
-        (building, nbytes), targets = build_tables.for_long_rows(config.tables), self._indices
+        building, nbytes = build_tables.for_long_rows(config.tables, self.gpu)
+        targets = self._indices
         asserts = self._owes_assertion and not self.inverse
         table = self.program.new_prepared(nbytes + 4 * ceil_div(self.size, 32) * asserts, True)
         if not self.inverse:

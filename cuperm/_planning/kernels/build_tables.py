@@ -5,7 +5,7 @@ from math import prod
 
 from cuperm._layout import VECTOR_BYTES
 from cuperm._planning import params
-from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, ceil_div, round_up
+from cuperm._planning.hardware import BANKS, MAX_THREADS, WARP, Gpu, ceil_div, round_up
 from cuperm._planning.problem import Axis, merged
 from cuperm._planning.program import KernelConfig
 from cuperm._planning.tables import TABLE_PADDING, Format
@@ -13,21 +13,23 @@ from cuperm._planning.tables.cluster import ClusterTables
 from cuperm._planning.tables.two_pass import TwoPassTables
 
 PLAIN_THREADS = 256
-RUNS_BYTES = 16 * (BANKS + 3) * 4  # sizeof(Runs) in kernels/build_cluster.cu
+RUNS_BYTES = (16 * (BANKS + 3) + 1) * 4  # sizeof(Runs) in kernels/build_cluster.cu
 
 
-def for_long_rows(tables: Format) -> tuple[KernelConfig, int]:
+def for_long_rows(tables: Format, gpu: Gpu) -> tuple[KernelConfig, int]:
     """The launch that builds these tables, and the bytes of zeroed memory that it needs."""
     assert isinstance(tables, ClusterTables | TwoPassTables)
-    return _for_cluster(tables) if isinstance(tables, ClusterTables) else _for_two_pass(tables)
+    return _for_cluster(tables, gpu) if isinstance(tables, ClusterTables) else _for_two_pass(tables)
 
 
-def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
+def _for_cluster(tables: ClusterTables, gpu: Gpu) -> tuple[KernelConfig, int]:
+    pieces = tables.blocks * tables.pieces
+    parts = next(n for n in (16, 8, 4, 2, 1) if n == 1 or n * pieces <= gpu.multiprocessors)
     config = KernelConfig(
         family="build_cluster",
         reason="the next kernel needs a table, and the indices are on the device",
         word=tables.word,
-        template_args={},
+        template_args=dict(ROWS=tables.rows),
         params=params.of(
             32,
             chunk=params.fast_divmod(tables.chunk),
@@ -38,9 +40,9 @@ def _for_cluster(tables: ClusterTables) -> tuple[KernelConfig, int]:
             inbox_vectors=tables.inbox_bytes // VECTOR_BYTES,
             **tables.sections,
         ),
-        grid=(tables.blocks * tables.pieces, 1),
+        grid=(pieces, min(parts, tables.blocks)),
         block=(MAX_THREADS, 1),
-        shared_bytes=RUNS_BYTES,
+        shared_bytes=RUNS_BYTES + 4 * tables.piece,
     )
     return config, tables.sections["totals_at"] + 4 * tables.blocks
 

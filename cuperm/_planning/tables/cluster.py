@@ -31,6 +31,7 @@ class ClusterTables:
     blocks: int
     chunk: int  # words per block
     piece: int  # words per piece
+    rows: int = 1  # that share a word, but are staged apart
 
     @property
     def pieces(self) -> int:
@@ -75,7 +76,7 @@ class ClusterTables:
         # The order within a run is free. Each of a warp's gathers reads one word for each of 32
         # vectors. It avoids most bank conflicts if successive gathers take the run's words bank by
         # bank.
-        bank = in_piece * self.word // 4 % BANKS
+        bank = in_piece * (self.word // self.rows) // 4 % BANKS
         interleaved = np.argsort((run * self.piece + _ranks(run * BANKS + bank)) * BANKS + bank)
         warp_gathers = (owner * len(addresses) + sent // WARP)[:, None] * vector + np.arange(vector)
         cells = np.argsort(warp_gathers, axis=None, kind="stable")
