@@ -16,6 +16,9 @@
 // PAD:       Bytes of padding after each set of staged rows that one vector of y reads across. It
 //            puts the sets an odd number of accesses apart, so that neighbouring threads use
 //            different banks.
+// PACK:      Words that a thread reads from the tile at once. If it exceeds 1, they fill a
+// register,
+//            and the thread transposes them into that many vectors, for adjacent rows of y.
 // UNALIGNED: Rows of x may start anywhere. Each is staged as the aligned 16-byte vectors that cover
 //            it, and has the same misalignment there as in x.
 // IN_STRIPS: A warp writes 128 bytes in each of several rows of y, whose words lie side by side in
@@ -124,8 +127,30 @@ __device__ __forceinline__ void load_if(bool exists, Access& value, const char* 
   if (exists) value = __ldg((const Access*)from);
 }
 
+// Reads PACK adjacent columns of a tile, four bytes from each row, and transposes them in
+// registers.
+template <int PITCH_BYTES, class Column, int PACK>
+__device__ __forceinline__ void load_columns(Column (&columns)[PACK], const char* top) {
+#pragma unroll
+  for (int reg = 0; reg < Column::BYTES / 4; ++reg) {
+    u32 rows[PACK];
+#pragma unroll
+    for (int k = 0; k < PACK; ++k) rows[k] = *(const u32*)(top + (reg * PACK + k) * PITCH_BYTES);
+#pragma unroll
+    for (int k = 0; k < PACK; k += 2) {
+      u32 upper = rows[0], lower = rows[1];
+      if constexpr (PACK == 4) {  // Interleaving pairs of rows leaves 16-bit words to transpose.
+        upper = __byte_perm(rows[0], rows[1], k ? 0x7362 : 0x5140);
+        lower = __byte_perm(rows[2], rows[3], k ? 0x7362 : 0x5140);
+      }
+      columns[k].reg[reg] = __byte_perm(upper, lower, 0x5410);
+      columns[k + 1].reg[reg] = __byte_perm(upper, lower, 0x7632);
+    }
+  }
+}
+
 template <class Word, class Lookup, class Epilogue, class Int, class A, class B, class M, int RUN,
-          class In, class Out, int PAD, bool UNALIGNED, bool IN_STRIPS, bool PREFETCH,
+          class In, class Out, int PAD, int PACK, bool UNALIGNED, bool IN_STRIPS, bool PREFETCH,
           bool Z_STAGED, int THREADS>
 __global__ void __launch_bounds__(THREADS)
     tiles(const char* x, char* y, const void* indices,
@@ -138,7 +163,7 @@ __global__ void __launch_bounds__(THREADS)
   constexpr bool IS_COLUMN = RUN == 1 && Y_ROW % Out::VECTOR == 0;
   constexpr u32 SET = IS_COLUMN ? Out::VECTOR : 1;
   constexpr u32 TILE_BYTES = (X_ROWS * PITCH * WORD + X_ROWS / SET * PAD + 15) / 16 * 16;
-  constexpr u32 LOADS = X_ROWS * PITCH / In::VECTOR, STORES = X_ROWS * X_ROW / Out::VECTOR;
+  constexpr u32 LOADS = X_ROWS * PITCH / In::VECTOR, STORES = X_ROWS * X_ROW / Out::VECTOR / PACK;
   constexpr int LOAD_ITEMS = (LOADS + THREADS - 1) / THREADS;
   constexpr int STORE_ITEMS = (STORES + THREADS - 1) / THREADS;
   constexpr bool ADDS_DIRECT = Epilogue::ADDS && !Z_STAGED;
@@ -178,7 +203,7 @@ __global__ void __launch_bounds__(THREADS)
     return UNALIGNED ? ((u64)x + x_row(in_b, in_m)) % 16 : 0;
   };
   const auto store_order = [](u32 i) {
-    constexpr u32 STRIP = 128 / OutVector::BYTES, ROWS = A::TILE * M::TILE;
+    constexpr u32 STRIP = 128 / OutVector::BYTES, ROWS = A::TILE / PACK * M::TILE;
     if constexpr (IN_STRIPS && IS_COLUMN && STRIP < 32 && Y_ROW % (STRIP * Out::VECTOR) == 0) {
       return i / STRIP % ROWS * Y_ROW + (i / STRIP / ROWS * STRIP + i % STRIP) * Out::VECTOR;
     } else {
@@ -189,7 +214,8 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int item = 0; item < STORE_ITEMS; ++item) {
       const u32 i = item * THREADS + thread, word = store_order(i);
-      const Cell cell = cell_of<Out, Y_ROW, A::TILE, M::TILE>(word);
+      Cell cell = cell_of<Out, Y_ROW, A::TILE / PACK, M::TILE>(word);
+      cell.other *= PACK;
       const bool exists = b.has(cell.word / RUN) & a.has(cell.other) & m.has(cell.m);
       if (i < STORES) visit(item, word, cell, exists);
     }
@@ -258,11 +284,20 @@ __global__ void __launch_bounds__(THREADS)
   __syncthreads();
 
   each_store([&](int item, u32 word, Cell cell, bool exists) {
-    OutVector vector = unstage(staged, word, cell);
+    OutVector vectors[PACK];
+    if constexpr (PACK > 1) {
+      load_columns<PITCH * WORD>(vectors, staged + tile_byte(cell.other, cell.word, cell.m));
+    } else {
+      vectors[0] = unstage(staged, word, cell);
+    }
     if constexpr (Z_STAGED)
-      vector = Epilogue::sum(vector, unstage(staged + TILE_BYTES, word, cell));
-    if constexpr (ADDS_DIRECT) vector = Epilogue::sum(vector, addends[item]);
+      vectors[0] = Epilogue::sum(vectors[0], unstage(staged + TILE_BYTES, word, cell));
+    if constexpr (ADDS_DIRECT) vectors[0] = Epilogue::sum(vectors[0], addends[item]);
     const Int along = b.template along<RUN, WORD>(cell.word, params.b.axes[0].y_stride);
-    store_if(exists, y + (a[cell.other].y + m[cell.m].y + along), vector.access[0]);
+#pragma unroll
+    for (u32 row = 0; row < PACK; ++row) {
+      store_if(exists & a.has(cell.other + row), y + (a[cell.other + row].y + m[cell.m].y + along),
+               vectors[row].access[0]);
+    }
   });
 }

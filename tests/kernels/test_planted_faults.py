@@ -24,6 +24,10 @@ from tests.helpers import shuffled
 
 ROWS = PermutationCase((301, 63), 4), TINY
 TILES = TransposeCase((2, 72, 80), 4, axes=(0, 2, 1)), TINY
+PACKED = (
+    TransposeCase((2, 256, 141), 1, axes=(0, 2, 1), view="padded"),
+    replace(H100, multiprocessors=4),
+)
 MANY_AXES = TransposeCase((5, 6, 7, 90), 4, axes=(3, 2, 1, 0)), TINY
 UNALIGNED = TransposeCase((3, 131, 135), 4, axes=(0, 2, 1)), TINY
 BOXES = TransposeCase((3, 1001, 77), 1, axes=(0, 2, 1)), TINY
@@ -32,6 +36,8 @@ MIRRORED = PermutationCase((2, 70_001), 2, indices="reverse"), TINY
 GATHER = PermutationCase((3, 255), 4, view="stepped"), TINY
 TABULATE = PermutationCase((100, 256), 2, function="Permute.inverse"), TINY
 CLUSTER = PermutationCase((5, 5251), 4), CRAMPED_CLUSTERS
+TWO_INBOXES = PermutationCase((5, 120_001), 2), TINY
+PAIRS = PermutationCase((5, 21_001), 1), CRAMPED_CLUSTERS
 LONG_CHUNKS = PermutationCase((3, 100_000), 4), TINY
 # With this L2, a local sort starts early.
 TWO_PASS = PermutationCase((5, 5251), 4), replace(CRAMPED, l2_bytes=2**20)
@@ -122,7 +128,7 @@ OFF_BY_ONE = [
     ("per_row", SCATTERED, "target < end - begin)", "target < end - begin - 1)"),
     ("slices", SLABS, "within[item] >= params.slice_bytes", "within[item] > params.slice_bytes"),
     ("slices", SAMPLED, "+ slice - part)", "+ slice - part + (part > 9))"),
-    ("build_cluster", BUILT_CLUSTER, "(b < bank)", "(b <= bank)"),
+    ("build_cluster", BUILT_CLUSTER, "(b < bank_of(word))", "(b <= bank_of(word))"),
     ("build_two_pass", BUILT_TWO_PASS, "runs_before - 1", "runs_before"),
     ("sort", SORTED_WHOLE, "(1u << lane) - 1", "(2u << lane) - 1"),
     ("sort", SORTED_IN_PASSES, "back <= block % BAND", "back < block % BAND"),
@@ -153,6 +159,9 @@ OFF_BY_ONE = [
         ".row * (tile.row_words - 1), params",
     ),
     ("cluster", CLUSTER, "params.length - start)", "params.length - start + 1)"),
+    ("cluster", LONG_CHUNKS, "thread / WARP == loader / WARP", "false"),
+    ("cluster", PAIRS, "words) == head;", "words) >= head;"),
+    ("tiles", PACKED, "a.has(cell.other + row)", "a.has(cell.other)"),
     ("two_pass", TWO_PASS, "first + word < words", "first + word <= words"),
     (
         "two_pass",
@@ -186,8 +195,8 @@ BARRIERS = [
     ("per_row", ASSERTED_SCATTER, "seen.clear(end - begin);\n      __syncthreads();"),
     ("gather", ASSERTED, "seen.clear(length);\n  __syncthreads();"),
     ("build_cluster", BUILT_CLUSTER, "% BANKS] = 0;\n  __syncthreads();"),
-    ("build_cluster", BUILT_CLUSTER, "[bank], 1);\n  }\n  __syncthreads();"),
-    ("build_cluster", BUILT_CLUSTER, "= in_inbox;\n  }\n  __syncthreads();"),
+    ("build_cluster", BUILT_CLUSTER, "(u16)rank};\n  }\n  __syncthreads();"),
+    ("build_cluster", BUILT_CLUSTER, "NOT_SENT;\n    }\n  }\n  __syncthreads();"),
     ("build_two_pass", BUILT_TWO_PASS, "heads[i] = 0;\n  __syncthreads();"),
     ("build_two_pass", BUILT_TWO_PASS, "/ CHUNK, 1);\n  __syncthreads();"),
     ("sort", SORTED_WHOLE, "ranks[k] + 1;\n    }\n    __syncthreads();"),
@@ -195,9 +204,14 @@ BARRIERS = [
     ("sort", SORTED_WHOLE, "totals[warp] = sum;\n  __syncthreads();"),
     ("sort", SORTED_WHOLE, "sorter.sort(items, by);\n      __syncthreads();"),
     ("sort", SORTED_IN_PASSES, "ITEMS * threads);\n      __syncthreads();"),
-    ("cluster", LONG_CHUNKS, "      __syncthreads();"),
-    ("cluster", CLUSTER, "cluster_wait();  // until every inbox is free"),
-    ("cluster", CLUSTER, "if (inbox_bytes) received.wait(round);"),
+    *(
+        ("cluster", call, wait)
+        for call in (CLUSTER, TWO_INBOXES)
+        for wait in (
+            "cluster_wait();  // until this round's inbox is free in every block",
+            "if (received_bytes) received[round % INBOXES].wait(round / INBOXES);",
+        )
+    ),
     ("two_pass", TWO_PASS, "take_ticket(counters);\n  __syncthreads();"),
     ("two_pass", TWO_PASS, "params.chunks.value);\n    __syncthreads();"),
     ("two_pass", TWO_PASS, "wait_for_copies();\n    __syncthreads();"),

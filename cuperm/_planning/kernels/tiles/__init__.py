@@ -7,7 +7,7 @@ from cuperm._layout import LINE, SECTOR, VECTOR_BYTES
 from cuperm._planning import params
 from cuperm._planning.hardware import Gpu, ceil_div
 from cuperm._planning.kernels.tiles.groups import Groups, extent, is_transposition, split
-from cuperm._planning.kernels.tiles.shape import tile_shape
+from cuperm._planning.kernels.tiles.shape import TileShape, tile_shape
 from cuperm._planning.kernels.tiles.tuning import Tuning, is_large, tuning
 from cuperm._planning.problem import Problem
 from cuperm._planning.program import KernelConfig
@@ -42,6 +42,16 @@ def plan(problem: Problem, gpu: Gpu) -> KernelConfig:
     while (config := _plan_with(problem, groups, gpu, tuned)).shared_bytes > gpu.shared_bytes:
         tuned = replace(tuned, tile_bytes=tuned.tile_bytes // 2)
     return config
+
+
+def _pack(problem: Problem, tile: TileShape, tuned: Tuning) -> int:
+    """PACK in the kernel."""
+    (a, b, _), word, vector = tile.extents, problem.word, tile.stores.vector
+    if word >= 4 or problem.adds or tuned.is_unaligned:
+        return 1
+    are_columns = problem.slice_bytes == word and b % vector == 0 and vector * word >= 4
+    # A warp writes only every PACK-th row at a time, which splits lines unless rows fill them.
+    return 4 // word if are_columns and a * word % 4 == 0 and b * word >= LINE else 1
 
 
 def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> KernelConfig:
@@ -93,6 +103,7 @@ def _plan_with(problem: Problem, groups: Groups, gpu: Gpu, tuned: Tuning) -> Ker
             In=tile.loads,
             Out=tile.stores,
             PAD=tile.pad,
+            PACK=_pack(problem, tile, tuned),
             UNALIGNED=tuned.is_unaligned,
             IN_STRIPS=in_strips,
             PREFETCH=prefetches,
