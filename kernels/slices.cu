@@ -19,6 +19,7 @@
 // MIRRORED: If it is not 0, a slice runs backwards through x, in elements of that many bytes.
 // SLABS:    axes[0] counts the vectors of a slab, and axes[AXIS + 1] counts the slabs.
 // SAMPLES:  The threads first look whether indices are close. There is one row, and AXIS is 1.
+// STREAMS:  Stores are marked evict-first, so that L2 keeps slices that are read again.
 #include "assertions.cuh"
 #include "axes.cuh"
 #include "lookups.cuh"
@@ -46,7 +47,7 @@ __device__ __forceinline__ Words mirrored(Words vector) {
 }
 
 template <class Word, class Lookup, class Int, int RANK, int AXIS, int ITEMS, int MIRRORED,
-          bool SLABS, bool SAMPLES>
+          bool SLABS, bool SAMPLES, bool STREAMS>
 __global__ void slices(const char* x, char* y, const void* indices,
                        const SlicesParams<typename Lookup::Arguments, Int, RANK> params) {
   constexpr int WORD = sizeof(Word), VECTOR = 16 / WORD;
@@ -108,7 +109,7 @@ __global__ void slices(const char* x, char* y, const void* indices,
     if (first + item * threads >= params.vectors) break;
     if constexpr (MIRRORED > 0) vectors[item] = mirrored<MIRRORED>(vectors[item]);
     if ((VECTOR == 1 && !SLABS) || slice.contains(within[item], 16)) {
-      if constexpr (SLABS) __stcs((uint4*)(y + to[item]), vectors[item].access[0]);
+      if constexpr (STREAMS) __stcs((uint4*)(y + to[item]), vectors[item].access[0]);
       else vectors[item].store(y + to[item]);
     } else if constexpr (VECTOR > 1) {
 #pragma unroll

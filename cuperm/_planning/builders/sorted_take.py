@@ -65,7 +65,7 @@ class SortedTakeBuilder(TermsBuilder):
         if len(trial._axes) != 1 or trial._axes[0].x_stride or columns.word < VECTOR_BYTES:
             return False
         is_kept = trial.is_kept(terms)
-        has_slabs = terms.size * slices.MIN_SLAB_BYTES <= gpu.l2_bytes // slices.SLAB_SHARE
+        has_slabs = slices.has_slabs(terms.size, columns.slice_bytes, gpu)
         least = LONG_RESULT_SLICE_BYTES if task.y.nbytes >= LONG_RESULT_BYTES else SLICE_BYTES
         return (is_kept or not has_slabs) and sorting_pays(terms, columns, is_kept, gpu, least)
 

@@ -12,6 +12,7 @@ from cuperm._planning.program import KernelConfig
 THREADS = 256
 SLAB_SHARE = 12  # a slab of x may fill up to 1 / SLAB_SHARE of L2
 MIN_SLAB_BYTES = 256
+ALIGNED_SLAB_SHARE = 3  # for slabs of that least size, if it divides a slice
 NARROW_SLAB_SHARE, NARROW_SLAB_READS = 2, 8  # for slabs of one line, and the reads of each slice
 
 
@@ -78,6 +79,7 @@ def plan(
             MIRRORED=mirrored,
             SLABS=slab > 0,
             SAMPLES=samples,
+            STREAMS=slab > 0 or _rereads(problem, gpu),
         ),
         params=params.of(
             bits,
@@ -92,6 +94,18 @@ def plan(
     )
 
 
+def _rereads(problem: Problem, gpu: Gpu) -> bool:
+    """Whether slices are read several times, while a result that exceeds L2 would evict them."""
+    repeats = problem.stats and problem.permuted.extent >= 2 * problem.stats.used
+    return bool(repeats and problem.word == VECTOR_BYTES and problem.row_bytes > gpu.l2_bytes)
+
+
+def has_slabs(slices: int, slice_bytes: int, gpu: Gpu) -> bool:
+    """Whether L2 keeps the smallest slab of that many slices."""
+    share = ALIGNED_SLAB_SHARE if slice_bytes % MIN_SLAB_BYTES == 0 else SLAB_SHARE
+    return slices * MIN_SLAB_BYTES <= gpu.l2_bytes // share
+
+
 def _slab_vectors(problem: Problem, gpu: Gpu, slice_vectors: int) -> int:
     """The 16-byte vectors per slab, or 0 unless slices are read again after L2 has evicted them."""
     stats, room = problem.stats, gpu.l2_bytes // SLAB_SHARE
@@ -99,8 +113,11 @@ def _slab_vectors(problem: Problem, gpu: Gpu, slice_vectors: int) -> int:
         return 0
     used = stats.used
     misses_l2 = problem.permuted.extent >= 2 * used and used * problem.slice_bytes > 2 * room
-    if not misses_l2 or used * MIN_SLAB_BYTES > room:
+    if not (misses_l2 and has_slabs(used, problem.slice_bytes, gpu)):
         return 0
+    if problem.slice_bytes % MIN_SLAB_BYTES == 0:  # Other sizes of slab are up to 15% slower.
+        slab_bytes = max(MIN_SLAB_BYTES, 1 << (room // used).bit_length() - 1)
+        return slab_bytes // VECTOR_BYTES if slab_bytes < problem.slice_bytes else 0
     slabs = ceil_div(slice_vectors, room // used // LINE * LINE // VECTOR_BYTES)
     return round_up(ceil_div(slice_vectors, slabs), LINE // VECTOR_BYTES)
 
@@ -112,6 +129,6 @@ def _has_narrow_slabs(problem: Problem, gpu: Gpu) -> bool:
         not (problem.batch or gpu.has_fast_memory)
         and problem.word == VECTOR_BYTES
         and problem.slice_bytes % LINE == 0
-        and used * LINE <= room < used * problem.slice_bytes * 2 // 3
+        and used * LINE <= room < used * problem.slice_bytes * 4 // 5
         and problem.permuted.extent >= NARROW_SLAB_READS * used
     )
