@@ -42,6 +42,7 @@ class Lookup(NamedTuple):
     inverse: bool = False  # apply the inverse of device indices, or the adjoint of a map
     stats: IndexStats | None = None  # of static indices, unless they are a permutation
     outer: Outer | None = None
+    is_compiled_in: bool = False  # static indices are a constant of the kernel
 
 
 class Number(NamedTuple):

@@ -15,6 +15,8 @@ from cuperm._indices.statistics import FILL, stats_of
 from cuperm._indices.structure import Structure, structure_of
 from cuperm._indices.validation import checked_indices, checked_length, checked_map
 
+NAMED_LIMIT = 65536  # the most indices that are compiled into a kernel
+
 _tables: WeakValueDictionary[str, Cache] = WeakValueDictionary()
 # torch operators cannot take Python objects, so they take these names as strings.
 by_name: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -44,6 +46,11 @@ class StaticIndices:
         # The tables that the runtime builds from the indices. An inverse shares this cache instead
         # of referring to this whole object, which would create a reference cycle.
         self.tables = _tables.setdefault(self.key, Cache())
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether kernels are compiled for these very indices."""
+        return self.specialize and self.length <= NAMED_LIMIT
 
     @cached_property
     def structure(self) -> Structure:

@@ -237,6 +237,11 @@ class Op(ABC):
         return owner.add(key, Calls()) if found is None else found
 
     @cached_property
+    def cpu_calls(self) -> Cache:
+        """What a back end keeps for the layouts that it has checked where no kernel runs."""
+        return Cache()
+
+    @cached_property
     def adjoints(self) -> Cache:
         """Adjoints by the shape of x. Autograd keeps them here, so each finds its calls once."""
         return Cache()

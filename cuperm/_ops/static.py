@@ -28,6 +28,12 @@ class StaticPermute(Op):
     def applied(self) -> StaticIndices:
         return self.static.inverse if self.inverse else self.static
 
+    @property
+    def selected(self) -> StaticIndices | None:
+        """The indices of a plain take that gives the result, if there is one."""
+        static = self.static.inverse if self.inverse and not self.sums else self.static
+        return None if self.sums or (static.stats and static.stats.fills) else static
+
     def result(self, x: Array) -> Shape:
         if self.static.stats:
             raise ValueError("order holds the indices of a map; it must be a permutation")
@@ -36,7 +42,8 @@ class StaticPermute(Op):
 
     def lower(self, dtypes: Dtypes, x: Layout, y: Layout) -> Task:
         structure = self.applied.structure if self.static.length > SEARCHED_LENGTH else None
-        return Task(x, y, Lookup(self.axis % len(x.shape), structure))
+        is_constant = self.static.is_constant
+        return Task(x, y, Lookup(self.axis % len(x.shape), structure, is_compiled_in=is_constant))
 
     def reference(self, library: Primitives, x: Any) -> Any:
         return library.take(x, self.applied.indices, self.axis)
@@ -79,6 +86,7 @@ class StaticTake(StaticPermute):
     def lower(self, dtypes: Dtypes, x: Layout, y: Layout) -> Task:
         stats = self.stats.inverted(self.static.size) if self.inverse else self.stats
         lookup = Lookup(self.axis % len(x.shape), inverse=self.inverse, stats=stats)
+        lookup = lookup._replace(is_compiled_in=self.static.is_constant)
         return Task(x, y, lookup, summing(dtypes["x"], _SUM, x, y) if self.sums else IDENTITY)
 
     def reference(self, library: Primitives, x: Any) -> Any:
@@ -86,5 +94,4 @@ class StaticTake(StaticPermute):
         if self.sums:
             return library.add_at(x, self.static.indices, self.static.size, axis)
         static = self.static.inverse if self.inverse else self.static
-        fills = static.stats and static.stats.fills
-        return (library.take_or_fill if fills else library.take)(x, static.indices, axis)
+        return (library.take if self.selected else library.take_or_fill)(x, static.indices, axis)

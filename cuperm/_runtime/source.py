@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuperm._indices.static import StaticIndices
+from cuperm._indices.static import NAMED_LIMIT, StaticIndices
 from cuperm._planning import params
 from cuperm._planning.program import Launch, Program, Table
 from cuperm._planning.tables import index_type, plain_table
 
 LITERAL_LIMIT = 1024
-NAMED_LIMIT = 65536
 OPTIONS = ("--std=c++17",)
 
 _PACKAGE = Path(__file__).parent.parent
@@ -46,8 +45,8 @@ class TableSource(NamedTuple):
     @property
     def are_compiled_in(self) -> bool:
         """A table in a kernel's own format also grows with the size of the axis."""
-        longest = max(self.static.length, self.static.size if self.table.format else 0)
-        return self.static.specialize and longest <= NAMED_LIMIT
+        is_long = self.table.format is not None and self.static.size > NAMED_LIMIT
+        return self.static.is_constant and not is_long
 
     @property
     def dtype(self) -> np.dtype[Any]:

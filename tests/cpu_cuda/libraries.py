@@ -49,6 +49,9 @@ class SimulatedTorch(_OnCpuDevice, TorchLibrary):
     def has_kernels(self, x):
         return x.is_cpu
 
+    def on_cpu(self, op, x):
+        return executor.execute(self, op, x, (), None)
+
     def poisoned(self, shape, strides, dtype):
         fresh = torch.empty_strided(shape, strides, dtype=dtype)
         fresh.untyped_storage().fill_(POISON)

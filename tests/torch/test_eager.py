@@ -11,7 +11,7 @@ pytestmark = on_each_path
 P = Permutation.random(8, seed=1)
 
 
-def test_the_reference_problem(device):
+def test_ten_rows_of_36_features(device):
     perm = torch.randperm(36, generator=torch.Generator().manual_seed(10))
     x = torch.randn(10, 36, device=device)
     assert_same_bits(Permutation(perm)(x), x[:, perm])

@@ -87,6 +87,10 @@ def _are_permutations(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     return (named > 0).all()
 
 
+def check_out_layout(op: Op, out: Tensor) -> None:
+    rules.check_out_layout(_layout.Layout(tuple(out.shape), out.stride(), 1, 0), op.output_name)
+
+
 def check_storage(x: Tensor, name: str) -> None:
     """A tensor that only stands for another, such as a fake or batched one, passes."""
     if internals.is_zero_tensor(x):

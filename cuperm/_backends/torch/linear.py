@@ -29,10 +29,12 @@ class Reorder(internals.SingleLevelFunction):
     """The autograd function of every linear operation.
 
     `run` computes the result. `derive` applies an operation so that it has derivatives in turn.
+    They come in one tuple with the operation, since each argument costs autograd a microsecond.
     """
 
     @staticmethod
-    def forward(ctx: Any, op: Op, run: Caller, derive: Caller, x: Tensor, *operands: Any) -> Any:
+    def forward(ctx: Any, how: tuple[Op, Caller, Caller], x: Tensor, *operands: Any) -> Any:
+        op, run, derive = how
         shape: tuple[int, ...] = ()
         kept: Operands | None = ()  # the indices, or None if they are saved tensors
         is_direct = run is tensors.run
@@ -40,7 +42,7 @@ class Reorder(internals.SingleLevelFunction):
             y = run(op, x, operands)
         elif (copying := op.copying(operands[0])) is None:
             shape, kept = x.shape, None
-            ctx.save_for_backward(*operands if ctx.needs_input_grad[3] else ())
+            ctx.save_for_backward(*operands if ctx.needs_input_grad[1] else ())
             ctx.save_for_forward(*operands)
             y = run(op, x, operands)
         elif is_direct and op.check is not True:
@@ -48,23 +50,21 @@ class Reorder(internals.SingleLevelFunction):
             y, kept = outputs[0], outputs[1:]
         else:
             y = run(op, x, operands)
-            kept = tuple([a.clone() for a in operands]) if ctx.needs_input_grad[3] else operands
+            kept = tuple([a.clone() for a in operands]) if ctx.needs_input_grad[1] else operands
         ctx.call = op, derive, shape, kept, is_direct
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         op, derive, shape, kept, is_direct = ctx.call
-        if (
-            not is_direct or is_dynamo_compiling()
-        ):  # then the shape may be symbolic, and is no cache key
+        if not is_direct or is_dynamo_compiling():  # A symbolic shape is no cache key.
             adjoint = op.adjoint(shape)
         elif (adjoint := op.adjoints.get(shape)) is None and (adjoint := op.adjoint(shape)):
             op.adjoints.add(shape, adjoint)
         if adjoint is None:
-            return (None,) * 3 + (gradient,) * (1 + len(op.operands))
+            return (None,) + (gradient,) * (1 + len(op.operands))
         indices = ctx.saved_tensors if kept is None else kept
-        return (None, None, None, derive(adjoint, gradient, indices)) + (None,) * len(indices)
+        return (None, derive(adjoint, gradient, indices)) + (None,) * len(indices)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -72,7 +72,7 @@ class Reorder(internals.SingleLevelFunction):
         indices = ctx.saved_tensors if kept is None else kept
         # Otherwise a jvp around this one would see a constant.
         with internals.forward_mode_enabled():
-            return derive(op, tangents[3], indices or tangents[4:])
+            return derive(op, tangents[1], indices or tangents[2:])
 
 
 differentiably: Callable[..., Tensor] = Reorder.apply
@@ -174,7 +174,7 @@ def define_operator(kind: type[Op], schema: str, check: Check = False) -> None:
 
 def _with_derivatives(op: Op, run: Any, derive: Caller, x: Tensor, operands: Operands) -> Tensor:
     if op.is_linear:
-        return differentiably(op, run, derive, x, *operands)
+        return differentiably((op, run, derive), x, *operands)
     return scattering(op, run, derive, None, x, *operands)
 
 

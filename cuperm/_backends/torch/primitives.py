@@ -1,5 +1,6 @@
 """The operations in torch's own functions, for where no kernel runs and for ONNX."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -12,11 +13,18 @@ from cuperm._indices.statistics import FILL
 # For each item size, a dtype that DLPack and index_select both take and that keeps every bit
 RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
+LARGE = 2**17  # From this many elements on, a CPU takes longer to move them than to check a call.
+
 xp, is_concrete = torch, is_plain
 
 
 def take(x: Tensor, indices: Any, axis: int) -> Tensor:
-    return x.index_select(axis, _tensor(indices, x))
+    positions = _tensor(indices, x)
+    is_last_axis = _is_on_cpu(x) and axis % x.ndim == x.ndim - 1 and positions.dtype == torch.int64
+    if is_last_axis and prod(x.shape[:-1]) * len(positions) >= LARGE:
+        # There `index_select` calls memcpy for each element, on one thread.
+        return x.gather(axis, positions.expand(*x.shape[:-1], -1))
+    return x.index_select(axis, positions)
 
 
 def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -30,7 +38,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 def take_or_fill(x: Tensor, indices: Any, axis: int) -> Tensor:
     positions = _tensor(indices, x)
     y = take(_not_empty(x, axis), positions.clamp(min=0), axis)
-    return y.masked_fill(_along(positions == FILL, x, axis), 0)
+    return _zeroed(y, _along(positions == FILL, x, axis))
 
 
 def add_at(x: Tensor, indices: Any, size: int, axis: int) -> Tensor:
@@ -70,7 +78,7 @@ def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
 
 def take_along_or_fill(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     y = take_along(_not_empty(x, axis), positions.clamp(min=0), axis)
-    return y.masked_fill(positions == FILL, 0)
+    return _zeroed(y, positions == FILL)
 
 
 def add_along(y: Tensor, positions: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
@@ -98,6 +106,15 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def raw(x: Tensor) -> Tensor:
     return x.detach().view(RAW_DTYPES[x.itemsize])
+
+
+def _is_on_cpu(x: Tensor) -> bool:
+    """Whether x's size and values may decide what runs: it is on the CPU, and not being traced."""
+    return x.is_cpu and is_plain(x)
+
+
+def _zeroed(y: Tensor, is_filled: Tensor) -> Tensor:
+    return y if _is_on_cpu(is_filled) and not is_filled.any() else y.masked_fill(is_filled, 0)
 
 
 def _tensor(indices: Any, x: Tensor) -> Tensor:

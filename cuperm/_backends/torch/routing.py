@@ -50,9 +50,11 @@ def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
         requires_grad |= each.requires_grad
     if requires_grad and torch.is_grad_enabled():
         if out is None and op.is_linear:
-            return differentiably(op, run, _derive, unwrapped(x), *operands)
+            return differentiably((op, run, _derive), unwrapped(x), *operands)
         return _scatter_differentiably(op, x, operands, out)
     if out is None:
+        if not operands and x.is_cpu:
+            return tensors.library.on_cpu(op, x)
         return execute(tensors.library, op, x, operands, None)
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise _inference_error(op)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from cuperm._backends.torch import checks, internals, primitives
+from cuperm._backends.torch import checks, internals, reference
 from cuperm._backends.torch.dlpack import CUDA, MEMORY, POINTER_OFFSET, read_capsule, readers
 from cuperm._backends.torch.primitives import raw
 from cuperm._backends.torch.threads import in_new_thread
 from cuperm._indices.device import unbroadcast_index
-from cuperm._layout import VECTOR_BYTES, Layout, dense_strides
+from cuperm._layout import VECTOR_BYTES
 from cuperm._ops import rules
 from cuperm._ops.copy import Transpose
 from cuperm._ops.op import Op, Operands
-from cuperm._ops.scatter import Scatter, ScatterInto
+from cuperm._ops.scatter import Scatter
 from cuperm._runtime import executor, owners
 from cuperm._runtime.executor import execute
 from cuperm._runtime.protocols import IRREGULAR, Device, DeviceArrays
@@ -60,17 +60,21 @@ class TorchLibrary(DeviceArrays):
     def has_kernels(self, x: Tensor) -> bool:
         return x.is_cuda and not torch.version.hip
 
+    def on_cpu(self, op: Op, x: Tensor) -> Any:
+        """`execute`, for a call with no operands and no `out`."""
+        return reference.run_cached(op, x, self.irregular)
+
     def irregular(self, op: Any, x: Tensor, operands: Operands, out: Tensor | None) -> Any:
         if op.side_outputs(x, *operands):
             return op.separately(run, x, operands)
         op, operands = self._with_readable_indices(op, x, operands)
         x, operands = _regular(op, x, operands, out)
         if out is not None and (out.is_conj() or out.is_neg()):
-            _check_layout(op, out)
+            checks.check_out_layout(op, out)
             start = out.resolve_conj().resolve_neg() if op.updates else None
             return out.copy_(execute(self, op, x, operands, start))
         if not self.has_kernels(x):
-            return _without_kernels(op, x, operands, out)
+            return reference.run(op, x, operands, out)
         return execute(self, op, x, operands, out)
 
     def _with_readable_indices(self, op: Op, x: Tensor, operands: Operands) -> tuple[Op, Operands]:
@@ -156,33 +160,6 @@ def explain(op: Op, x: Tensor) -> str:
     if library.has_kernels(x):
         return executor.explain(library, op, x)
     return f"no kernel: x is on {x.device}, so torch reorders it"
-
-
-def _without_kernels(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:
-    dtype, operands = op.dtype or x.dtype, op.in_bounds(primitives, x, *operands)
-    # torch adds no wide unsigned types, but signed ones wrap to the same bits.
-    if not (op.widens or (op.sums and (dtype.is_floating_point or dtype.is_complex))):
-        pairs = zip(op.operands, operands, strict=True)
-        x, operands = raw(x), tuple([a if o.is_indices else raw(a) for o, a in pairs])
-    if out is None:
-        y: Tensor = op.reference(primitives, x, *operands)
-        return _compact(y).view(dtype)
-    _check_layout(op, out)
-    if not isinstance(op, ScatterInto):
-        raw(out).copy_(raw(op.reference(primitives, x, *operands)))
-    elif not out.is_meta:
-        op.update(primitives, out.detach().view(x.dtype), x, *operands)
-    return out
-
-
-def _compact(y: Tensor) -> Tensor:
-    """With exactly the strides that a compiler expects, even along axes of extent 1."""
-    strides = dense_strides(tuple(y.shape))
-    return y if y.stride() == strides else y.new_empty(y.shape).copy_(y)
-
-
-def _check_layout(op: Op, out: Tensor) -> None:
-    rules.check_out_layout(Layout(tuple(out.shape), out.stride(), 1, 0), op.output_name)
 
 
 def _regular(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> tuple[Tensor, Operands]:
