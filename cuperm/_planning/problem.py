@@ -49,6 +49,7 @@ class Problem:
     stats: IndexStats | None = None  # unless the indices are a permutation
     scatters: bool = False  # the indices are positions in y rather than in x
     pick_stride: int = 0  # the stride in x of the axis that a second table gathers
+    is_compiled_in: bool = False  # the indices are a constant of the kernel
 
     @property
     def permutes(self) -> bool:

@@ -52,7 +52,7 @@ class Ref(NamedTuple):
 
 
 X, Y, INDICES, ADDEND = Ref("x"), Ref("y"), Ref("indices"), Ref("addend")
-SOURCE, WEIGHTS = Ref("source"), Ref("weights")
+SOURCE = Ref("source")
 KEPT_INDICES, ERROR_FLAG = Ref("kept_indices"), Ref("error_flag")
 
 

@@ -1,5 +1,6 @@
 """Programs for static indices, and for operations without indices."""
 
+from dataclasses import replace
 from functools import partial
 
 from cuperm._indices.structure import Structure
@@ -25,7 +26,7 @@ class StaticBuilder(ProgramBuilder):
         assert lookup
         if lookup.stats:
             return False
-        problem = simplify(self.y, self.y, lookup.axis)
+        problem = self._problem(self.y, self.y)
         if config := in_place(problem, self.gpu, may_plan=bool(lookup.structure)):
             self._look_up(config, Y)
         return bool(config)
@@ -44,10 +45,16 @@ class StaticBuilder(ProgramBuilder):
         elif self.lookup.structure:
             self._write_structured(self.lookup.structure, self.lookup.axis, y, at)
         else:
-            self._look_up(select_kernel(simplify(self.x, y, self.lookup.axis), self.gpu), at)
+            self._look_up(select_kernel(self._problem(self.x, y), self.gpu), at)
+
+    def _problem(self, x: Layout, y: Layout, lookup: Lookup | None = None) -> Problem:
+        lookup = lookup or self.lookup
+        assert lookup
+        problem = simplify(x, y, lookup.axis, self.epilogue, lookup.stats)
+        return replace(problem, is_compiled_in=lookup.is_compiled_in)
 
     def _write_mapped(self, lookup: Lookup, y: Layout, at: Ref) -> None:
-        gpu, problem = self.gpu, simplify(self.x, y, lookup.axis, self.epilogue, lookup.stats)
+        gpu, problem = self.gpu, self._problem(self.x, y, lookup)
         is_sparse = lookup.inverse and sparse.suits(problem.permuted.extent, problem.x_extent)
         sums = self.epilogue.kind == "sum"
         write = partial(self._write_mapped, lookup)
@@ -78,7 +85,7 @@ class StaticBuilder(ProgramBuilder):
 
     def _write_structured(self, structure: Structure, axis: int, y: Layout, at: Ref) -> None:
         x, gpu = self.x, self.gpu
-        problem = simplify(x, y, axis)
+        problem = self._problem(x, y)
         by_index = select_kernel(problem, gpu, may_plan=True)
         is_slowed = by_index.family == "rows" and structured.crowds_banks(structure, problem)
         if x.shape[axis] <= SHORT_LENGTH and not (by_index.tables or is_slowed):

@@ -59,6 +59,8 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
         threads = min(512, round_up(ceil_div(row_bytes, 80), 2 * WARP))
         return Tuning(row_bytes, threads, columns, vector_words)
     is_expanding = problem.word < 4 and problem.row_bytes > problem.x_row_bytes
+    if not (problem.is_compiled_in or has_slices) and (problem.word < 4 or is_unaligned):
+        return Tuning(*_for_table(problem, gpu, band_bytes), columns, vector_words)
     if is_expanding and (has_long_bands or has_slices):
         return Tuning(32768, 512, columns, vector_words)  # few bytes are read per lookup
     # About 40 KB in flight per SM is best. More lowers DRAM throughput by 1 to 2%.
@@ -72,6 +74,27 @@ def _tuning(problem: Problem, gpu: Gpu, in_place: bool) -> Tuning:
         tile_bytes = 32768
     threads = min(512, round_up(max(tile_bytes, row_bytes) // thread_bytes, 128))
     return Tuning(tile_bytes, threads, columns, vector_words)
+
+
+def _for_table(problem: Problem, gpu: Gpu, band_bytes: int) -> tuple[int, int]:
+    """Bytes per tile and threads, for narrow or unaligned words whose indices are not compiled in.
+
+    None of a thread's setup then folds away, so it must be amortized over more bytes.
+    """
+    word, row_bytes = problem.word, problem.row_bytes
+    if word > 1 and row_bytes > 32768:
+        return 32768, 512
+    if word > 2:
+        return 16384, 256
+    if row_bytes > problem.x_row_bytes or any(axis.x_stride == 0 for axis in problem.batch):
+        return 32768, 512 if band_bytes and word == 2 else 256  # x is read more than once
+    if word == 1 and row_bytes <= 4096 and band_bytes <= 2560:
+        return 8192, 128
+    if band_bytes > 16384:
+        return (65536, 256) if word == 1 else (16384, 128)
+    if word == 1 or band_bytes > 2048:
+        return 32768, 256
+    return 16384 if gpu.has_fast_memory else 8192, 256
 
 
 def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig | None:
@@ -94,7 +117,7 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     band_rows = min(vector_bytes // gcd(vector_bytes, row_bytes), rows)
     rows -= rows % band_rows
     band_vectors = ceil_div(band_rows * row_bytes, vector_bytes)
-    block = _block(band_vectors, rows // band_rows, tuned.threads)
+    block = _block(band_vectors, rows // band_rows, tuned)
     if problem.x_row_bytes > row_bytes and block[0] * block[1] < tuned.threads // 2:
         block = block[0], tuned.threads // block[0]  # the extra threads only help to load
     steps = ceil_div(band_vectors, block[0])
@@ -129,9 +152,13 @@ def plan(problem: Problem, gpu: Gpu, *, in_place: bool = False) -> KernelConfig 
     return staging.if_fits(config, gpu)
 
 
-def _block(band_vectors: int, bands: int, threads: int) -> tuple[int, int]:
+def _block(band_vectors: int, bands: int, tuned: Tuning) -> tuple[int, int]:
+    threads = tuned.threads
     if band_vectors > threads:
-        return round_up(ceil_div(band_vectors, ceil_div(band_vectors, threads)), WARP), 1
+        steps = ceil_div(band_vectors, threads)
+        if steps == 3 and tuned.columns == 2 and threads < 512:  # a second pass would be half idle
+            steps = 2
+        return round_up(ceil_div(band_vectors, steps), WARP), 1
     height = max(min(threads // band_vectors, bands), ceil_div(WARP, band_vectors))
     # Where possible, each round of stores ends on a 128-byte line.
     trimmed = height - height % (8 // gcd(8, band_vectors))
