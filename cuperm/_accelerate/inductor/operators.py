@@ -5,14 +5,14 @@ argument `replaces` is the aten operator under which a call is counted.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cuperm._accelerate import overrides
-from cuperm._backends.torch.linear import LIBRARY
+from cuperm._backends.torch.operators import define_private
 from cuperm._backends.torch.tensors import run
 from cuperm._ops.compiled import FusedSum, SharedSort
 from cuperm._ops.copy import Transpose
@@ -67,13 +67,6 @@ def _fused_sum(
     return FusedSum(axis, along, _readings(wraps), extras, *how)
 
 
-def _defined(schema: str, kernel: Any, fake: Any) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cuperm::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.cuperm, name).default
-
-
 def _result(call: Call) -> Tensor:
     op, x, operands = call
     return x.new_empty(op.result(x, *operands), dtype=op.dtype)
@@ -92,6 +85,8 @@ def _sum_onto_copy(base: Tensor, *arguments: Any) -> Tensor:
     _sum_into(y := run(Transpose(range(base.ndim)), base, ()), *arguments)
     return y  # type: ignore[no-any-return]
 
+
+_defined = partial(define_private, tag=torch.Tag.flexible_layout)
 
 TAKE = _defined(
     "compiled_take(str replaces, Tensor x, Tensor indices, int axis, bool along, bool wraps)"

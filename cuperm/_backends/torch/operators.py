@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cuperm._backends.torch import checks, internals, onnx
-from cuperm._backends.torch.linear import call_operator, define_operator, in_torch
+from cuperm._backends.torch.linear import LIBRARY, call_operator, define_operator, in_torch
 from cuperm._backends.torch.scatter_operators import call_update, update_by_copy
 from cuperm._dynamo import run_while_tracing
 from cuperm._indices.static import named
@@ -45,6 +45,14 @@ define_operator(Add, "add(Tensor a, Tensor b)")
 
 # A compiled graph holds only a constant's key, and may run after its Permutation is gone.
 _compiled: set[object] = set()
+
+
+def define_private(schema: str, kernel: Any, fake: Any, tag: torch.Tag) -> Any:
+    """An operator that only cuperm calls, and only where it needs no derivative or `vmap` rule."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, tag))
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cuperm::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.cuperm, name).default
 
 
 def apply(op: Op, x: Tensor, operands: Operands, out: Tensor | None) -> Tensor:

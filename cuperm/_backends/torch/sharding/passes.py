@@ -4,9 +4,9 @@ The buffers are rows of bytes, since gloo refuses some dtypes. A row is one slic
 """
 
 from collections.abc import Iterator
+from functools import partial
 from hashlib import sha256
 from math import prod
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cuperm._backends.torch import tensors
-from cuperm._backends.torch.linear import LIBRARY
+from cuperm._backends.torch.operators import define_private
 from cuperm._backends.torch.primitives import raw
 from cuperm._indices.static import StaticIndices
 from cuperm._layout import SECTOR
@@ -174,13 +174,8 @@ def _add_without_kernels(x: Tensor, moves: Moves, y: Tensor, axis: int) -> None:
     y.copy_(totals)
 
 
-def _defined(schema: str, kernel: Any, fake: Any) -> Any:
-    # The first call uploads tables, which must outlive any CUDA graph.
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cuperm::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.cuperm, name).default
-
+# The first call uploads tables, which must outlive any CUDA graph.
+_defined = partial(define_private, tag=torch.Tag.cudagraph_unsafe)
 
 _HOW = "str plan, int axis, bool is_adjoint"
 pack = _defined(f"exchange_pack(Tensor x, {_HOW}) -> Tensor", _pack, _new_buffer)
