@@ -7,20 +7,13 @@ import torch
 from torch import Tensor
 
 from cuperm._accelerate import gates
-from cuperm._accelerate.replacement import (
-    DTYPES,
-    DeclinedError,
-    Override,
-    Replacement,
-    Shape,
-    allocated,
-)
+from cuperm._accelerate.replacement import DTYPES, DeclinedError, Override, Replacement, allocated
 from cuperm._accelerate.work import copying
 from cuperm._backends.torch import internals
 from cuperm._backends.torch.tensors import run
 from cuperm._layout import dense_strides
 from cuperm._ops.copy import Flip, Roll, Transpose
-from cuperm._ops.op import Op
+from cuperm._ops.op import Op, Shape
 
 MAX_ROLLED = 3  # axes, each of which doubles the launches. torch splits a call with more.
 

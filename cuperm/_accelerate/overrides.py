@@ -8,7 +8,7 @@ import re
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,7 +104,7 @@ def count(operator: str) -> None:
 
 def decide(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Decision:
     override, x = OVERRIDES[name], arguments[0]
-    subclasses = {type(each) for each in _tensors(arguments)} - {*internals.PLAIN_TYPES}
+    subclasses = {type(each) for each in tensors_in(arguments)} - {*internals.PLAIN_TYPES}
     # A subclass with its own dispatch has passed the call on, but it may have no data.
     if name in _foreign or any(map(has_own_dispatch, subclasses)):
         return Decision(None)
@@ -120,12 +120,9 @@ def decide(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> De
     return Decision(replacement, is_large and rule.pays(work, gpu, is_deterministic))
 
 
-def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, list):
-            yield from _tensors(argument)
-        elif isinstance(argument, Tensor):
-            yield argument
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    flat = (each for a in arguments for each in (a if isinstance(a, list | tuple) else (a,)))
+    return [each for each in flat if isinstance(each, Tensor)]
 
 
 def _unseen(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -15,8 +15,7 @@ from cuperm._accelerate.gates import Gate
 from cuperm._accelerate.work import Indexing, Work, common_run, fastest_axis
 from cuperm._backends.torch import tensors
 from cuperm._indices.validation import MAX_LENGTH
-
-Shape = tuple[int, ...]
+from cuperm._ops.op import Shape
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}

@@ -10,7 +10,6 @@ from cuperm._accelerate.replacement import (
     Frame,
     Override,
     Replacement,
-    Shape,
     allocated,
     axis_of,
     can_index,
@@ -20,6 +19,7 @@ from cuperm._accelerate.replacement import (
 from cuperm._backends.torch.tensors import run
 from cuperm._layout import dense_strides
 from cuperm._ops.device import Take
+from cuperm._ops.op import Shape
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Replacement | None:

@@ -46,20 +46,15 @@ class Estimate(NamedTuple):
     advice: str | None = None  # otherwise, a call that should be faster
 
 
-def tensors_in(arguments: Any) -> list[Tensor]:
-    flat = (each for a in arguments for each in (a if isinstance(a, list | tuple) else (a,)))
-    return [each for each in flat if isinstance(each, Tensor)]
-
-
 def _are_dense(arguments: tuple[Any, ...]) -> bool:
-    inputs = tensors_in(arguments)
+    inputs = overrides.tensors_in(arguments)
     return bool(inputs) and all(checks.is_dense(x) and not x.is_meta for x in inputs)
 
 
 def may_hide_move(name: str, arguments: tuple[Any, ...]) -> bool:
     if not ((name in COMPOSITES or name in CHOOSY) and _are_dense(arguments)):
         return False
-    return name in COMPOSITES or not all(x.is_contiguous() for x in tensors_in(arguments))
+    return name in COMPOSITES or not all(x.is_contiguous() for x in overrides.tensors_in(arguments))
 
 
 def is_move(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -96,5 +91,5 @@ def estimate(
         is_faster = y.numel() and rule.pays(copy, gpu, torch.are_deterministic_algorithms_enabled())
         advice = "cuperm.copy" if is_faster else None
     elif y is arguments[0]:  # it writes only as much as it is given
-        nbytes = max((each.nbytes for each in tensors_in(arguments[1:])), default=0)
+        nbytes = max((each.nbytes for each in overrides.tensors_in(arguments[1:])), default=0)
     return Estimate(costs.copy_time(2 * nbytes, gpu), None, advice)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuperm._files import printable
+from cuperm._ops.epilogue import dtype_name
 
 WIDTH = 79
 SHOWN_ROWS = 30
@@ -111,7 +112,7 @@ class Report:
             "operator": row.operator,
             "backward": row.is_backward,
             "shapes": [list(shape) for _, shape in row.shapes],
-            "dtypes": [str(dtype).removeprefix("torch.") for dtype, _ in row.shapes],
+            "dtypes": [dtype_name(dtype) for dtype, _ in row.shapes],
             "calls": row.calls,
             **(times if row.time else dict.fromkeys(times)),
         }

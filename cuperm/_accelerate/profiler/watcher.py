@@ -85,7 +85,7 @@ class Watcher(TorchDispatchMode):
         return y
 
     def _watching_inside(self, operator: Any, arguments: Any, options: Any) -> Any:
-        inputs = moves.tensors_in(arguments)
+        inputs = overrides.tensors_in(arguments)
         if any(not (x.is_cuda or x.is_cpu) or x.is_conj() or x.is_neg() for x in inputs):
             return operator(*arguments, **options)
         key = torch.DispatchKey.CUDA if any(x.is_cuda for x in inputs) else torch.DispatchKey.CPU
@@ -96,7 +96,7 @@ class Watcher(TorchDispatchMode):
     def _move(self, operator: Any, name: str, node: Any, arguments: Any, options: Any) -> Any:
         wrapper, title = self._thread.wrapper, f"aten::{operator.overloadpacket.__name__}"
         row = wrapper or self._report.row(*self._lines.current(node), title)
-        shapes = tuple([(x.dtype, x.shape) for x in moves.tensors_in(arguments)[:MAX_SHAPES]])
+        shapes = tuple([(x.dtype, x.shape) for x in overrides.tensors_in(arguments)[:MAX_SHAPES]])
         begin = time_ns()
         if name in moves.WRAPPERS:
             self._thread.wrapper = row

@@ -7,8 +7,9 @@ from random import Random
 import torch
 from torch import Tensor
 
-from cuperm._commands.bench.operator_calls import Arguments, Call
+from cuperm._commands.bench.operator_calls import Arguments, Call, small_integers
 from cuperm._commands.bench.sweeps import random_extent
+from cuperm._ops.epilogue import dtype_name
 
 COUNT = 132
 LEAST_ELEMENTS, MOST_ELEMENTS, MOST_INDICES = 2**20, 2**28, 2**23
@@ -66,18 +67,16 @@ def _call(draw: Random, kind: str) -> Call | None:
         kind in _BY_COLUMN
     ):
         return None
-    name = f"{kind} {str(dtype)[6:]} {length} x {width} on {size}" + ", ascending" * ascends
+    name = f"{kind} {dtype_name(dtype)} {length} x {width} on {size}" + ", ascending" * ascends
     return Call(name, _KINDS[kind], partial(_arguments, kind, dtype, length, width, size, ascends))
 
 
 def _arguments(
     kind: str, dtype: torch.dtype, length: int, width: int, size: int, ascends: bool, device: str
 ) -> Arguments:
-    def values(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).random_(0, 4)
-
-    x, terms = (values(n, width) if kind in _BY_ROW else values(width, n) for n in (size, length))
+    shapes = [(n, width) if kind in _BY_ROW else (width, n) for n in (size, length)]
+    x, terms = (small_integers(each, dtype, device) for each in shapes)
     shape = (width, length) if kind == "take-each-row" else (length,)
     index, source = (torch.randint(size, each, device=device) for each in (shape, (length,)))
-    weights = values(length, HEADS if kind == "add-heads" else 1, dtype=torch.float32)
+    weights = small_integers((length, HEADS if kind == "add-heads" else 1), torch.float32, device)
     return (x, terms, weights, index.sort().values if ascends else index, source), {}

@@ -1,6 +1,6 @@
 """Random calls of the torch operators that `accelerate` replaces, which follow from a seed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from random import Random
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cuperm._commands.bench.sweeps import random_extent, spelled
+from cuperm._ops.epilogue import dtype_name
 
 COUNT = 420
 LEAST_ELEMENTS, MOST_ELEMENTS, MOST_INDICES = 2**18, 2**27, 2**23
@@ -41,7 +42,7 @@ def calls(seed: int, count: int = COUNT) -> Iterator[Call]:
         yield call
 
 
-def _values(shape: list[int], dtype: torch.dtype, device: str) -> Tensor:
+def small_integers(shape: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device).random_(0, 4)
 
 
@@ -76,14 +77,14 @@ def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
         extent = {"sliced": shape[axis] * spare + (spare == 1), "expanded": 1}.get(
             view, shape[axis]
         )
-        x = _values([*shape[:axis], extent, *shape[axis + 1 :]], dtype, device)
+        x = small_integers([*shape[:axis], extent, *shape[axis + 1 :]], dtype, device)
         x = x.narrow(axis, 0, min(extent, shape[axis])).expand(shape).permute(axes)
         if kind == "clone":
             return (x,), {"memory_format": torch.contiguous_format}
         return ((x, dims) if kind == "flip" else (x, shifts, dims)), {}
 
     how = spelled(axes) if view == "permuted" else "" if view == "dense" else str(axis)
-    name = f"{kind} {spelled(shape)} {str(dtype)[6:]} {view} {how.replace('x', ',')}".strip()
+    name = f"{kind} {spelled(shape)} {dtype_name(dtype)} {view} {how.replace('x', ',')}".strip()
     name += f", dims {dims}" * (kind != "clone")
     return Call(name, getattr(aten, kind).default, arguments)
 
@@ -114,7 +115,7 @@ def _indexing(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
     def arguments(device: str) -> Arguments:
         rows, axis = outer if is_own else 1, int(is_batched)
         shape = [*[outer] * is_batched, count, *[width] * (width > 1 or kind == "embedding")]
-        x = _values([*shape[:axis], size, *shape[axis + 1 :]], dtype, device)
+        x = small_integers([*shape[:axis], size, *shape[axis + 1 :]], dtype, device)
         if is_last:  # Where indices repeat, torch leaves the winner undefined.
             index = torch.rand(rows, size, device=device).argsort()[:, :count].contiguous()
         else:
@@ -128,14 +129,14 @@ def _indexing(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
         where = [[*[None] * axis, index]] if kind.startswith("index_put") else [axis, index]
         if kind in _TAKES:
             return (x, [*[None] * axis, index]) if kind == "index" else (x, *where), {}
-        values = _values(shape, dtype, device)
+        values = small_integers(shape, dtype, device)
         if kind == "embedding":
             return (values, index, size, -1, False), {}
         if "reduce" in kind:
             return (x, *where, values, kind.split()[1]), {"include_self": includes_self}
         return (x, *where, values, *[True] * ("accumulate" in kind)), {}
 
-    name = f"{kind} {spelled([outer, count, width])} {str(dtype)[6:]} of {size}, {skew}"
+    name = f"{kind} {spelled([outer, count, width])} {dtype_name(dtype)} of {size}, {skew}"
     name += ", per row" * is_own + ", deterministic" * is_deterministic
     name += ", without self" * ("reduce" in kind and not includes_self)
     operator = "embedding_dense_backward" if kind == "embedding" else kind.split()[0]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cuperm._backends import backend_for
 from cuperm._dynamo import untraced
 from cuperm._ops import rules
+from cuperm._ops.epilogue import dtype_name
 
 # The user's function, with the positional and keyword arguments that follow the array
 UserCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -70,7 +71,7 @@ class Examples:
         if isinstance(like.dtype, np.dtype):
             rules.check_numpy_dtype(like.dtype)
         self.shape, self.dtype, self.kind = tuple(like.shape), like.dtype, type(like)
-        self.dtype_name = str(like.dtype).removeprefix("torch.")
+        self.dtype_name = dtype_name(like.dtype)
         self.backend = backend_for(like)
         self._on: dict[str, Any] = {}  # The keyword arguments that select a new array's device
 
