@@ -302,9 +302,7 @@ class TakeAdjoint(DeviceIndexed):
         return TakeAdjoint(frame.axis + 1, True, self.pad, (count, *frame.y))
 
     def resized(self, extents: Shape) -> Op:
-        return TakeAdjoint(
-            self.take.axis, self.take.along, self.pad, extents, *self.readings[0][2:]
-        )
+        return self.take.adjoint(extents)
 
     def result(self, x: Array, indices: Array) -> Shape:
         number_type(x.dtype, "the gradient", _SUM)

@@ -188,6 +188,11 @@ class Indexed(Op):
         """In the terms of the take: its x is the target, and its y holds the terms."""
         return Take(found.axis, self.along, None).frame(found.target, found.indices)
 
+    def framed_origin(self, found: Geometry, frame: Frame) -> Shape:
+        if not self.has_source:
+            return frame.y
+        return *frame.x[: frame.axis], found.origin[found.axis], *frame.x[frame.axis + 1 :]
+
     def on_device(
         self, dtypes: Dtypes, layouts: Mapping[str, Layout], shape: Shape
     ) -> tuple[DeviceIndices, DeviceIndices | None]:

@@ -88,13 +88,9 @@ class Scatter(Indexed):
         if y.nbytes:
             count = found.indices[found.axis] if self.along else prod(found.indices)
             check_sortable(count, self.size, "scatter")
-        origin = frame.y
-        if self.has_source:
-            if (length := found.origin[found.axis]) > MAX_LENGTH:
-                raise ValueError(
-                    f"source cannot index an axis of {length:,}; it must be below 2^31"
-                )
-            origin = (*frame.x[: frame.axis], length, *frame.x[frame.axis + 1 :])
+        if self.has_source and (length := found.origin[found.axis]) > MAX_LENGTH:
+            raise ValueError(f"source cannot index an axis of {length:,}; it must be below 2^31")
+        origin = self.framed_origin(found, frame)
         if self.widens:
             check_aligned(f'reduce="{self.reduce}"', *layouts.values())
         indices, source = self.on_device(dtypes, layouts, frame.indices)

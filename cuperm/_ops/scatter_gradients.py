@@ -40,9 +40,6 @@ class _Products(Indexed):
         check_aligned("the backward pass of a scatter", *layouts.values())
         found = self.geometry({name: each.shape for name, each in layouts.items()})
         frame, weights, values = self.framed(found), layouts.get("weights"), layouts.get("values")
-        origin = frame.y
-        if self.has_source:
-            origin = (*frame.x[: frame.axis], found.origin[found.axis], *frame.x[frame.axis + 1 :])
         indices, source = self.on_device(dtypes, layouts, frame.indices)
         return ProductsTask(
             layouts["x"].reshaped(frame.x),
@@ -52,7 +49,7 @@ class _Products(Indexed):
             number_type(dtypes["x"], "x", "scatter"),
             number_type(dtypes.get("weights", self.dtype), "weights", "scatter"),
             weights and weights.reshaped(frame.indices),
-            values and values.reshaped(origin),
+            values and values.reshaped(self.framed_origin(found, frame)),
             source,
         )
 
