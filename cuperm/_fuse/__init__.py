@@ -17,7 +17,8 @@ import numpy as np
 from cuperm._cache import Cache
 from cuperm._dynamo import is_compiling
 from cuperm._functions import copy
-from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, examples_for
+from cuperm._fuse.errors import RefusedError, UnprovenError
+from cuperm._fuse.examples import Examples, examples_for
 from cuperm._fuse.learned import Learned, Runner
 from cuperm._reordering import Reordering
 

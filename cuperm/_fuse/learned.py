@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from cuperm._cache import Cache
 from cuperm._functions import take
 from cuperm._fuse.chain import Chain, ChainOp
-from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall
+from cuperm._fuse.errors import RefusedError, UnprovenError
+from cuperm._fuse.examples import Examples, UserCall
 from cuperm._fuse.factoring import expanded, factored
 from cuperm._fuse.learning import Function, Learner
 from cuperm._fuse.rerouting import adjoint_route, count_copies, inverse_of, route_for_strides

@@ -6,15 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cuperm._fuse.examples import (
-    Examples,
-    RefusedError,
-    UnprovenError,
-    UserCall,
-    chunks,
-    index_dtype,
-    refuse_result,
-)
+from cuperm._fuse.errors import RefusedError, UnprovenError, refuse_result
+from cuperm._fuse.examples import Examples, UserCall, chunks, index_dtype
 from cuperm._fuse.tracing.sandbox import Sandbox
 
 Function = Callable[[Any], Any]

@@ -5,13 +5,14 @@ The base class serves NumPy, and the torch and CuPy subclasses override what dif
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuperm._backends import backend_for
 from cuperm._dynamo import untraced
+from cuperm._fuse.errors import refuse_result
 from cuperm._ops import rules
 from cuperm._ops.epilogue import dtype_name
 
@@ -19,31 +20,6 @@ from cuperm._ops.epilogue import dtype_name
 UserCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 CHUNK = 2**25  # The number of elements processed at once, which limits the size of temporaries
-
-
-class RefusedError(ValueError):
-    """The function was seen to do more than move elements.
-
-    The first argument completes a sentence that starts with "it". The second names the function.
-    """
-
-    def __str__(self) -> str:
-        cause, name = (*self.args, "the function")[:2]
-        return f"{name} cannot be fused: it {cause}"
-
-
-class UnprovenError(Exception):
-    """The function cannot be proven to only move elements, so it must run unfused.
-
-    The message completes a sentence that starts with "it".
-    """
-
-
-def refuse_result(y: object) -> NoReturn:
-    what = "None" if y is None else f"a {type(y).__name__}"
-    if isinstance(y, tuple | list):
-        what = f"{len(y)} results"
-    raise RefusedError(f"returns {what}; it must return one array like its input, on its device")
 
 
 def index_dtype(count: int) -> str:

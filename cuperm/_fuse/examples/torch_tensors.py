@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cuperm._backends.torch import checks, internals, tensors
 from cuperm._backends.torch.linear import define_operator
 from cuperm._fuse.chain import ChainOp
-from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall, refuse_result
+from cuperm._fuse.errors import RefusedError, UnprovenError, refuse_result
+from cuperm._fuse.examples import Examples, UserCall
 
 # Only compiled autograd uses this operator. Its key names a chain of the current process.
 define_operator(ChainOp, "chain(Tensor x, str key, bool adjoint)")

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cuperm._dynamo import is_imported
-from cuperm._fuse.examples import Examples, RefusedError, UnprovenError
+from cuperm._fuse.errors import RefusedError, UnprovenError
+from cuperm._fuse.examples import Examples
 from cuperm._fuse.tracing import moves
 
 

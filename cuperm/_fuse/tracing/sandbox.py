@@ -13,7 +13,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from cuperm._functions import copy
-from cuperm._fuse.examples import Examples, RefusedError, UnprovenError, UserCall
+from cuperm._fuse.errors import RefusedError, UnprovenError
+from cuperm._fuse.examples import Examples, UserCall
 from cuperm._fuse.tracing import moves
 from cuperm._fuse.tracing.arrays import Trace, Traced, mapped, unwrapped
 from cuperm._index_map import IndexMap
