@@ -28,7 +28,7 @@ def factored(offsets: Any, arrays: Examples) -> Factors | None:
     Returns None if the part that does not factor is too large for a table.
     """
     found: list[Factor] = []
-    base, first = 0, _find_unfilled(offsets, arrays)
+    base, first = 0, _find_unfilled(offsets)
     if not len(offsets):
         return Factors(0, (Factor(0),))
     if first is None:  # The whole result is zero.
@@ -65,7 +65,7 @@ def expanded(factors: Factors, arrays: Examples, size: int) -> Any:
     return summed(terms, arrays.xp.where)
 
 
-def _find_unfilled(offsets: Any, arrays: Examples) -> int | None:
+def _find_unfilled(offsets: Any) -> int | None:
     """Returns the position of an offset that is not FILL, or None if there is none."""
     for part in chunks(len(offsets)):
         if offsets[position := part.start + int(offsets[part].argmax())] != FILL:
@@ -91,7 +91,7 @@ def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int]
                 offsets = box[:, 0 if stride > 0 else n - 1]
                 break
     if length // steps > MAX_ENTRIES:
-        return _long_stride(offsets, arrays) if steps == 1 else None
+        return _long_stride(offsets) if steps == 1 else None
     table = arrays.download(offsets).reshape(-1, inner)
     least = int(table[table != FILL].min())
     if steps == 1 and _is_stride(table[0]):
@@ -99,7 +99,7 @@ def _factor_of(offsets: Any, first: int, arrays: Examples) -> tuple[Factor, int]
     return Factor(steps, stride, np.where(table == FILL, FILL, table - least)), least
 
 
-def _long_stride(offsets: Any, arrays: Examples) -> tuple[Factor, int] | None:
+def _long_stride(offsets: Any) -> tuple[Factor, int] | None:
     """Recognises a single stride whose extent is a prime that is too large for a table."""
     first, second, last = (int(offsets[at]) for at in (0, 1, -1))
     if min(first, last) != FILL and (offsets[1:] - offsets[:-1] == second - first).all():
