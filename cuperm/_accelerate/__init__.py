@@ -64,7 +64,7 @@ def accelerate(*, force: bool = False) -> Switch:
     """
     if not isinstance(force, bool):
         raise TypeError(f"force is {force!r:.60}; it must be True or False")
-    if message := _installed():
+    if message := _install():
         _warn_once(message)
     return Switch(force)
 
@@ -94,7 +94,7 @@ def profile() -> AbstractContextManager[Report]:
     return watching()
 
 
-def _installed() -> str | None:
+def _install() -> str | None:
     """Registers the kernels, and gives anything that the user should know."""
     from cuperm._accelerate import overrides, support
     from cuperm._accelerate.inductor import hook

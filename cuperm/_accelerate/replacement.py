@@ -70,7 +70,7 @@ def with_axes(shape: Sequence[int], axis: int, axes: Sequence[int]) -> Shape:
     return (*shape[:axis], *axes, *shape[axis + 1 :])
 
 
-class Frame(NamedTuple):
+class TermFrame(NamedTuple):
     """How the terms of a call lie beside the array that it indexes."""
 
     axis: int

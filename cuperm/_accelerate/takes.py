@@ -7,9 +7,9 @@ from torch import Tensor
 
 from cuperm._accelerate import gates
 from cuperm._accelerate.replacement import (
-    Frame,
     Override,
     Replacement,
+    TermFrame,
     allocated,
     axis_of,
     can_index,
@@ -28,7 +28,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Replacement | None:
         return None
     shape = with_axes(x.shape, axis, index.shape)
     op = Take(axis, False, None, "assert", wraps=False)
-    frame = Frame(axis, False, shape, dense_strides(shape))
+    frame = TermFrame(axis, False, shape, dense_strides(shape))
     work = frame.work("index_select", "take", x, x.stride(), index)
     return Replacement(work, lambda x, _, index: run(op, x, (index,)))
 
@@ -46,7 +46,7 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
     def take(x: Tensor, _: int, index: Tensor, **__: object) -> Any:
         return run(op, x if is_whole else x.as_strided(read, strides), (index,))
 
-    frame = Frame(axis, True, shape, dense_strides(shape))
+    frame = TermFrame(axis, True, shape, dense_strides(shape))
     return Replacement(frame.work("gather", "take", x, strides, index), take)
 
 
@@ -61,7 +61,7 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Replacement | None:
     def take(x: Tensor, indices: Sequence[Tensor]) -> Any:
         return run(op, x, (indices[axis],), None if is_dense else allocated(x, shape, strides))
 
-    work = Frame(axis, False, shape, strides).work("index", "take", x, x.stride(), index)
+    work = TermFrame(axis, False, shape, strides).work("index", "take", x, x.stride(), index)
     return Replacement(work, take)
 
 

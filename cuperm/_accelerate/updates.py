@@ -10,8 +10,8 @@ from cuperm._accelerate.replacement import (
     COMPLEX,
     FLOATS,
     DeclinedError,
-    Frame,
     Replacement,
+    TermFrame,
     allocated,
     with_axes,
 )
@@ -26,7 +26,7 @@ from cuperm._ops.scatter import Scatter, ScatterInto
 class Update(NamedTuple):
     operator: str
     reduce: str
-    frame: Frame  # the terms are a view of the values, with this shape and these strides
+    frame: TermFrame  # the terms are a view of the values, with this shape and these strides
     indices: Tensor
     inputs: Callable[..., tuple[Tensor, Tensor]]  # the indices and the values, from the arguments
     wraps: bool = False
@@ -34,7 +34,7 @@ class Update(NamedTuple):
     alpha: Any = 1  # which multiplies the values
 
 
-def replacement(x: Tensor, update: Update, in_place: bool) -> Replacement | None:
+def replacement_for(x: Tensor, update: Update, in_place: bool) -> Replacement | None:
     operator, reduce, frame, index, inputs, wraps, includes_self, alpha = update
     whole, axis = tuple(x.shape), frame.axis
     strides = x.stride() if in_place else dense_strides(whole)
@@ -78,7 +78,7 @@ def _reduces(dtype: torch.dtype, reduce: str) -> bool:
 class _Writer:
     """If one of these methods runs out of memory, torch's kernel can still start over."""
 
-    def __init__(self, frame: Frame, reduce: str, size: int, wraps: bool) -> None:
+    def __init__(self, frame: TermFrame, reduce: str, size: int, wraps: bool) -> None:
         self._how = frame.axis, frame.along, (Reading(None, "assert", wraps=wraps),), ()
         self._axis, self._reduce, self._size = frame.axis, reduce, size
         self._into = ScatterInto(*self._how, "sum" if reduce == "mean" else reduce, size)

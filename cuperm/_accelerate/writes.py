@@ -11,15 +11,15 @@ from cuperm._accelerate.replacement import (
     COMPLEX,
     FLOATS,
     INTEGERS,
-    Frame,
     Override,
     Replacement,
+    TermFrame,
     axis_of,
     can_index,
     lone_index,
     with_axes,
 )
-from cuperm._accelerate.updates import Update, replacement
+from cuperm._accelerate.updates import Update, replacement_for
 from cuperm._backends.torch.tensors import run
 from cuperm._indices.validation import MAX_LENGTH
 from cuperm._layout import dense_strides
@@ -58,7 +58,9 @@ def _by_slice(
         return None
     if values.shape != (shape := with_axes(x.shape, axis, index.shape)):
         return None
-    return Update(operator, reduce, Frame(axis, False, shape, values.stride()), index, _as_given)
+    return Update(
+        operator, reduce, TermFrame(axis, False, shape, values.stride()), index, _as_given
+    )
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any = 1) -> Any:
@@ -93,7 +95,7 @@ def index_put(
     def inputs(x: Tensor, indices: Sequence[Tensor], values: Tensor, *_: bool) -> Any:
         return indices[axis], values
 
-    frame, reduce = Frame(axis, False, shape, strides), "sum" if accumulate else "last"
+    frame, reduce = TermFrame(axis, False, shape, strides), "sum" if accumulate else "last"
     return Update("index_put", reduce, frame, index, inputs, wraps=True)
 
 
@@ -107,13 +109,13 @@ def _by_element(
     if any(n > x.shape[a] for a, n in enumerate(shape) if a != axis):
         return None
     if not isinstance(values, Tensor):
-        frame = Frame(axis, True, shape, (0,) * x.ndim)
+        frame = TermFrame(axis, True, shape, (0,) * x.ndim)
         return Update(operator, reduce, frame, index, _filled) if _fits(values, x.dtype) else None
     if values.ndim != x.ndim or not _are_alike(x, values):
         return None
     if any(n > m for n, m in zip(shape, values.shape, strict=True)):
         return None
-    return Update(operator, reduce, Frame(axis, True, shape, values.stride()), index, _as_given)
+    return Update(operator, reduce, TermFrame(axis, True, shape, values.stride()), index, _as_given)
 
 
 def scatter(x: Tensor, dim: int, index: Tensor, values: Any) -> Update | None:
@@ -146,7 +148,7 @@ def embedding_backward(
         return None
     shape = size, gradient.shape[-1]
     op = Scatter(0, False, (Reading(pad, "assert"),), (), "sum", size)
-    frame = Frame(0, False, tuple(gradient.shape), gradient.stride())
+    frame = TermFrame(0, False, tuple(gradient.shape), gradient.stride())
     work = frame.work("embedding", "sum", gradient, dense_strides(shape), index)
     work = work._replace(size=size, is_new=True)
     return Replacement(work, lambda gradient, index, *_: run(op, gradient, (index,)))
@@ -155,33 +157,35 @@ def embedding_backward(
 def _updating(translate: Callable[..., Update | None], in_place: bool) -> Callable[..., Any]:
     def translated(x: Tensor, *arguments: Any, **options: Any) -> Replacement | None:
         update = translate(x, *arguments, **options)
-        return update and replacement(x, update, in_place)
+        return update and replacement_for(x, update, in_place)
 
     return translated
 
 
-def _both(name: str, gate: gates.Gate, translate: Any, counts: bool = False) -> Any:
+def _with_in_place(name: str, gate: gates.Gate, translate: Any, counts: bool = False) -> Any:
     """The operator and its in-place form."""
     base, dot, overload = name.partition(".")
-    names = {False: name, True: f"{base}_{dot}{overload}"}
-    return {n: Override(gate, _updating(translate, at), counts) for at, n in names.items()}
+    return {
+        name: Override(gate, _updating(translate, in_place=False), counts),
+        f"{base}_{dot}{overload}": Override(gate, _updating(translate, in_place=True), counts),
+    }
 
 
 # cuperm runs none of these, but their sums are torch's, so their counts must be torch's too.
 _COUNTING = "index_reduce", "index_reduce_", "index_reduce.out", "scatter_reduce.two_out"
 
 SUMMING: dict[str, Override] = {
-    **_both("index_add", gates.by_slice, index_add),
-    **_both("scatter.reduce", gates.by_element, scatter_by_name),
-    **_both("scatter.value_reduce", gates.by_element, scatter_by_name),
-    **_both("scatter_add", gates.by_element, scatter_add),
-    **_both("scatter_reduce.two", gates.by_element, scatter_reduce, counts=True),
+    **_with_in_place("index_add", gates.by_slice, index_add),
+    **_with_in_place("scatter.reduce", gates.by_element, scatter_by_name),
+    **_with_in_place("scatter.value_reduce", gates.by_element, scatter_by_name),
+    **_with_in_place("scatter_add", gates.by_element, scatter_add),
+    **_with_in_place("scatter_reduce.two", gates.by_element, scatter_reduce, counts=True),
     "_index_put_impl_": Override(gates.index_put, _updating(index_put, in_place=True)),
     **dict.fromkeys(_COUNTING, Override(gates.by_element, lambda *_, **__: None, counts=True)),
 }
 OVERRIDES = SUMMING | {
-    **_both("index_copy", gates.by_slice, index_copy),
-    **_both("scatter.src", gates.by_element, scatter),
-    **_both("scatter.value", gates.by_element, scatter),
+    **_with_in_place("index_copy", gates.by_slice, index_copy),
+    **_with_in_place("scatter.src", gates.by_element, scatter),
+    **_with_in_place("scatter.value", gates.by_element, scatter),
     "embedding_dense_backward": Override(gates.embedding_backward, embedding_backward),
 }

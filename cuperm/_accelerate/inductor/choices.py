@@ -13,7 +13,7 @@ from torch.fx import Node
 from cuperm._accelerate import overrides, rule
 from cuperm._accelerate.inductor.nodes import aten, example, identity, is_loaded, is_stored, value
 from cuperm._accelerate.inductor.patterns import HALVES, Gather, Lookup, Sum
-from cuperm._accelerate.replacement import Frame, with_axes
+from cuperm._accelerate.replacement import TermFrame, with_axes
 from cuperm._accelerate.work import Fusion, Indexing
 from cuperm._backends.torch import tensors
 from cuperm._indices.validation import MAX_LENGTH
@@ -30,7 +30,7 @@ def _work(node: Node, reduce: str, indexed: Node, lookup: Lookup, terms: Any = N
     x, indices = example(value(indexed)), example(value(lookup.indices))
     axis, along = lookup.axis, lookup.along
     shape = with_axes(x.shape, axis, indices.shape[axis : axis + 1] if along else indices.shape)
-    frame = Frame(
+    frame = TermFrame(
         axis, along, shape, example(terms).stride() if terms is not None else dense_strides(shape)
     )
     indices = indices.expand(shape) if along else indices
