@@ -174,14 +174,12 @@ class Indexed(Op):
         """The inverse of `arguments`."""
         given = {n: a for n, a in zip(cls.slots, arguments, strict=False) if a is not None}
         axis, along, pad, source_pad, *own = arguments[len(cls.slots) :]
-        checks = (
-            [check if is_checked else False for is_checked in own[-2:]] if check else [False] * 2
-        )
+        checks: list[Check] = [False, False]
+        if check:
+            own, checks = own[:-2], [check if is_checked else False for is_checked in own[-2:]]
         readings = Reading(pad, checks[0]), Reading(source_pad, checks[1])
         extras = tuple([name for name in given if name not in ("indices", "source")])
-        op = cls(
-            axis, along, readings[: 1 + ("source" in given)], extras, *own[: -2 if check else None]
-        )
+        op = cls(axis, along, readings[: 1 + ("source" in given)], extras, *own)
         return op, tuple(given.values())
 
     def framed(self, found: Geometry) -> Frame:

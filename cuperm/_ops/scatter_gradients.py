@@ -92,9 +92,8 @@ class Dots(_Products):
         target, arrays["x"] = arrays["x"], arrays["values"]
         size = found.target[found.axis]
         terms = scatter_reference.Terms(library, found.axis, size, self.readings, arrays)
-        return library.cast(scatter_reference.dots(terms, target), self.dtype).reshape(
-            found.indices
-        )
+        dots = scatter_reference.dots(terms, target)
+        return library.cast(dots, self.dtype).reshape(found.indices)
 
 
 class WeightedTakeAndDots(WeightedTake):

@@ -39,9 +39,8 @@ def compacted(library: Primitives, targets: Any) -> tuple[Any, Any]:
     """The distinct positions, and each target's place among them or else -1."""
     distinct, places = library.xp.unique(targets, return_inverse=True)
     touched = distinct[distinct != FILL]
-    return touched, library.xp.asarray(places - (len(distinct) - len(touched))).reshape(
-        targets.shape
-    )
+    places = library.xp.asarray(places - (len(distinct) - len(touched)))
+    return touched, places.reshape(targets.shape)
 
 
 class Terms:

@@ -30,9 +30,8 @@ def _work(node: Node, reduce: str, indexed: Node, lookup: Lookup, terms: Any = N
     x, indices = example(value(indexed)), example(value(lookup.indices))
     axis, along = lookup.axis, lookup.along
     shape = with_axes(x.shape, axis, indices.shape[axis : axis + 1] if along else indices.shape)
-    frame = TermFrame(
-        axis, along, shape, example(terms).stride() if terms is not None else dense_strides(shape)
-    )
+    strides = example(terms).stride() if terms is not None else dense_strides(shape)
+    frame = TermFrame(axis, along, shape, strides)
     indices = indices.expand(shape) if along else indices
     return frame.work(name_of(node).strip("_"), reduce, x, x.stride(), indices)
 
@@ -71,9 +70,8 @@ def may_grow(each: Sum) -> bool:
 def takes_gather(each: Gather, is_forced: bool) -> bool:
     if not _fit(each.node, each.x):
         return False
-    if not overrides.can_run(
-        work := _work(each.node, "take", each.x, each.lookup), _gpu(each.node)
-    ):
+    work = _work(each.node, "take", each.x, each.lookup)
+    if not overrides.can_run(work, _gpu(each.node)):
         return False
     split = _unstored(each.x, each.lookup.indices) + _nbytes(each.node) * (not is_loaded(each.node))
     return is_forced or _pays(each.node, work, Fusion(split))

@@ -93,11 +93,8 @@ def _counted_as(node: Node) -> str:
 
 def _source_key(each: Sum) -> Hashable:
     length = value(each.values).shape[each.lookup.axis]
-    return each.gather and (
-        each.gather.lookup.key,
-        each.gather.lookup.wraps,
-        nodes.identity(length),
-    )
+    source = each.gather and each.gather.lookup
+    return source and (source.key, source.wraps, nodes.identity(length))
 
 
 def _share_sort(edit: Editor, group: list[Sum]) -> _Sorted:

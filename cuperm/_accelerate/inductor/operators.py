@@ -43,9 +43,8 @@ def _sort(indices: Tensor, source: Tensor | None, wraps: list[bool], sizes: list
 
 def _sum(values: Tensor, *rest: Any, updates: bool = False) -> Call:
     indices, source, weights, table, axis, along, wraps, *how = rest
-    make = (
-        _fused_sum if type(how[2]) is int else _fused_sum.__wrapped__
-    )  # a symbolic size has no hash
+    # A symbolic size has no hash.
+    make = _fused_sum if type(how[2]) is int else _fused_sum.__wrapped__
     op = make(axis, along, tuple(wraps), weights is not None, *how, updates)
     return op, values, tuple([a for a in (indices, source, weights, table) if a is not None])
 

@@ -189,9 +189,8 @@ def fused(edit: Editor, plain: Sum, mutated: Container[object]) -> Sum:
         values = edit.cast(values, dtype)
     if weights:
         weights = _unrepeated(edit, weights, value(plain.values).ndim)
-        weights = (
-            weights if value(weights).dtype == value(values).dtype else edit.cast(weights, product)
-        )
+        if value(weights).dtype != value(values).dtype:
+            weights = edit.cast(weights, product)
     rounds_terms = product != dtype and dtype in HALVES
     return plain._replace(values=values, gather=gather, weights=weights, rounds_terms=rounds_terms)
 
@@ -227,9 +226,8 @@ def _before_idle_views(node: Node) -> Node:
     """The backward pass of `index_add` expands its gather to the shape that it has."""
     while nodes.is_reshaping(node):
         before = node.all_input_nodes[0]
-        if value(before).dtype != value(node).dtype or not are_equal(
-            value(before).shape, value(node).shape
-        ):
+        old, new = value(before), value(node)
+        if old.dtype != new.dtype or not are_equal(old.shape, new.shape):
             break
         node = before
     return node

@@ -60,12 +60,8 @@ class Scattering(internals.SingleLevelFunction):
         found = {}
         if gradient is not None:
             found = rule.backward(dict(zip(saved, ctx.saved_tensors, strict=True)), gradient)
-        return (
-            None,
-            None,
-            None,
-            *[found[n] if n in found and n in rule.wanted else None for n in names],
-        )
+        gradients = [found[n] if n in found and n in rule.wanted else None for n in names]
+        return None, None, None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -63,9 +63,8 @@ def _call(draw: Random, kind: str) -> Call | None:
         width = elements // length
     size = max(2, int(length / 2 ** draw.uniform(-1, 6 if kind in _BY_ROW else 1)))
     ascends = draw.random() < 0.3
-    if length * (width if kind == "take-each-row" else 1) > MOST_INDICES * 4 ** (
-        kind in _BY_COLUMN
-    ):
+    indices = length * (width if kind == "take-each-row" else 1)
+    if indices > (4 * MOST_INDICES if kind in _BY_COLUMN else MOST_INDICES):
         return None
     name = f"{kind} {dtype_name(dtype)} {length} x {width} on {size}" + ", ascending" * ascends
     return Call(name, _KINDS[kind], partial(_arguments, kind, dtype, length, width, size, ascends))

@@ -47,10 +47,8 @@ def small_integers(shape: Sequence[int], dtype: torch.dtype, device: str) -> Ten
 
 
 def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
-    rank, elements = (
-        draw.choice([2, 3, 3, 4, 4, 4, 5, 6]),
-        random_extent(draw, 2**19, MOST_ELEMENTS),
-    )
+    rank = draw.choice([2, 3, 3, 4, 4, 4, 5, 6])
+    elements = random_extent(draw, 2**19, MOST_ELEMENTS)
     usual = [2, 3, 4, 7, 8, 12, 14, 16, 32, 49, 56, 64, 64, 96, 128, 128, 256, 512, 768, 1024, 4096]
     shape = [
         draw.choice(usual) if draw.random() < 0.7 else random_extent(draw, 2, 3000)
@@ -64,9 +62,8 @@ def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
         view = "dense"
     if view == "permuted":
         moved = axes[draw.randrange(2) : rank - (draw.random() < 0.4)]
-        axes[moved[0] if moved else 0 : moved[-1] + 1 if moved else 0] = draw.sample(
-            moved, len(moved)
-        )
+        if moved:
+            axes[moved[0] : moved[-1] + 1] = draw.sample(moved, len(moved))
         if axes == sorted(axes):
             return None
     axis, spare = draw.randrange(1, rank), draw.choice([1, 2, 3])
@@ -74,9 +71,8 @@ def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
     shifts = [draw.choice([1, -3, shape[d] // 2]) for d in dims]
 
     def arguments(device: str) -> Arguments:
-        extent = {"sliced": shape[axis] * spare + (spare == 1), "expanded": 1}.get(
-            view, shape[axis]
-        )
+        extents = {"sliced": shape[axis] * spare + (spare == 1), "expanded": 1}
+        extent = extents.get(view, shape[axis])
         x = small_integers([*shape[:axis], extent, *shape[axis + 1 :]], dtype, device)
         x = x.narrow(axis, 0, min(extent, shape[axis])).expand(shape).permute(axes)
         if kind == "clone":
@@ -121,9 +117,8 @@ def _indexing(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
         else:
             chance = torch.rand(rows, count, device=device, dtype=torch.float64)
             index = (size * chance ** (2 if skew == "skewed" else 1)).long()
-        index = (index.sort().values if skew == "sorted" else index)[
-            slice(None) if is_batched else 0
-        ]
+        index = index.sort().values if skew == "sorted" else index
+        index = index if is_batched else index[0]
         index = index.view(*index.shape, *[1] * (len(shape) - index.ndim))
         index = index.expand(shape) if is_along else index.flatten()
         where = [[*[None] * axis, index]] if kind.startswith("index_put") else [axis, index]

@@ -50,9 +50,8 @@ def _case(draw: Random, kind: str) -> ScatterCase:
         outer, order = [batch, max(2, outer[0] // batch)], draw.choice([1, 1, -1])
         outer, index_shape = outer[::order], [*[1, outer[1]][::order], count, 1]
 
-    size = max(
-        1, round(count / (0.05 * 80_000 ** draw.random() ** 1.5))
-    )  # 0.05 to 4,000 terms each
+    terms_each = 0.05 * 80_000 ** draw.random() ** 1.5  # from 0.05 to 4,000
+    size = max(1, round(count / terms_each))
     length = max(1, count // random_extent(draw, 1, 50)) if kind == "source" else count
     shape = (*outer, length, width)[: len(outer) + 1 + (width > 1)]
     skews = ["random", "random", "hubs", "hubs", "hub", "dealt"]

@@ -79,10 +79,8 @@ def _by_one_order(local: Apply, op: Op, x: Any, operands: Operands, out: Any) ->
     pending = [d for d, each in enumerate(given) if "partial" in each]
     reduced = [d for d in pending if not placements.may_wait(given[d], op.sums)]
     dims = [d for d, each in enumerate(given) if placements.sharded_axis(each) == axis]
-    cuts, is_member = (
-        tuple([d for d in dims if mesh.size(d) > 1]),
-        mesh.get_coordinate() is not None,
-    )
+    cuts = tuple([d for d in dims if mesh.size(d) > 1])
+    is_member = mesh.get_coordinate() is not None
     are_runs = all(given[d].startswith("shard") for d in dims)  # unlike strided shards
     transfer = None
     if isinstance(op, StaticPermute) and cuts and are_runs and is_member:
@@ -120,10 +118,8 @@ def _without_communication(local: Apply, op: Op, x: Any, operands: Operands, out
     ]
     if any(each is None for each in found):
         raise _needs_communication(op, x, operands, out)
-    wanted, placed = (
-        {n: [each.inputs[n] for each in found] for n in arrays},
-        [each.result for each in found],
-    )
+    wanted = {n: [each.inputs[n] for each in found] for n in arrays}
+    placed = [each.result for each in found]
     suits_out = out is None or _placements(out, mesh) == placed
     if not (suits_out and all(placements.only_cuts(given[n], wanted[n]) for n in arrays)):
         raise _needs_communication(op, x, operands, out)
