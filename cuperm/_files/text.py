@@ -29,8 +29,7 @@ _SIGNATURES = {
     b"\x1f\x8b": "compressed; unpack it first",
 }
 
-# Spreadsheet errors such as #N/A and #REF! are not comments, because they stand for a missing
-# index.
+# Spreadsheet errors such as #N/A and #REF! stand for a missing index, so they are not comments.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]{3,6}[!?](?! +[a-z]))[^\n]*+")
 # A header whose first cell is empty, above a row whose first cell is 0 or 1
 _LABELS = re.compile(r'(?m)^(?:"")?+([,;\t])[^\n]++(?=\n(?: *+\n)*+"?+[01]"?+\1)')

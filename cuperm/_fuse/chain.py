@@ -48,9 +48,8 @@ class Chain:
         self.shapes, self.size = shapes, prod(shapes[0])
         self.factors, self.forward = factors, forward
         self.backward: Route | None = None  # This is None until a gradient is required.
-        # A compiled backward pass refers to the chain by this key. The key includes the shapes,
-        # because such a graph may be cached on disk, and they are all that it knows about the
-        # chain.
+        # A compiled backward pass refers to the chain by this key. Such a graph may be cached on
+        # disk, so the key includes the shapes, which are all that the graph knows of the chain.
         self.key = f"chain:{next(_numbers)}:{shapes}"
         by_name[self.key] = self
 

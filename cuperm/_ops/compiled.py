@@ -1,6 +1,6 @@
 """Operations that `accelerate` puts into compiled graphs. They run only where kernels do.
 
-All their indices are asserted, and none is a pad.
+None of their indices is a pad. The exchange of a sharded axis also uses `FusedSum`, for its casts.
 """
 
 from math import prod

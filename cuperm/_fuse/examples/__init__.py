@@ -37,8 +37,7 @@ class Examples:
 
     xp: Any = np
     has_kernels = False
-    # Returns whether autograd's saved-tensor hooks are active. Here that is `bool()`, which is
-    # False.
+    # Returns whether autograd's saved-tensor hooks are active. `bool()` is a fast False.
     has_hooks: Any = staticmethod(bool)
     without_autocast: Any = nullcontext
     unhooked: Any = nullcontext  # A context that hides saved tensors from those hooks

@@ -23,8 +23,7 @@ class Trace:
         self._arrays, self._admit = arrays, admit
         self.suspects: dict[str, None] = {}  # The calls that may have done more than move values
         self.overwrites = self.detaches = False
-        # An origin identifies a block of memory. These are the ones that may hold the input's
-        # values.
+        # An origin identifies a block of memory. These may hold the input's values.
         self._tainted: set[object] = {self}
 
     def input(self, x: Any) -> "Traced":
