@@ -14,13 +14,8 @@ import cuperm.nn
 from tests.helpers import assert_same_bits, drawn, on_each_device, on_each_path, reloaded_trace
 from tests.scatters import MAIN_FORMS, Form, noise, reference
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_compiler")]
 main_forms = pytest.mark.parametrize("name", MAIN_FORMS)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def compiled(function, **options):

@@ -13,26 +13,10 @@ from torch.testing import assert_close
 from cuperm import Permutation, permute
 from cuperm.nn import Permute
 from tests.helpers import numbered, on_each_device, reloaded_trace, run_python, taken
+from tests.torch.helpers import STORED_ORDER, Calling
 from tests.ways import ORDER, UNDO, every_way, reference, spelled
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-# How Permutation(ORDER) stands in an exported program
-STORED_ORDER = "v1:constant:u2:AwAAAAQAAQAFAAIA"
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
-class Holding(torch.nn.Module):
-    def __init__(self, reorder):
-        super().__init__()
-        self.reorder = reorder
-
-    def forward(self, x):
-        return self.reorder(x)
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_compiler")]
 
 
 class Mixed(torch.nn.Module):
@@ -224,7 +208,7 @@ def test_onnx_gets_plain_gathers(dynamo, tmp_path):
     from onnx.reference import ReferenceEvaluator
 
     x = numbered(2, 6)
-    for model, wanted in [(Mixed(), mixed_reference(x)), (Holding(Permute(ORDER)), reference(x))]:
+    for model, wanted in [(Mixed(), mixed_reference(x)), (Calling(Permute(ORDER)), reference(x))]:
         torch.onnx.export(model.eval(), (x,), tmp_path / "m.onnx", input_names=["x"], dynamo=dynamo)
         saved = onnx.load(tmp_path / "m.onnx")
         assert {node.op_type for node in saved.graph.node} - {"Constant"} == {"Gather"}
@@ -244,7 +228,7 @@ def test_onnx_gets_plain_gathers(dynamo, tmp_path):
 )
 def test_tracers_record_the_call(device, way, trace):
     x = numbered(2, 6, device=device)
-    recorded = trace(Holding(spelled(way, device)), torch.zeros_like(x))
+    recorded = trace(Calling(spelled(way, device)), torch.zeros_like(x))
     assert_close(recorded(x), reference(x))
 
 

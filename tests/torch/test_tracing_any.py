@@ -15,25 +15,12 @@ from torch.testing import assert_close
 from cuperm import Permutation, add, copy, fuse, permute, take, take_along_axis
 from cuperm.nn import Permute
 from tests.helpers import numbered, on_each_device
+from tests.torch.helpers import Calling, Pairing
 from tests.ways import ORDER, UNDO, every_function, made
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SHUFFLE, FLIPPED = Permutation(ORDER), fuse(lambda x: x.flip(0))
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class Pairing(Calling):
-    def forward(self, x, other):
-        return self.function(x, other)
 
 
 class Cut(Calling):

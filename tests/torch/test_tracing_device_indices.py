@@ -11,13 +11,9 @@ from torch.testing import assert_close
 
 from cuperm import permute, take, take_along_axis
 from tests.helpers import drawn, numbered, on_each_device, on_each_path, orders, reloaded_trace
+from tests.torch.helpers import Pairing
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_compiler")]
 
 
 def padded(x, indices):
@@ -155,18 +151,9 @@ def test_rows_that_depend_on_the_data():
         assert_close(torch.compile(unsorted, fullgraph=True, backend="aot_eager")(x), 2 * x[2:])
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x, indices):
-        return self.function(x, indices)
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_pad_follows_an_extent(strict):
-    model = Calling(lambda x, indices: take_along_axis(x, indices, pad_index=x.shape[1]))
+    model = Pairing(lambda x, indices: take_along_axis(x, indices, pad_index=x.shape[1]))
     indices, shapes = torch.tensor([[5, 4]]), ({1: torch.export.Dim("n")}, None)
     program = torch.export.export(
         model, (numbered(1, 5), indices), dynamic_shapes=shapes, strict=strict
@@ -182,7 +169,7 @@ def test_onnx_learns_nothing_from_its_examples_strides(dynamo, tmp_path):
     onnx = pytest.importorskip("onnx")
     from onnx.reference import ReferenceEvaluator
 
-    model = Calling(lambda x, indices: take_along_axis(permute(x, [-1, 0, 1]), indices)).eval()
+    model = Pairing(lambda x, indices: take_along_axis(permute(x, [-1, 0, 1]), indices)).eval()
     x, path = numbered(2, 3), tmp_path / "m.onnx"
     torch.onnx.export(
         model, (x, torch.arange(3).expand(2, 3)), path, input_names=["x", "i"], dynamo=dynamo

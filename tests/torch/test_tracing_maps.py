@@ -7,17 +7,12 @@ from torch.testing import assert_close
 
 from cuperm import IndexMap
 from tests.helpers import numbered, on_each_device, reloaded_trace
+from tests.torch.helpers import STORED_ORDER
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_compiler")]
 
-# How a permutation of six and a map stand in an exported program
-STORED_ORDER = "v1:constant:u2:AwAAAAQAAQAFAAIA"
+# How a map stands in an exported program
 STORED_MAP = "map1:3:constant:i4:AgAAAAIAAAAAAAAA/////w=="  # 2, 2, 0 and a fill, of 3
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 class Mapped(torch.nn.Module):
