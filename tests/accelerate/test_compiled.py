@@ -13,12 +13,8 @@ import cuperm
 from cuperm._accelerate import overrides
 from cuperm._accelerate.inductor import hook
 from tests.accelerate.compiling import Compiled, assert_as_eager, numbers, with_gradients
-from tests.helpers import run_python
+from tests.helpers import run_python, with_kernels
 
-on_each_device = pytest.mark.parametrize(
-    "device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
-on_a_gpu = pytest.mark.gpu
 BF16 = torch.bfloat16
 
 
@@ -51,7 +47,7 @@ def calls(monkeypatch):
     return made
 
 
-@on_each_device
+@with_kernels
 def test_one_graph_serves_all_sizes(device):
     compiled = Compiled(network, device, generates=True, dynamic=True)
     for sizes in (11, 150, 8), (7, 20, 4), (300, 9000, 12), (5000, 200, 3):
@@ -60,7 +56,7 @@ def test_one_graph_serves_all_sizes(device):
     assert compiled.calls["sort source"] == 2
 
 
-@on_each_device
+@with_kernels
 def test_the_number_of_edges_may_depend_on_the_data(device):
     def without_loops(x, w, ends):
         kept = ends[0] != ends[1]
@@ -74,7 +70,7 @@ def test_the_number_of_edges_may_depend_on_the_data(device):
     assert compiled.calls["sum source"] == 2
 
 
-@on_each_device
+@with_kernels
 def test_a_target_is_updated_in_place_after_it_has_been_read(device):
     def update(table, rows, index):
         before = table * 2
@@ -102,7 +98,7 @@ def overwritten_later(table, rows, index):
     return total
 
 
-@on_each_device
+@with_kernels
 @pytest.mark.parametrize("function", [offset_input, offset_view, overwritten_later])
 def test_a_sum_that_is_not_in_place_leaves_its_target_alone(device, function):
     table, rows = (numbers(device, n, 8, grad=False) for n in (16, 150))
@@ -112,7 +108,7 @@ def test_a_sum_that_is_not_in_place_leaves_its_target_alone(device, function):
     assert compiled.calls == {"sum_onto_copy": 1}
 
 
-@on_each_device
+@with_kernels
 def test_a_forward_sort_does_not_wait_for_a_gradient(device):
     def normalized(x, ends):
         degrees = x.new_zeros(len(x)).index_add(0, ends[0], x.new_ones(ends.shape[1]))
@@ -124,7 +120,7 @@ def test_a_forward_sort_does_not_wait_for_a_gradient(device):
     assert compiled.calls["sort"] == 1
 
 
-@on_each_device
+@with_kernels
 def test_a_size_may_be_a_difference_that_depends_on_the_data(device):
     def tail(x, ends):
         first = (ends[0] > 5).sum().item()
@@ -147,7 +143,7 @@ class Counting(CustomGraphPass):
         return "counting"
 
 
-@on_each_device
+@with_kernels
 @pytest.mark.parametrize("as_option", [False, True])
 def test_a_programs_own_pass_runs_first_and_keeps_its_place(device, as_option):
     theirs, (x, _, ends) = Counting(), graph(device)
@@ -171,7 +167,7 @@ def test_the_cache_key_has_the_programs_pass_and_the_switch():
     assert GraphPass(print, False).uuid() is None
 
 
-@on_each_device
+@with_kernels
 def test_the_caches_keep_both_kinds_of_graph_apart(device, calls, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     x, _, ends = graph(device)
@@ -193,7 +189,7 @@ def test_the_caches_keep_both_kinds_of_graph_apart(device, calls, tmp_path, monk
     assert [step(is_on) for is_on in (False, True, False, True)] == [(0, 0), (2, 0), (0, 1), (2, 1)]
 
 
-@on_each_device
+@with_kernels
 def test_compiled_code_stays_as_it_is_until_a_reset(device, calls):
     x, _, ends = graph(device)
     compiled, wanted = torch.compile(layer), layer(x := x.detach(), ends)
@@ -209,7 +205,7 @@ def test_compiled_code_stays_as_it_is_until_a_reset(device, calls):
     assert calls == ["aten::scatter_add"]
 
 
-@on_each_device
+@with_kernels
 @pytest.mark.parametrize("missing", ["BACKEND", "OPTION"])
 def test_without_the_hook_it_says_so_once(device, missing, monkeypatch, recwarn):
     backend = getattr(torch, hook.BACKEND)
@@ -225,7 +221,7 @@ def test_without_the_hook_it_says_so_once(device, missing, monkeypatch, recwarn)
     assert sum("leaves compiled code as it is" in str(each.message) for each in recwarn) == 1
 
 
-@on_each_device
+@with_kernels
 def test_small_calls_stay_inductors(device):
     compiled = Compiled(network, device, force=False)
     assert_as_eager(compiled, network, *graph(device))
@@ -237,7 +233,7 @@ def mean(values, targets):
     return values.new_zeros(500, values.shape[1]).index_add(0, targets, values) / count[:, None]
 
 
-@on_each_device
+@with_kernels
 @pytest.mark.parametrize("first", [100, 1000, 40_000])
 def test_a_16_bit_sum_and_its_count_go_the_same_way_as_the_input_grows(device, first):
     compiled = Compiled(mean, device, force=False, dynamic=True)
@@ -249,12 +245,10 @@ def test_a_16_bit_sum_and_its_count_go_the_same_way_as_the_input_grows(device, f
     assert y[0].tolist() == [1] * 4
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_large_sums_are_taken_and_never_stored():
-    inputs, compiled = (
-        graph("cuda", 100_000, 2_000_000, 128),
-        Compiled(network, "cuda", force=False),
-    )
+    inputs = graph("cuda", 100_000, 2_000_000, 128)
+    compiled = Compiled(network, "cuda", force=False)
     assert_as_eager(compiled, network, *inputs)
     assert compiled.taken.total() == 4
     torch.cuda.reset_peak_memory_stats()
@@ -263,7 +257,7 @@ def test_large_sums_are_taken_and_never_stored():
     assert torch.cuda.max_memory_allocated() - before < 2_000_000 * 128 * 4
 
 
-@on_a_gpu
+@pytest.mark.gpu
 def test_reduce_overhead_replays_with_new_indices():
     compiled = torch.compile(network, mode="reduce-overhead", fullgraph=True)
     counters.clear()
@@ -278,7 +272,7 @@ def test_reduce_overhead_replays_with_new_indices():
     assert (calls, counters["inductor"]["cudagraph_skips"]) == (0, 0)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_bad_index_fails_on_the_device(layers):
     code = f"""
@@ -300,7 +294,7 @@ def test_a_bad_index_fails_on_the_device(layers):
     assert "device-side assert" in run_python(code)
 
 
-@on_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["GraphSAGE", "GAT", "GCN"])
 def test_compiled_graph_models_have_torchs_gradients(name):
     if not find_spec("torch_geometric"):

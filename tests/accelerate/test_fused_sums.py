@@ -75,11 +75,9 @@ def test_casts_compile_and_stay_out_of_local_memory(
         pytest.skip(missing)
     from cuperm._runtime import driver
 
-    values, weights, indices = (
-        torch.ones(9, 2, 64, dtype=before),
-        torch.ones(200, 2, 1),
-        torch.arange(200) % 9,
-    )
+    values = torch.ones(9, 2, 64, dtype=before)
+    weights = torch.ones(200, 2, 1)
+    indices = torch.arange(200) % 9
     SUM(
         "",
         values,

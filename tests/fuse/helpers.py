@@ -4,9 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from cuperm import fuse
-from tests.helpers import (
-    assert_same_bits,
-)
+from tests.helpers import assert_same_bits
 
 
 @fuse

@@ -232,10 +232,8 @@ def test_the_result_is_fresh(device):
 @on_each_path
 @pytest.mark.parametrize("function", [framed.__wrapped__, lambda x: pad(x[1:].T, (1, 0))])
 def test_gradcheck(device, function):
-    x, fused = (
-        torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True),
-        fuse(function),
-    )
+    x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    fused = fuse(function)
     assert torch.autograd.gradcheck(fused, x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: fused(x * x), x)
 

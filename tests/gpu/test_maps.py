@@ -52,10 +52,8 @@ def test_both_ways(shape, kind, dtype):
 def test_tables_are_small_built_once_and_freed(kind, size):
     x = small_integers((3, size), torch.float32)
     gc.collect()
-    before, m = (
-        torch.cuda.memory_allocated(),
-        index_map_of(f"{kind} {2**20}", size, np.random.default_rng(1)),
-    )
+    before = torch.cuda.memory_allocated()
+    m = index_map_of(f"{kind} {2**20}", size, np.random.default_rng(1))
     m.adjoint(m(x))
     held = torch.cuda.memory_allocated() - before
     m.adjoint(m(x[1:]))

@@ -54,10 +54,8 @@ def test_the_shards_make_up_the_whole_result(device, seed):
     torch.manual_seed(seed)
     counts = draw.choice([(2,), (3,), (5,), (2, 2), (3, 2)])
     ranks = draw.sample(range(np.prod(counts)), np.prod(counts))
-    m, sharding = (
-        random_map(draw, 300 if device == "cpu" else 20_000),
-        Sharding(counts, tuple(ranks), 0),
-    )
+    m = random_map(draw, 300 if device == "cpu" else 20_000)
+    sharding = Sharding(counts, tuple(ranks), 0)
     before, after = draw.choice([((), ()), ((), (64,)), ((3,), ()), ((2,), (3,)), ((), (0,))])
     dtype = draw.choice([torch.float32, torch.bfloat16, torch.int16, torch.complex64, torch.uint8])
     for is_adjoint, length in (False, m.size), (True, len(m)):

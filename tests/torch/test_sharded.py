@@ -100,10 +100,8 @@ def check_one_axis(rank, device="cpu"):
             assert_is_shard_of(got, torch.autograd.grad(wanted, whole, gradient)[0])
 
             listed = [None if i < 0 else i for i in m._applied.indices.tolist()]
-            crossed, sums = (
-                crossings(listed, size, count),
-                bool(m._static.stats and m._static.stats.repeats),
-            )
+            crossed = crossings(listed, size, count)
+            sums = bool(m._static.stats and m._static.stats.repeats)
             held, read = (sum(each[at] == rank for each in crossed) for at in (1, 0))
             assert sent == [6 * held, (12 if sums else 6) * read]
             if isinstance(m, IndexMap):
@@ -246,11 +244,9 @@ def check_meshes(rank):
 def check_other_functions(rank):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     x, w, into = (numbers(*shape).requires_grad_() for shape in [(5, 4), (5,), (3, 4)])
-    rows, columns, each = (
-        torch.randint(3, (5,)),
-        torch.randint(4, (2, 3)),
-        torch.rand(5, 4).argsort(),
-    )
+    rows = torch.randint(3, (5,))
+    columns = torch.randint(4, (2, 3))
+    each = torch.rand(5, 4).argsort()
     whole, first, second = Replicate(), Shard(0), Shard(1)
     cases = [
         (lambda x: cuperm.transpose(x, (1, 0)), [(x, first)], second),
@@ -387,10 +383,8 @@ def check_on_one_gpu(rank):
         check(rank, "cuda")
     check_compiled(rank, "cuda", "inductor")
 
-    mesh, p = (
-        init_device_mesh("cuda", (dist.get_world_size(),)),
-        Permutation(torch.randperm(30_000)),
-    )
+    mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+    p = Permutation(torch.randperm(30_000))
     x = distributed(torch.randn(30_000, 1024, device="cuda"), mesh, Shard(0))
     p(x, 0)
     torch.cuda.reset_peak_memory_stats()

@@ -68,10 +68,8 @@ def test_vmap_checks_the_rank_of_one_member():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_gradcheck(device, name, dtype):
     ours, _, draw = CALLS[name]
-    x, indices = (
-        torch.randn(3, 5, dtype=dtype, device=device, requires_grad=True),
-        draw().to(device),
-    )
+    x = torch.randn(3, 5, dtype=dtype, device=device, requires_grad=True)
+    indices = draw().to(device)
     assert torch.autograd.gradcheck(
         ours, (x, indices), check_forward_ad=True, check_batched_grad=True
     )
