@@ -58,9 +58,8 @@ def _by_slice(
         return None
     if values.shape != (shape := with_axes(x.shape, axis, index.shape)):
         return None
-    return Update(
-        operator, reduce, TermFrame(axis, False, shape, values.stride()), index, _as_given
-    )
+    frame = TermFrame(axis, False, shape, values.stride())
+    return Update(operator, reduce, frame, index, _as_given)
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any = 1) -> Any:
