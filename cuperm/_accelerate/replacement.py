@@ -15,8 +15,7 @@ from cuperm._accelerate.gates import Gate
 from cuperm._accelerate.work import Indexing, Work, common_run, fastest_axis
 from cuperm._backends.torch import tensors
 from cuperm._indices.validation import MAX_LENGTH
-
-Shape = tuple[int, ...]
+from cuperm._ops.op import Shape
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -71,7 +70,7 @@ def with_axes(shape: Sequence[int], axis: int, axes: Sequence[int]) -> Shape:
     return (*shape[:axis], *axes, *shape[axis + 1 :])
 
 
-class Frame(NamedTuple):
+class TermFrame(NamedTuple):
     """How the terms of a call lie beside the array that it indexes."""
 
     axis: int

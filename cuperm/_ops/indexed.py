@@ -174,19 +174,22 @@ class Indexed(Op):
         """The inverse of `arguments`."""
         given = {n: a for n, a in zip(cls.slots, arguments, strict=False) if a is not None}
         axis, along, pad, source_pad, *own = arguments[len(cls.slots) :]
-        checks = (
-            [check if is_checked else False for is_checked in own[-2:]] if check else [False] * 2
-        )
+        checks: list[Check] = [False, False]
+        if check:
+            own, checks = own[:-2], [check if is_checked else False for is_checked in own[-2:]]
         readings = Reading(pad, checks[0]), Reading(source_pad, checks[1])
         extras = tuple([name for name in given if name not in ("indices", "source")])
-        op = cls(
-            axis, along, readings[: 1 + ("source" in given)], extras, *own[: -2 if check else None]
-        )
+        op = cls(axis, along, readings[: 1 + ("source" in given)], extras, *own)
         return op, tuple(given.values())
 
     def framed(self, found: Geometry) -> Frame:
         """In the terms of the take: its x is the target, and its y holds the terms."""
         return Take(found.axis, self.along, None).frame(found.target, found.indices)
+
+    def framed_origin(self, found: Geometry, frame: Frame) -> Shape:
+        if not self.has_source:
+            return frame.y
+        return *frame.x[: frame.axis], found.origin[found.axis], *frame.x[frame.axis + 1 :]
 
     def on_device(
         self, dtypes: Dtypes, layouts: Mapping[str, Layout], shape: Shape

@@ -5,14 +5,14 @@ argument `replaces` is the aten operator under which a call is counted.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cuperm._accelerate import overrides
-from cuperm._backends.torch.linear import LIBRARY
+from cuperm._backends.torch.operators import define_private
 from cuperm._backends.torch.tensors import run
 from cuperm._ops.compiled import FusedSum, SharedSort
 from cuperm._ops.copy import Transpose
@@ -43,9 +43,8 @@ def _sort(indices: Tensor, source: Tensor | None, wraps: list[bool], sizes: list
 
 def _sum(values: Tensor, *rest: Any, updates: bool = False) -> Call:
     indices, source, weights, table, axis, along, wraps, *how = rest
-    make = (
-        _fused_sum if type(how[2]) is int else _fused_sum.__wrapped__
-    )  # a symbolic size has no hash
+    # A symbolic size has no hash.
+    make = _fused_sum if type(how[2]) is int else _fused_sum.__wrapped__
     op = make(axis, along, tuple(wraps), weights is not None, *how, updates)
     return op, values, tuple([a for a in (indices, source, weights, table) if a is not None])
 
@@ -67,13 +66,6 @@ def _fused_sum(
     return FusedSum(axis, along, _readings(wraps), extras, *how)
 
 
-def _defined(schema: str, kernel: Any, fake: Any) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cuperm::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.cuperm, name).default
-
-
 def _result(call: Call) -> Tensor:
     op, x, operands = call
     return x.new_empty(op.result(x, *operands), dtype=op.dtype)
@@ -92,6 +84,8 @@ def _sum_onto_copy(base: Tensor, *arguments: Any) -> Tensor:
     _sum_into(y := run(Transpose(range(base.ndim)), base, ()), *arguments)
     return y  # type: ignore[no-any-return]
 
+
+_defined = partial(define_private, tag=torch.Tag.flexible_layout)
 
 TAKE = _defined(
     "compiled_take(str replaces, Tensor x, Tensor indices, int axis, bool along, bool wraps)"

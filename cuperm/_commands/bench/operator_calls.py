@@ -1,6 +1,6 @@
 """Random calls of the torch operators that `accelerate` replaces, which follow from a seed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from random import Random
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cuperm._commands.bench.sweeps import random_extent, spelled
+from cuperm._ops.epilogue import dtype_name
 
 COUNT = 420
 LEAST_ELEMENTS, MOST_ELEMENTS, MOST_INDICES = 2**18, 2**27, 2**23
@@ -41,15 +42,13 @@ def calls(seed: int, count: int = COUNT) -> Iterator[Call]:
         yield call
 
 
-def _values(shape: list[int], dtype: torch.dtype, device: str) -> Tensor:
+def small_integers(shape: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device).random_(0, 4)
 
 
 def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
-    rank, elements = (
-        draw.choice([2, 3, 3, 4, 4, 4, 5, 6]),
-        random_extent(draw, 2**19, MOST_ELEMENTS),
-    )
+    rank = draw.choice([2, 3, 3, 4, 4, 4, 5, 6])
+    elements = random_extent(draw, 2**19, MOST_ELEMENTS)
     usual = [2, 3, 4, 7, 8, 12, 14, 16, 32, 49, 56, 64, 64, 96, 128, 128, 256, 512, 768, 1024, 4096]
     shape = [
         draw.choice(usual) if draw.random() < 0.7 else random_extent(draw, 2, 3000)
@@ -63,9 +62,8 @@ def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
         view = "dense"
     if view == "permuted":
         moved = axes[draw.randrange(2) : rank - (draw.random() < 0.4)]
-        axes[moved[0] if moved else 0 : moved[-1] + 1 if moved else 0] = draw.sample(
-            moved, len(moved)
-        )
+        if moved:
+            axes[moved[0] : moved[-1] + 1] = draw.sample(moved, len(moved))
         if axes == sorted(axes):
             return None
     axis, spare = draw.randrange(1, rank), draw.choice([1, 2, 3])
@@ -73,17 +71,16 @@ def _copy(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
     shifts = [draw.choice([1, -3, shape[d] // 2]) for d in dims]
 
     def arguments(device: str) -> Arguments:
-        extent = {"sliced": shape[axis] * spare + (spare == 1), "expanded": 1}.get(
-            view, shape[axis]
-        )
-        x = _values([*shape[:axis], extent, *shape[axis + 1 :]], dtype, device)
+        extents = {"sliced": shape[axis] * spare + (spare == 1), "expanded": 1}
+        extent = extents.get(view, shape[axis])
+        x = small_integers([*shape[:axis], extent, *shape[axis + 1 :]], dtype, device)
         x = x.narrow(axis, 0, min(extent, shape[axis])).expand(shape).permute(axes)
         if kind == "clone":
             return (x,), {"memory_format": torch.contiguous_format}
         return ((x, dims) if kind == "flip" else (x, shifts, dims)), {}
 
     how = spelled(axes) if view == "permuted" else "" if view == "dense" else str(axis)
-    name = f"{kind} {spelled(shape)} {str(dtype)[6:]} {view} {how.replace('x', ',')}".strip()
+    name = f"{kind} {spelled(shape)} {dtype_name(dtype)} {view} {how.replace('x', ',')}".strip()
     name += f", dims {dims}" * (kind != "clone")
     return Call(name, getattr(aten, kind).default, arguments)
 
@@ -114,28 +111,27 @@ def _indexing(draw: Random, kind: str, dtype: torch.dtype) -> Call | None:
     def arguments(device: str) -> Arguments:
         rows, axis = outer if is_own else 1, int(is_batched)
         shape = [*[outer] * is_batched, count, *[width] * (width > 1 or kind == "embedding")]
-        x = _values([*shape[:axis], size, *shape[axis + 1 :]], dtype, device)
+        x = small_integers([*shape[:axis], size, *shape[axis + 1 :]], dtype, device)
         if is_last:  # Where indices repeat, torch leaves the winner undefined.
             index = torch.rand(rows, size, device=device).argsort()[:, :count].contiguous()
         else:
             chance = torch.rand(rows, count, device=device, dtype=torch.float64)
             index = (size * chance ** (2 if skew == "skewed" else 1)).long()
-        index = (index.sort().values if skew == "sorted" else index)[
-            slice(None) if is_batched else 0
-        ]
+        index = index.sort().values if skew == "sorted" else index
+        index = index if is_batched else index[0]
         index = index.view(*index.shape, *[1] * (len(shape) - index.ndim))
         index = index.expand(shape) if is_along else index.flatten()
         where = [[*[None] * axis, index]] if kind.startswith("index_put") else [axis, index]
         if kind in _TAKES:
             return (x, [*[None] * axis, index]) if kind == "index" else (x, *where), {}
-        values = _values(shape, dtype, device)
+        values = small_integers(shape, dtype, device)
         if kind == "embedding":
             return (values, index, size, -1, False), {}
         if "reduce" in kind:
             return (x, *where, values, kind.split()[1]), {"include_self": includes_self}
         return (x, *where, values, *[True] * ("accumulate" in kind)), {}
 
-    name = f"{kind} {spelled([outer, count, width])} {str(dtype)[6:]} of {size}, {skew}"
+    name = f"{kind} {spelled([outer, count, width])} {dtype_name(dtype)} of {size}, {skew}"
     name += ", per row" * is_own + ", deterministic" * is_deterministic
     name += ", without self" * ("reduce" in kind and not includes_self)
     operator = "embedding_dense_backward" if kind == "embedding" else kind.split()[0]
