@@ -125,7 +125,8 @@ def run(
 ) -> None:
     """Reorder a random array, check it and time it.
 
-    The result is compared bit for bit with the array library's own.
+    The result is compared bit for bit with the array library's own. Without a GPU, that library
+    does the work, and nothing is timed.
 
     Example: cuperm run --shape 64,4096,768 --axis 1 --dtype bfloat16 --explain
     """

@@ -25,6 +25,15 @@ def run_lines(case: Result, explain: bool) -> Iterator[str]:
         yield f"compile time     {case['compile_seconds']:.3f} s (CuPy caches kernels on disk)"
     verdict = "bit for bit equal to" if case["ok"] else f"WRONG: {case['mismatch']}, which is"
     yield f"result           {verdict} {case['backend']}'s"
+    if case["speedup"] is None:
+        yield f"{case['backend']} did the work for cuperm, so nothing was timed."
+    else:
+        yield from _run_times(case)
+    if explain:
+        yield f"\n{case['explanation']}"
+
+
+def _run_times(case: Result) -> Iterator[str]:
     yield f"cuperm           {case['microseconds']:,.1f} us a call"
     yield f"{case['backend']:16} {case['reference_microseconds']:,.1f} us a call"
     yield f"speed-up         {case['speedup']:.2f}x"
@@ -35,8 +44,6 @@ def run_lines(case: Result, explain: bool) -> Iterator[str]:
         )
     else:
         yield "At this size the time is all call overhead. For bandwidth, try --shape 16384,4096."
-    if explain:
-        yield f"\n{case['explanation']}"
 
 
 def check_lines(cases: list[Result]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`cuperm run`, which checks and times one case on one random array."""
+"""`cuperm run`, which checks one case on one random array, and times it on a GPU."""
 
 import re
 from functools import partial
@@ -17,6 +17,7 @@ from cuperm._commands.peers import peers_of
 from cuperm._commands.timing import Work, timed, wall_times
 
 LARGE_BYTES = 1_000_000  # Below this size, a call's time says nothing about bandwidth.
+UNTIMED = dict.fromkeys(["microseconds", "reference_microseconds", "speedup"])
 
 RunCase = PermutationCase | IndexMapCase | TransposeCase
 
@@ -41,9 +42,8 @@ def run(machine: Machine, backend: str, case: RunCase, seed: int) -> dict[str, A
     mismatch = _mismatch(got, reference())
     del got
     copy_bytes = peers.moved_bytes // 2 if isinstance(case, IndexMapCase) else x.nbytes
-    if copy_bytes >= LARGE_BYTES:
-        works["copy"] = torch.ones(copy_bytes, dtype=torch.uint8, device=machine.device).clone
-    times = wall_times(works, wait)
+    # On the CPU the library does the work on both sides, so times would compare it with itself.
+    figures = _figures(works, copy_bytes, machine.device) if machine.gpu else UNTIMED
 
     expression = re.search(r"^name expression: (.*)$", explanation, re.MULTILINE)
     result = {
@@ -57,14 +57,23 @@ def run(machine: Machine, backend: str, case: RunCase, seed: int) -> dict[str, A
         "name_expression": expression[1] if expression else None,
         "explanation": explanation,
         "compile_seconds": first_seconds if expression else None,
+    }
+    return result | figures | ({"mismatch": mismatch} if mismatch else {})
+
+
+def _figures(works: dict[str, Work], copy_bytes: int, device: str) -> dict[str, float]:
+    if copy_bytes >= LARGE_BYTES:
+        works = works | {"copy": torch.ones(copy_bytes, dtype=torch.uint8, device=device).clone}
+    times = wall_times(works, torch.cuda.synchronize)
+    figures = {
         "microseconds": times["cuperm"],
         "reference_microseconds": times["peer"],
         "speedup": times["peer"] / times["cuperm"],
     }
     if "copy" in times:
-        result["gigabytes_per_second"] = 2 * copy_bytes / times["cuperm"] / 1e3
-        result["share"] = times["copy"] / times["cuperm"]
-    return result | ({"mismatch": mismatch} if mismatch else {})
+        figures["gigabytes_per_second"] = 2 * copy_bytes / times["cuperm"] / 1e3
+        figures["share"] = times["copy"] / times["cuperm"]
+    return figures
 
 
 def _mismatch(got: Any, wanted: Any) -> str | None:

@@ -67,7 +67,9 @@ def test_run(device, options, shape):
     runs = device == "cuda" and case["take"] != 0
     assert (result.exit_code, summary["ok"], case["shape"]) == (0, True, shape)
     assert (summary["device"], summary["kernel_ran"]) == (device, runs)
-    assert ("share" in case) == (shape == [600, 1000])
+    assert ("share" in case) == (runs and shape == [600, 1000])
+    for key in ("microseconds", "reference_microseconds", "speedup"):
+        assert (case[key] is None) == (device == "cpu")
     assert bool(case["name_expression"]) == runs
 
 
@@ -201,6 +203,26 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(no_gpu):
         result = invoke(command)
         assert result.exit_code == 0
         assert "No kernel ran: no NVIDIA driver is installed" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "library"),
+    [("", "torch"), ("--shape 600,1000", "torch"), ("--backend cupy", "numpy")],
+)
+def test_without_a_gpu_run_says_who_did_the_work_and_gives_no_figures(no_gpu, options, library):
+    first, *_, last = lines = invoke(f"run {options}").stdout.splitlines()
+    assert first.startswith("No kernel ran")
+    assert last == f"{library} did the work for cuperm, so nothing was timed."
+    assert not re.search("speed-up|us a call|GB/s", "".join(lines))
+
+
+@pytest.mark.parametrize(("shape", "last"), [("10,36", "call overhead"), ("600,1000", "GB/s")])
+def test_with_a_gpu_run_gives_the_speedup(monkeypatch, shape, last):
+    monkeypatch.setattr(cli, "find_machine", lambda _: machine.Machine("cpu", "Some GPU"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    *_, speedup, bandwidth = invoke(f"run --shape {shape}").stdout.splitlines()
+    assert re.fullmatch(r"speed-up +[0-9.]+x", speedup)
+    assert last in bandwidth
 
 
 @pytest.mark.parametrize("command", ["run", "check"])
