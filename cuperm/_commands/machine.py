@@ -88,7 +88,8 @@ def _usable_gpu() -> str:
     if torch.version.cuda is None:
         problem = f"torch {torch.__version__} is a CPU-only build; install a CUDA build"
     elif not torch.cuda.is_available():
-        problem = f"its driver cannot run torch's CUDA {torch.version.cuda}; update the driver"
+        remedy = installation.driver_remedy(int(torch.version.cuda.partition(".")[0]))
+        problem = f"its driver cannot run torch's CUDA {torch.version.cuda}; {remedy}"
     elif not (problem := installation.fault()):
         try:
             torch.ones(1, device="cuda").item()

@@ -68,8 +68,18 @@ def _driver_fault(compiler: tuple[int, int]) -> str | None:
         return None
     return (
         f"the NVIDIA driver is for CUDA {driver[0]}.{driver[1]}, and cannot load what NVRTC "
-        f"{compiler[0]}.{compiler[1]} compiles; update the driver, or install builds of torch and "
-        f"CuPy for CUDA {driver[0]}"
+        f"{compiler[0]}.{compiler[1]} compiles; {driver_remedy(compiler[0])}"
+    )
+
+
+def driver_remedy(needed: int) -> str:
+    """For a driver that cannot run what was built for this major version of CUDA."""
+    if not (driver := libcuda.version()) or not driver[0] == 12 < needed:
+        return "update the driver"
+    # pip leaves CUDA 13's NVRTC behind when it replaces torch, and CuPy loads the newest it finds.
+    return (
+        "update the driver, or install builds of torch and CuPy for CUDA 12 and uninstall "
+        "nvidia-cuda-nvrtc"
     )
 
 

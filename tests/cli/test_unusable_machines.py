@@ -87,6 +87,18 @@ def test_a_driver_older_than_nvrtc(patch, command, cupy):
     assert installation.fault() is None
 
 
+@pytest.mark.parametrize(("driver", "may_keep_it"), [(11_080, False), (12_040, True)])
+def test_a_cuda_12_driver_needs_the_newer_nvrtc_uninstalled(patch, cupy, driver, may_keep_it):
+    patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nvrtc=Nvrtc13))
+    driver_answers(patch, 0, version=driver)
+    remedy = "for CUDA 12 and uninstall nvidia-cuda-nvrtc,"
+    assert (remedy in refusal("run")) == may_keep_it
+    patch.setattr(torch.cuda, "is_available", lambda: False)  # torch is for CUDA 13 too
+    assert (remedy in refusal("run")) == may_keep_it
+    patch.setattr(torch.version, "cuda", "12.8")
+    assert "update the driver, or pass" in refusal("run")
+
+
 class Nvrtc13:
     getVersion = staticmethod(lambda: (13, 0))
 
