@@ -62,8 +62,9 @@ def main() -> None:
     """Reorder GPU arrays at the speed of a copy.
 
     Exit status: 0 if all is well, 1 for a wrong result, 2 for bad usage or an unusable machine.
+    accelerate and profile pass on the status of the script.
 
-    Example: cuperm run --shape 65536,4096 --dtype bfloat16
+    Example: cuperm profile train.py
     """
 
 
@@ -195,14 +196,20 @@ def check(full: int | None, seed: int, case: int | None, device: str | None, as_
 
 
 @main.command(cls=Command)
-@click.option("--group", "groups", multiple=True, metavar="NAMES", help="[default: all]")
+@click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    metavar="NAMES",
+    help="The groups of cases to run, such as rows, scatter or models.  [default: all]",
+)
 @click.option(
     "--peers",
     default="all",
     is_flag=False,
     flag_value="all",
     metavar="NAMES",
-    help="Of torch, torch.compile, cupy and jax; or all, or none.",
+    help="The libraries to compare: any of torch, torch.compile, cupy and jax; or all, or none.",
 )
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw to a PNG, SVG or PDF."
@@ -213,7 +220,7 @@ def check(full: int | None, seed: int, case: int | None, device: str | None, as_
 def bench(
     groups: tuple[str, ...], peers: str, plot: Path | None, by_kind: bool, seed: int, as_json: bool
 ) -> None:
-    """Time the workloads beside a copy and the peers.
+    """Time cuperm beside a plain copy and other libraries.
 
     Each result is checked first. A share of 1.00 is the speed of a plain copy.
 
@@ -280,6 +287,7 @@ def profile(arguments: tuple[str, ...], is_module: bool, path: str | None) -> No
     """Say whether cuperm would help a PyTorch script, and where.
 
     The report follows the script's own output, even if the script fails or you press Ctrl-C.
+    Options that follow SCRIPT go to the script.
 
     Example: cuperm profile train.py --epochs 1
     """

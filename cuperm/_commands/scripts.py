@@ -5,6 +5,7 @@ import json
 import os
 import pkgutil
 import runpy
+import shutil
 import signal
 import sys
 import warnings
@@ -35,6 +36,11 @@ def find(arguments: tuple[str, ...], is_module: bool) -> Script:
     name, *rest = arguments
     if is_module:
         return partial(_run, ["-m", *rest], os.getcwd(), lambda _: _run_as_main(name))
+    if not os.path.exists(name) and shutil.which(name):  # as in `cuperm profile python train.py`
+        raise UnusableError(
+            f"{name} is a program on the PATH, not a script in this folder; name only the Python "
+            "file, or -m and a module"
+        )
     path = os.path.abspath(name)
     if pkgutil.get_importer(path):  # a folder or a zip file
         return partial(_run, [name, *rest], path, lambda _: _run_as_main("__main__", False))

@@ -75,7 +75,10 @@ def test_a_json_file_that_cannot_be_written_loses_no_report(python):
     assert "Error: the JSON report was not written" in ran.stderr
 
 
-@pytest.mark.parametrize(("line", "cause"), [([], "no script"), (["lost.py"], "lost.py: No such")])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [([], "no script"), (["lost.py"], "lost.py: No such"), (["env", "app"], "only the Python")],
+)
 def test_a_missing_script(python, line, cause):
     ran = python("-m", "cuperm", "accelerate", *line)
     assert ran.returncode == 2
