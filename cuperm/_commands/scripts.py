@@ -110,8 +110,10 @@ def _show(report: object, output: TextIO) -> None:
 
 
 def _save(report: Any, path: str) -> bool:
+    # This is a stored format. See "The commands" in docs/accelerate.md before changing it.
+    content = {"version": 1} | report.summary | {"rows": report.rows}
     try:
-        Path(path).write_text(json.dumps(report.summary | {"rows": report.rows}) + "\n")
+        Path(path).write_text(json.dumps(content) + "\n")
     except OSError as error:
         message = f"Error: the JSON report was not written to {printable(path)}: {error.strerror}."
         click.echo(message, file=sys.__stderr__)

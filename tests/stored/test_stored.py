@@ -1,6 +1,8 @@
 """What earlier releases wrote still opens and runs. Never write these samples again."""
 
+import json
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 import torch
 
 import cuperm
+from cuperm._commands import scripts
 from cuperm.nn import Permute
 from tests.helpers import assert_same_bits, numbered, on_each_device
+from tests.stored.v2.chains import transposed
 from tests.ways import ORDER, UNDO
 
 V1 = Path(__file__).parent / "v1"  # from da05ea0, with torch 2.11
@@ -20,6 +24,10 @@ PERMUTE2 = V1.with_name("permute2")  # a Permute that knows if its buffer may be
 ASSERT3 = V1.with_name("assert3")  # the operators of check="assert" and of a Permute
 FUSE3 = V1.with_name("fuse3")  # a fused function that has no name of its own
 SCATTER3 = V1.with_name("scatter3")  # the first formats of an Indices and of scatters
+V3 = V1.with_name("v3")  # from 0.3.0, with torch 2.13: what no other folder holds
+
+# No stored program holds these. See "Exported programs" in docs/torch.md.
+PRIVATE_OPERATORS = "cuperm::chain", "cuperm::compiled_", "cuperm::exchange_"
 
 pytestmark = on_each_device
 
@@ -119,6 +127,8 @@ def test_pickled_permutations(device):
 def test_every_public_name_and_a_fused_function_by_their_pickles(device):
     stored = pickle.loads((V2 / "functions.pickle").read_bytes())
     assert len(stored) == 9
+    stored |= pickle.loads((V3 / "functions.pickle").read_bytes())
+    assert stored.keys() == {*cuperm.__all__}
     assert stored == {name: getattr(cuperm, name) for name in stored}
     x = numbered(2, 6, device=device)
     assert_same_bits(pickle.loads((V2 / "fused.pickle").read_bytes())(x), x.T)
@@ -149,3 +159,40 @@ def test_exported_scatters_and_their_gradients(device):
         *([0, 0, 0], [3, 0, 2]),  # the gated sum and the winners
     ]
     assert into.tolist() == [4, 1, 9]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_operator_that_can_be_exported_has_a_sample(device):
+    programs = map(torch.export.load, V1.parent.glob("*/program.pt2"))
+    targets = {str(node.target) for program in programs for node in program.graph.nodes}
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("cuperm::") and not name.startswith(PRIVATE_OPERATORS):
+            assert f"{name.replace('::', '.')}.default" in targets
+
+
+def test_a_pickled_fusion_of_a_scripts_function(device, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "transposed", transposed, raising=False)
+    x = numbered(2, 6, device=device)
+    assert_same_bits(pickle.loads((V3 / "script.pickle").read_bytes())(x), x.T)
+
+
+def test_indices_in_a_checkpoint(device):
+    stored = torch.load(V3 / "checkpoint.pt", map_location=device, weights_only=True)
+    assert stored["edges"].indices.device.type == device
+    x = numbered(3, device=device) + 1
+    assert cuperm.scatter(x, stored["edges"]).tolist() == [0, 0, 4]
+    assert cuperm.take(x, stored["none"]).tolist() == []
+
+
+def test_a_pickled_fx_graph_that_builds_indices(device):
+    graph = pickle.loads((V3 / "graph.pickle").read_bytes())
+    x, indices = torch.tensor([1.0, 2, 4], device=device), torch.tensor([2, 0, 2], device=device)
+    assert graph(x, indices).tolist() == [5, 5, 2]
+
+
+def test_the_json_report_of_profile_keeps_its_keys(device, tmp_path):
+    scripts.profile(torch.ones(3, 4, device=device).t().contiguous, str(path := tmp_path / "new"))
+    old, new = (json.loads(each.read_text()) for each in (V3 / "profile.json", path))
+    assert old["version"] == new["version"] == 1
+    assert old.keys() <= new.keys()
+    assert old["rows"][0].keys() <= new["rows"][0].keys()
