@@ -35,4 +35,4 @@ __all__ = [
     "take_along_axis",
     "transpose",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
