@@ -1,7 +1,7 @@
 """The public functions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cuperm._ops.copy import Add, Transpose
 from cuperm._ops.device import DevicePermute, Take
 from cuperm._owned_indices import Indices, refuse_pad
 from cuperm._permutation import Permutation
+from cuperm._torch_spellings import hides_catch_alls, refuse_keywords
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
 _TRANSPOSES, _ADDS = Ops(Transpose), Ops(lambda _: Add())
@@ -20,6 +21,7 @@ _PERMUTES = Ops(lambda key: DevicePermute(*key))
 _TAKES = Ops(lambda key: Take(*key))
 
 
+@hides_catch_alls
 def permute(
     x: Array,
     perm: Any,
@@ -28,6 +30,7 @@ def permute(
     out: Array | None = None,
     inverse: bool = False,
     check: Check = True,
+    **unknown: Never,
 ) -> Array:
     """Reorders the elements along one axis, so that ``y[..., j] == x[..., perm[j]]``.
 
@@ -71,6 +74,8 @@ def permute(
         array([[6, 7, 5],
                [5, 7, 6]])
     """
+    if unknown:
+        refuse_keywords(permute, unknown)
     if type(inverse) is not bool:
         inverse = checked_flag(inverse, "inverse")
     if check is not ASSERT and type(check) is not bool:
@@ -100,6 +105,7 @@ def _refuse_axis_order(x: Any, perm: Sequence[Any]) -> None:
         )
 
 
+@hides_catch_alls
 def take(
     x: Array,
     indices: Any,
@@ -108,6 +114,7 @@ def take(
     out: Array | None = None,
     pad_index: int | None = None,
     check: Check = True,
+    **unknown: Never,
 ) -> Array:
     """Selects elements along one axis, as `numpy.take` does.
 
@@ -148,6 +155,8 @@ def take(
         array([[30, 30],
                [10,  0]])
     """
+    if unknown:
+        refuse_keywords(take, unknown)
     if type(axis) is not int:
         if axis is None and _rank(x) is None:
             return recorded(take, x, indices, out=out, pad_index=pad_index, check=check)
@@ -161,6 +170,7 @@ def take(
     return _TAKES.apply((axis, False, None, check), x, (indices,), out)
 
 
+@hides_catch_alls
 def take_along_axis(
     x: Array,
     indices: Any,
@@ -169,6 +179,7 @@ def take_along_axis(
     out: Array | None = None,
     pad_index: int | None = None,
     check: Check = True,
+    **unknown: Never,
 ) -> Array:
     """Selects elements by separate indices for each row, as `numpy.take_along_axis` does.
 
@@ -206,6 +217,8 @@ def take_along_axis(
         array([[3, 1],
                [5, 5]])
     """
+    if unknown:
+        refuse_keywords(take_along_axis, unknown)
     if type(axis) is not int:
         axis = checked_integer(axis, "axis")
     if check is not ASSERT and type(check) is not bool:
@@ -242,7 +255,14 @@ def _take_owned(x: Array, indices: Indices, axis: int, out: Any, pad: Any) -> Ar
     return _TAKES.apply(key, x, operands, out)
 
 
-def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None) -> Array:
+@hides_catch_alls
+def transpose(
+    x: Array,
+    axes: Sequence[int] | None = None,
+    *more: Never,
+    out: Array | None = None,
+    **unknown: Never,
+) -> Array:
     """Reorders the axes as `numpy.transpose` does, but moves the data instead of viewing it.
 
     Args:
@@ -268,6 +288,13 @@ def transpose(x: Array, axes: Sequence[int] | None = None, *, out: Array | None 
         >>> y.shape, y.flags.c_contiguous
         ((2, 4, 3), True)
     """
+    if unknown:
+        refuse_keywords(transpose, unknown)
+    if more:
+        raise TypeError(
+            "transpose takes the new order of all axes as one tuple. For torch's "
+            "x.transpose(0, 1) of a matrix, or x.permute(1, 0), write cuperm.transpose(x, (1, 0))"
+        )
     if axes is None:
         if (rank := _rank(x)) is None:
             return recorded(transpose, x, out=out)

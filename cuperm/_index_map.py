@@ -1,7 +1,7 @@
 """The IndexMap class."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from cuperm._indices.statistics import FILL
 from cuperm._indices.validation import checked_flag, checked_integer, checked_length, checked_map
 from cuperm._ops.static import StaticPermute, StaticTake
 from cuperm._reordering import Reordering
+from cuperm._torch_spellings import hides_catch_alls, refuse_keywords
 
 
 class IndexMap(Reordering):
@@ -61,7 +62,10 @@ class IndexMap(Reordering):
         )
         return self
 
-    def adjoint(self, y: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    @hides_catch_alls
+    def adjoint(
+        self, y: Array, axis: int = -1, *, out: Array | None = None, **unknown: Never
+    ) -> Array:
         """Applies the adjoint of the map, which is also its backward pass.
 
         Position `i` of the result is the sum of the elements of `y` whose index is `i`, or zero if
@@ -92,6 +96,8 @@ class IndexMap(Reordering):
             >>> IndexMap([2, 2, 0], size=3).adjoint(np.array([1, 2, 4]))
             array([4, 0, 3])
         """
+        if unknown:
+            refuse_keywords(self.adjoint, unknown)
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
         return self._adjoints.apply(axis, y, (), out)

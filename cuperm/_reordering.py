@@ -1,6 +1,6 @@
 """The base class of `Permutation` and `IndexMap`."""
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from cuperm._backends import Array, Ops, backend_for
 from cuperm._dynamo import is_compiling, untraced
 from cuperm._indices.static import StaticIndices
 from cuperm._indices.validation import checked_integer
+from cuperm._torch_spellings import hides_catch_alls, refuse_keywords
 
 
 class Reordering:
@@ -24,7 +25,10 @@ class Reordering:
     def _applied(self) -> StaticIndices:
         return self._static.inverse if self._inverted else self._static
 
-    def __call__(self, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    @hides_catch_alls
+    def __call__(
+        self, x: Array, axis: int = -1, *, out: Array | None = None, **unknown: Never
+    ) -> Array:
         """Reorders one axis, so that ``y[..., j, ...] == x[..., self.indices[j], ...]``.
 
         Args:
@@ -46,6 +50,8 @@ class Reordering:
             RuntimeError: `out` is passed although a gradient is required, or the first upload of an
                 index table happens during CUDA graph capture.
         """
+        if unknown:
+            refuse_keywords(self.__call__, unknown)
         if type(axis) is not int:
             axis = checked_integer(axis, "axis")
         return self._ops.apply(axis, x, (), out)

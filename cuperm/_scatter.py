@@ -1,6 +1,6 @@
 """The public functions that write by index."""
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from cuperm._ops.op import Op, Operands, Reading
 from cuperm._ops.scatter import Scatter, ScatterInto
 from cuperm._owned_indices import Indices, refuse_pad
 from cuperm._task import Reduce
+from cuperm._torch_spellings import hides_catch_alls, refuse_keywords
 
 _SEQUENCES = (list, tuple, range)
 
@@ -36,6 +37,7 @@ def _made(key: tuple[Any, ...]) -> Op:
 _SCATTERS = Ops(_made)
 
 
+@hides_catch_alls
 def scatter(
     values: Array,
     indices: Any,
@@ -49,6 +51,7 @@ def scatter(
     out: Array | None = None,
     pad_index: int | None = None,
     check: Check = True,
+    **unknown: Never,
 ) -> Array:
     """Reduces elements into the positions that the indices name along one axis.
 
@@ -105,11 +108,14 @@ def scatter(
         >>> scatter(np.array([1, 2, 3]), [2, 0, 2], into=np.full(4, 9), reduce="last")
         array([2, 9, 3, 9])
     """
+    if unknown:
+        refuse_keywords(scatter, unknown)
     return _scatter(
         False, values, indices, axis, size, into, reduce, weights, source, out, pad_index, check
     )
 
 
+@hides_catch_alls
 def scatter_along_axis(
     values: Array,
     indices: Any,
@@ -121,6 +127,7 @@ def scatter_along_axis(
     out: Array | None = None,
     pad_index: int | None = None,
     check: Check = True,
+    **unknown: Never,
 ) -> Array:
     """Reduces elements by separate indices for each row.
 
@@ -165,6 +172,8 @@ def scatter_along_axis(
         array([[2, 0, 1],
                [0, 7, 0]])
     """
+    if unknown:
+        refuse_keywords(scatter_along_axis, unknown)
     if type(indices) is Indices:
         raise TypeError("indices is an Indices, which scatter_along_axis does not take")
     if type(axis) is not int:

@@ -6,7 +6,7 @@ Importing this module registers cuperm's operators with torch, and allows `torch
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from cuperm._indices.validation import checked_flag, checked_integer, has_values
 from cuperm._ops.device import DevicePermute
 from cuperm._owned_indices import Indices
 from cuperm._permutation import Permutation
+from cuperm._torch_spellings import hides_catch_alls, refuse_keywords
 
 __all__ = ["Permute"]
 
@@ -61,9 +62,18 @@ class Permute(torch.nn.Module):
         tensor([10, 20, 30])
     """
 
+    @hides_catch_alls
     def __init__(
-        self, perm: Any, axis: int = -1, *, name: str = "indices", persistent: bool = True
+        self,
+        perm: Any,
+        axis: int = -1,
+        *,
+        name: str = "indices",
+        persistent: bool = True,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            refuse_keywords(Permute, unknown)
         super().__init__()
         self.axis = checked_integer(axis, "axis")
         self._name = name

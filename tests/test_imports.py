@@ -24,7 +24,7 @@ LAYERS = [
     ["_ops", "_planning"],
     ["_task"],
     ["_indices"],
-    ["_cache", "_dynamo", "_layout"],
+    ["_cache", "_dynamo", "_layout", "_torch_spellings"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
