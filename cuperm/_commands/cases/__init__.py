@@ -1,8 +1,8 @@
 """The one description of a call to cuperm that `run`, `check`, `bench` and the tests share.
 
-Each operation has a class here or in `scatters.py`, which says how to call cuperm and what NumPy
-makes of the same inputs. `case.Case` derives the rest: the layouts, the expected bytes, and the
-kernels.
+Each operation has a class here, in `scatters.py` or in `private.py`, which says how to call cuperm
+and what NumPy makes of the same inputs. `case.Case` derives the rest: the layouts, the expected
+bytes, and the kernels.
 """
 
 from collections.abc import Callable

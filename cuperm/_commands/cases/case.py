@@ -89,7 +89,7 @@ class Case(ABC):
         return not self.is_torch_only()
 
     def on_cpu_path(self) -> "Case":
-        """Returns the case for where no kernel runs, and sums therefore round differently."""
+        """Returns the case for where no kernel runs. Sums, for one, round differently there."""
         return self
 
     def prepare(self, memory: NDArray[np.uint8]) -> None:  # noqa: B027
@@ -113,7 +113,8 @@ class Case(ABC):
     @cached_property
     def arena(self) -> Arena:
         x_shape = self.result_shape() if self.adjoint else self.shape
-        before_x, before_y = (offset * self.itemsize for offset in self.offsets)
+        before_x = self.offsets[0] * self.itemsize
+        before_y = self.offsets[1] * itemsize_of(self.output()[1])
         x = place(x_shape, self.dtype, self.view, GUARD_BYTES + before_x)
         if self.out in ("x", "shifted"):
             shift = self.itemsize if self.out == "shifted" else 0

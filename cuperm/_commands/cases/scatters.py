@@ -219,7 +219,8 @@ class ScatterCase(Case):
     def reference(self, x: Array, *operands: Any, into: Array | None = None) -> Array:
         indices, source, weights = self._named(operands)
         terms, result = self._terms(indices, source), self._matrix(self.result_shape())
-        y = result.of(np.zeros((), x.dtype) if into is None else into)
+        dtype = str(self.arena.y.dtype)
+        y = result.of(np.zeros((), f"V{self.arena.y.layout.itemsize}") if into is None else into)
         words = self._matrix(self.shape).of(x)[terms.x_rows]
         if self.reduce == "last":
             y[terms.y_rows] = words[terms.counts.cumsum() - 1]
@@ -227,8 +228,8 @@ class ScatterCase(Case):
             numbers = widened(words, str(self.dtype))
             if weights is not None:
                 numbers *= widened(weights.ravel()[terms.numbers, None], str(self.weights))
-            own = widened(y[terms.y_rows], str(self.dtype)) if self.into else None
-            y[terms.y_rows] = rounded(self._reduced(numbers, terms.counts, own), str(self.dtype))
+            own = widened(y[terms.y_rows], dtype) if self.into else None
+            y[terms.y_rows] = rounded(self._reduced(numbers, terms.counts, own), dtype)
         return result.array(y)
 
     def _reduced(self, numbers: Array, counts: Array, own: Array | None) -> Array:

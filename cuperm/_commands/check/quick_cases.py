@@ -96,6 +96,7 @@ def _long_rows(fill_bytes: int) -> Iterator[Case]:
     yield many(128_256, 2)
     yield many(70_001, 4, view="offset", indices="nearly roll")
     yield many(250_001, 1, out="x")
+    yield many(180_000, 1)
     yield many(30_000, 8, specialize=True)
     yield many(20_000, 16)
     # In two passes

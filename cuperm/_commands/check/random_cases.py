@@ -11,6 +11,7 @@ from cuperm._commands import cases
 from cuperm._commands.cases.arena import Shape, itemsize_of, with_extent
 from cuperm._commands.cases.chains import random_steps
 from cuperm._commands.cases.indices import BLOCK
+from cuperm._commands.cases.private import CopySlicesCase, FlipCase, FusedSumCase
 from cuperm._commands.check.quick_cases import INDEX_DTYPES
 
 # In these lists, an entry that is repeated is drawn more often.
@@ -32,6 +33,7 @@ _OPERATIONS = [
     *["map adjoint"] * 5,
     *["device indices"] * 10,
     *["chain"] * 5,
+    *["flip", "roll", "fused sum", "fused sum", "fused sum", "copy slices"],
 ]
 _REALS = [
     *["uint8", "int8", "float16", "int16", "uint16", "float32", "int32", "uint32"],
@@ -40,13 +42,14 @@ _REALS = [
 _SUMMABLE = [*_REALS, "complex64", "complex128"]
 _DTYPES = [*_REALS, "bool", "float8_e4m3fn", "bfloat16", "complex64", *["complex128"] * 2]
 _FLOATS = ["float32", "float32", "float16", "bfloat16", "float64"]
+_FUSED_FLOATS = ["float32", "float16", "bfloat16"]
 _SCATTER_PERIOD = 5  # One case in so many is a scatter.
 
 
 def random_case(seed: int, number: int, max_bytes: int) -> cases.Case:
     draw = Random(f"{seed} {number}")
     operation = "scatter" if (number + 1) % _SCATTER_PERIOD == 0 else draw.choice(_OPERATIONS)
-    dtypes = {"add": _REALS, "scatter": _DTYPES + _FLOATS * 6}
+    dtypes = {"add": _REALS, "scatter": _DTYPES + _FLOATS * 6, "fused sum": _FUSED_FLOATS}
     dtype = draw.choice(dtypes.get(operation, _DTYPES))
     shape = _shape(draw, max_bytes // itemsize_of(dtype))
     view = draw.choice([*_WRITABLE_VIEWS, "broadcast"])
@@ -67,6 +70,12 @@ def random_case(seed: int, number: int, max_bytes: int) -> cases.Case:
             return cases.ChainCase(shape, dtype, random_steps(draw, shape), **layout)
         case "scatter":
             return _scatter_case(draw, shape, dtype, layout)
+        case "flip" | "roll":
+            return _flip_case(draw, shape, dtype, operation == "roll", _without_overlap(layout))
+        case "fused sum":
+            return _fused_sum_case(draw, shape, dtype, _without_overlap(layout))
+        case "copy slices":
+            return _copy_slices_case(draw, shape, dtype, _without_overlap(layout))
         case "add":
             addend_view = draw.choice([*_WRITABLE_VIEWS, "broadcast", *["flipped"] * 6])
             return cases.AddCase(shape, dtype, addend_view, **layout)
@@ -151,6 +160,42 @@ def _scatter_case(draw: Random, shape: Shape, dtype: str, options: dict[str, Any
         del options["of"]
     options["into"] = options["reduce"] != "mean" and draw.random() < 0.35
     return _suited_to_torch(cases.ScatterCase(shape, dtype, axis, index_shape, size, **options))
+
+
+def _without_overlap(layout: dict[str, Any]) -> dict[str, Any]:
+    return layout | {"out": "dense"} if layout["out"] in ("x", "shifted") else layout
+
+
+def _flip_case(
+    draw: Random, shape: Shape, dtype: str, rolls: bool, layout: dict[str, Any]
+) -> cases.Case:
+    long_axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    axes = tuple(sorted(draw.sample(long_axes, min(len(long_axes), draw.randint(1, 3)))))
+    shifts = tuple(draw.randrange(1, shape[axis]) for axis in axes if rolls)
+    return FlipCase(shape, dtype, axes, shifts, **layout)
+
+
+def _fused_sum_case(draw: Random, shape: Shape, dtype: str, options: dict[str, Any]) -> cases.Case:
+    axis, has_source = draw.choice([0, draw.randrange(len(shape))]), draw.random() < 0.6
+    count = max(1, round(shape[axis] * draw.choice([0.3, 1, 2]))) if has_source else shape[axis]
+    size = max(1, round(shape[axis] * draw.choice([0.01, 0.1, 0.3, 1, 2])))
+    options["into"] = draw.random() < 0.25
+    options["result_dtype"] = result = dtype if options["into"] else draw.choice(_FUSED_FLOATS)
+    options["rounds_terms"] = result != "float32" and draw.random() < 0.5
+    options["presorted"] = draw.choice([None, "terms", "sources" if has_source else "terms"])
+    options["weights"] = draw.choice([None, dtype, "float32"])
+    options["indices"] = draw.choice(["random", "sorted random", "skewed", "hubs", "hub"])
+    options |= {"source": has_source, "index_dtype": draw.choice(INDEX_DTYPES[:2])}
+    case = FusedSumCase(shape, dtype, axis, (count,), size, check="assert", **options)
+    return _suited_to_torch(case)
+
+
+def _copy_slices_case(draw: Random, shape: Shape, dtype: str, layout: dict[str, Any]) -> cases.Case:
+    axis = draw.randrange(len(shape))
+    size = max(1, round(shape[axis] * draw.choice([0.3, 1, 2])))
+    how: dict[str, Any] = dict(reduce="last", into=True, source=True, indices="distinct")
+    case = CopySlicesCase(shape, dtype, axis, (draw.randint(1, size),), size, **how | layout)
+    return _suited_to_torch(case)
 
 
 def _suited_to_torch(case: cases.Case) -> cases.Case:
