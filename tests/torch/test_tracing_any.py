@@ -114,6 +114,11 @@ def test_a_symbolic_trace_checks_out():
         graph(numbered(6))
 
 
+def test_a_symbolic_trace_with_out_survives_pickling():
+    graph = torch.fx.symbolic_trace(Calling(lambda x: SHUFFLE(x, out=x.new_empty(6))))
+    assert pickle.loads(pickle.dumps(graph))(numbered(6)).tolist() == ORDER
+
+
 def test_a_symbolic_trace_follows_its_buffer():
     graph = torch.fx.symbolic_trace(torch.nn.Sequential(Permute(ORDER)))
     graph.load_state_dict({"0.indices": torch.tensor(UNDO)})

@@ -20,15 +20,14 @@ def apply(op: Op, x: Any, operands: Operands, out: Any) -> Any:
     if isinstance(op, ScatterInto):
         return call_update(op, x, operands, out)
     y = call_operator(op, x, operands, op.constant.serialize() if op.constant else "")
-    if out is None:
-        return y
-    return (y if isinstance(y, Proxy) else out).tracer.create_proxy(
-        "call_function", _copied, (y, out), {}
-    )
+    return y if out is None else _copied(y, out)
 
 
 @torch.fx.node.has_side_effect
 def _copied(y: Any, out: Any) -> Any:
+    """Pickled graphs name this function, and unpickling one traces it again."""
+    if isinstance(y, Proxy) or isinstance(out, Proxy):
+        return record(_copied, y, out)
     checks.check_tensor(out, "out")
     rules.check_like(y, tuple(y.shape), out, "out")
     return out.copy_(y)
