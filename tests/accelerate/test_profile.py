@@ -63,6 +63,13 @@ def assert_fits(report):
     assert max(map(len, str(report).splitlines())) < 80
 
 
+def test_a_fused_function_keeps_the_users_lines():
+    fused = cuperm.fuse(lambda x: x.flip(0).t().contiguous())
+    with cuperm.profile() as report:
+        cuperm.scatter(fused(torch.ones(3, 3)), [0, 0, 1], 0, size=2)
+    assert {row["file"] for row in report.rows} == {__file__}
+
+
 def test_without_a_gpu_there_are_no_times():
     with cuperm.profile() as report:
         y = layer(*inputs("cpu"))

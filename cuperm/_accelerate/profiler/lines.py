@@ -14,13 +14,8 @@ from cuperm._cache import Cache
 KEPT_NODES = 2**17  # autograd nodes whose line is remembered. Few steps make more.
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_INNER = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        os.path.dirname(torch.__file__),
-        *(os.path.join(_PACKAGE, name) for name in ("_accelerate", "_backends", "_runtime")),
-    )
-)
+_INNER = tuple(os.path.join(folder, "") for folder in (os.path.dirname(torch.__file__), _PACKAGE))
+_COMMANDS = os.path.join(_PACKAGE, "_commands", "")  # The benchmark's models count as a user's.
 
 
 class Line(NamedTuple):
@@ -34,7 +29,7 @@ UNKNOWN = Line("(unknown)", 0)
 
 @cache
 def _is_users(file: str) -> bool:
-    return not file.startswith(_INNER) and os.path.dirname(file) != _PACKAGE
+    return not file.startswith(_INNER) or file.startswith(_COMMANDS)
 
 
 def _innermost() -> Line | None:
