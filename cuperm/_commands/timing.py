@@ -12,6 +12,7 @@ Work = Callable[[], Any]
 
 MAX_REPEATS = 50
 SECONDS_A_CASE = 0.1
+SLOW_SECONDS = 0.02  # A peer that takes longer, as atomics on one hub do, is timed only once.
 HEAD_START = 500_000  # The host gets at least this many cycles ahead for each call.
 CYCLES = 3e9  # No GPU has more in a second.
 

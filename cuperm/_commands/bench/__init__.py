@@ -67,6 +67,7 @@ def jobs(peer_names: list[str], seed: int = 0) -> list[tuple[str, str, Job]]:
         ("calls", "host time", overheads.host_times),
         ("calls", "host time of fuse", overheads.fuse_host_times),
         ("calls", "host time of scatter", overheads.scatter_host_times),
+        ("calls", "time on the CPU", overheads.cpu_times),
         ("startup", "first calls", overheads.startup),
         ("startup", "graph batches", partial(overheads.startup, "first_graph_batches")),
         *(

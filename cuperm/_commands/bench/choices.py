@@ -12,10 +12,9 @@ from torch import Tensor
 import cuperm
 from cuperm._commands.bench.operator_calls import Call
 from cuperm._commands.report import Result
-from cuperm._commands.timing import Work, device_time, timed, wall_times
+from cuperm._commands.timing import SLOW_SECONDS, Work, device_time, timed, wall_times
 
 HOST_CALLS = 9
-SLOW_SECONDS = 0.02  # A call that takes longer is timed once.
 
 Times = tuple[float, float]  # the GPU's microseconds on a busy stream, and the host's
 

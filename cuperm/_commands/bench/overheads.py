@@ -147,6 +147,21 @@ def _training() -> Iterator[Result]:
     yield _host_time("p(x), both passes", both_passes(p), selecting)
 
 
+def cpu_times() -> list[Result]:
+    """No kernel runs here, so these show what cuperm adds to torch's own work."""
+
+    def compared(name: str, reordering: Any, *shape: int) -> Result:
+        x, indices = random_tensor(shape, torch.float32, "cpu", 0), torch.tensor(reordering.indices)
+        peers = {"index_select": lambda: x.index_select(1, indices)}
+        return _host_time(name, lambda: reordering(x), peers)
+
+    m = index_map_of("random 30336", 8704, np.random.default_rng(0))
+    return [
+        compared("p(x) on the CPU", Permutation.random(DEFAULT_SHAPE[1], seed=10), *DEFAULT_SHAPE),
+        compared("a large IndexMap on the CPU", m, 4096, 8704),
+    ]
+
+
 def fuse_host_times() -> list[Result]:
     """Unfused, `windows` is three kernels: a roll on each axis, and a copy."""
     x, fused = _random(2, 14, 14, 32, dtype=torch.float16), cuperm.fuse(windows)

@@ -20,10 +20,9 @@ from cuperm._commands.bench.workloads import Workload
 from cuperm._commands.cases import ScatterCase
 from cuperm._commands.cases.indices import SKEWS
 from cuperm._commands.report import Result
-from cuperm._commands.timing import Work, device_time, timed
+from cuperm._commands.timing import SLOW_SECONDS, Work, device_time, timed
 
 DEVICE = "cuda"
-SLOW_SECONDS = 0.02  # A peer that takes longer, as atomics on one hub do, is timed only once.
 
 
 def measure(workload: Workload, peer_names: list[str]) -> list[Result]:
