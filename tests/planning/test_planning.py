@@ -265,3 +265,8 @@ def test_every_maps_plan_is_within_cudas_limits(kind, extents, dtype, x, adjoint
 def test_a_buffer_gets_a_table_only_where_that_pays(shape, method, wanted):
     case = PermutationCase(shape, 2, function=f"Permute.{method}")
     assert [kernel.family for kernel in case.kernels(H100)] == wanted
+
+
+@pytest.mark.parametrize("length", [8191, 9361, 13_107, 16_381])
+def test_rows_of_bytes_are_staged_in_64_kb_too(length):
+    assert families(PermutationCase((5000, length), 1), T4) == ["rows"]

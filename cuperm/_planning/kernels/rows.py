@@ -91,7 +91,7 @@ def _for_table(problem: Problem, gpu: Gpu, band_bytes: int) -> tuple[int, int]:
     if word == 1 and row_bytes <= 4096 and band_bytes <= 2560:
         return 8192, 128
     if band_bytes > 16384:
-        return (65536, 256) if word == 1 else (16384, 128)
+        return (min(65536, gpu.shared_bytes // 2), 256) if word == 1 else (16384, 128)
     if word == 1 or band_bytes > 2048:
         return 32768, 256
     return 16384 if gpu.has_fast_memory else 8192, 256
