@@ -54,8 +54,7 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
     @wraps(function)
     def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        # `is_compiling` is not enough, because Dynamo may skip this frame and still trace the next
-        # one.
+        # `is_compiling` is not enough, as Dynamo may skip this frame and still trace the next.
         if not disabled and is_imported("torch._dynamo.decorators"):
             import torch
 

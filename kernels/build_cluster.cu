@@ -5,8 +5,9 @@
 // those counts. The order in which the atomics arrive changes the tables, but not the permutation
 // that they represent.
 //
-// Placing the words takes most of the time, and there are fewer pieces than SMs. So gridDim.y
-// blocks all count one piece, and each places only the runs for some of the receivers.
+// Placing the words takes most of the time, and there are often fewer pieces than SMs. So gridDim.y
+// blocks all count one piece, and each places only the runs for some of the receivers. They must
+// agree, so the indices must not change during the launch.
 //
 // Repeated indices could overfill an inbox, so a run that finds no room is not sent.
 //
@@ -27,7 +28,7 @@ struct BuildClusterParams : IndexBounds {
 struct Runs {
   u32 words[MAX_BLOCKS][BANKS + 1];  // the padding keeps the receivers in different banks
   u32 vectors[MAX_BLOCKS];           // a run's length
-  u32 in_inbox[MAX_BLOCKS];          // its start in the inbox, or NOT_SENT
+  u32 in_inbox[MAX_BLOCKS];          // if placed here, its start in the inbox or NOT_SENT
   u32 listed;                        // the words that this block places
 };
 

@@ -2,8 +2,7 @@
 //
 // Lookup:   A Terms.
 // RESOLVES: x is the full table, and y gets each term's target as an i64, or the size if the term
-// has
-//           not won. Otherwise y is the table.
+//           has not won. Otherwise y is the table.
 #include "claims.cuh"
 
 // `winners` counts the terms, and its y is y.

@@ -12,7 +12,7 @@
 // buffer.
 //
 // If there is room for two inboxes, a block writes one row of y halfway through sending the next.
-// It then waits neither for vectors to arrive nor for the other blocks' inboxes to become free.
+// By then the vectors have usually arrived, and the other blocks' inboxes are usually free.
 //
 // Rows of bytes are limited by the gathers, so they go in pairs. A word is then a byte of each row,
 // and one gather from the inbox serves both.

@@ -17,8 +17,8 @@
 //            puts the sets an odd number of accesses apart, so that neighbouring threads use
 //            different banks.
 // PACK:      Words that a thread reads from the tile at once. If it exceeds 1, they fill a
-// register,
-//            and the thread transposes them into that many vectors, for adjacent rows of y.
+//            register, and the thread transposes them into that many vectors, for adjacent rows
+//            of y.
 // UNALIGNED: Rows of x may start anywhere. Each is staged as the aligned 16-byte vectors that cover
 //            it, and has the same misalignment there as in x.
 // IN_STRIPS: A warp writes 128 bytes in each of several rows of y, whose words lie side by side in

@@ -43,9 +43,7 @@ class _Primitives:
             raise TypeError("y is a masked array, which an adjoint cannot add; pass y.filled(0)")
         is_narrow = x.dtype.name in ("float16", "bfloat16")
         terms = x.swapaxes(0, axis).astype("f4" if is_narrow else x.dtype, copy=False)
-        totals = np.zeros_like(
-            terms, shape=(size + 1, *terms.shape[1:])
-        )  # the last row takes FILLs
+        totals = np.zeros_like(terms, shape=(size + 1, *terms.shape[1:]))  # with a row for FILL
         with np.errstate(all="ignore"):
             np.add.at(totals, indices, terms)
             return totals[:-1].swapaxes(0, axis).astype(x.dtype, order="C")

@@ -34,9 +34,7 @@ class Reading(NamedTuple):
     check: Check = False
     is_owned: bool = False
     is_clean: bool = False
-    wraps: bool = (
-        True  # otherwise a negative index is out of range, as in most of torch's operators
-    )
+    wraps: bool = True  # otherwise a negative index is out of range, as in most of torch
 
     def unchecked(self) -> "Reading":
         """For a backward pass, since the forward pass has checked."""

@@ -8,6 +8,7 @@ from cuperm._planning.terms import Columns, Terms
 from cuperm._task import Cast, Number, Reduce
 
 _MANTISSAS = {"Float16": 10, "BFloat16": 7, "Float32": 23, "Float64": 52}
+_MAX_POSITIONS, _UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Reduction:
     is_gated: bool
     updates: bool
     cast: Cast | None  # y is then described as if it had x's type
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the terms are too few to pay for a kernel that visits every position."""
+        most = _UPDATED_POSITIONS if self.updates else _MAX_POSITIONS
+        return self.terms.size > most * self.terms.positions
 
     @property
     def number_type(self) -> str:

@@ -11,9 +11,7 @@ from cuperm._planning.terms import Columns, Terms
 from cuperm._task import ProductsTask
 
 THREADS, MAX_TEAM, ITEMS = 64, 256, 4
-LONG_SLICE = (
-    512  # in words, from which one warp takes so long that the last ones leave the GPU idle
-)
+LONG_SLICE = 512  # words, from which the last warps take so long that they leave the GPU idle
 
 
 def _team(terms: Terms, columns: Columns, gpu: Gpu) -> int:

@@ -12,7 +12,6 @@ from cuperm._planning.program import KernelConfig
 from cuperm._planning.reduction import Reduction
 
 MAX_TERMS = MAX_SEGMENT**3  # in a row, as in the kernel
-MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 TILE_TERMS, TILE_POSITIONS = 256, 1024  # the most in a tile of several rows
 WARPS = 4  # per block
 MIN_RESIDENT, CROWDED_WARPS = 2, 6  # warps per SM
@@ -25,7 +24,7 @@ def _beats_sorting(reduction: Reduction, rows: int, gpu: Gpu) -> bool:
     is_crowded = size < FEW and reduction.reduce != "last"
     if rows < gpu.multiprocessors * (CROWDED_WARPS if is_crowded else 1):
         return max(size, count) <= FEW
-    return size <= (UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS) * count
+    return not reduction.is_sparse
 
 
 def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:

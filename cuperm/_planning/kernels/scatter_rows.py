@@ -14,7 +14,6 @@ from cuperm._planning.reduction import Reduction
 
 MAX_ROWS, ACCUMULATOR_BYTES = 8, 32  # the most per thread, or twice that for tiny rows
 TINY_ROW_BYTES = 256
-MAX_POSITIONS, UPDATED_POSITIONS = 16, 4  # per term, for a new result and for `into`
 ITEM_BYTES = 8  # the widest item of the sort
 MIN_THREADS, SM_THREADS = 128, 2048  # per block, and per SM
 LONG_ROW = 2**15  # in words of the result
@@ -24,8 +23,7 @@ SHARING_ROWS = 4  # a group with fewer rows is not worth its sort
 def plan(reduction: Reduction, gpu: Gpu) -> KernelConfig | None:
     """Returns None if rows are not contiguous or too long, or if scatter.cu would coalesce."""
     terms, columns = reduction.terms, reduction.columns
-    sparsest = UPDATED_POSITIONS if reduction.updates else MAX_POSITIONS
-    if columns.slice_bytes >= LINE or terms.size > sparsest * terms.positions:
+    if columns.slice_bytes >= LINE or reduction.is_sparse:
         return None
     problem = _problem(reduction)
     if not (problem and staging.suits(problem, gpu)):
