@@ -39,22 +39,23 @@ struct ClusterParams {
   i32 sends_at, addresses_at, totals_at;  // byte offsets in the tables, which start with `gathers`
 };
 
-constexpr int MBARRIERS_BYTES = 128;
+constexpr int MBARRIERS_BYTES = 128, LINE = 128;
 
-// A part of a row of x on its way to a stage, where each byte keeps its address modulo 16.
+// A part of a row of x on its way to a stage, where each byte keeps its address modulo LINE.
 struct Piece {
   const char* from;
   char* to;
   int bytes;
 };
 
-// Returns what TMA must load of a piece: the aligned vectors that cover it or, at the ends of x,
-// those within it. The other words are copied at once.
+// Returns what TMA must load of a piece. That is the aligned vectors that cover it, from the start
+// of a cache line, where TMA is faster. At the ends of x it is the vectors within the piece, and
+// the other words are copied at once.
 template <class Element>
 __device__ __forceinline__ Piece aligned_part(Piece piece, const char* x, Span<i64> span) {
   const auto [from, stage, bytes] = piece;
   if (bytes == 0) return piece;
-  int begin = -(int)((u64)from % 16), end = bytes + -(u64)(from + bytes) % 16;
+  int begin = -(int)((u64)from % LINE), end = bytes + -(u64)(from + bytes) % 16;
   char* to = stage - begin;
   if (!span.contains(from - x + begin, end - begin)) {
     begin = min((int)(-(u64)from % 16), bytes);
@@ -68,11 +69,12 @@ __device__ __forceinline__ Piece aligned_part(Piece piece, const char* x, Span<i
 // Gathers a vector of pairs from two staged rows of bytes.
 __device__ __forceinline__ uint4 gather_pairs(const char* first, const char* second,
                                               const Vector<u16, 8>& indices) {
-  Vector<u8, 16> pairs;
+  Vector<u32, 4> pairs;
 #pragma unroll
-  for (int k = 0; k < 8; ++k) {
-    pairs.word[2 * k] = first[index_at(indices, k)];
-    pairs.word[2 * k + 1] = second[index_at(indices, k)];
+  for (int k = 0; k < 8; k += 2) {
+    pairs.word[k / 2] =
+        joined(word_at<u8>(first, indices, k), word_at<u8>(second, indices, k),
+               word_at<u8>(first, indices, k + 1), word_at<u8>(second, indices, k + 1));
   }
   return pairs.access[0];
 }
@@ -124,11 +126,14 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       UNALIGNED ? (own + 1) * all_rounds / clusters - first : (all_rounds - own - 1) / clusters + 1;
   const auto location_in = [&](u32 round, int row) {
     // The last of an odd number of rows is paired with itself.
-    const u32 at = min((UNALIGNED ? first + round : own + round * clusters) * ROWS + row, rows - 1);
+    u32 at = min((UNALIGNED ? first + round : own + round * clusters) * ROWS + row, rows - 1);
     // Rows that are VECTOR apart have the same alignment, so in this order the indices of the
     // output gather seldom have to be reloaded.
-    const u32 odd = rows - 1 | 1;
-    return locate<i64>(UNALIGNED && at < odd ? at * VECTOR % odd : at, params.rows.axes);
+    if (const u32 odd = rows - 1 | 1; UNALIGNED && at < odd) {
+#pragma unroll
+      for (int k = 1; k < VECTOR; k *= 2) at = min(2 * at, 2 * at - odd);  // at * VECTOR % odd
+    }
+    return locate<i64>(at, params.rows.axes);
   };
   const int start = block * params.chunk, words = min(params.chunk, params.length - start);
 
@@ -191,7 +196,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
   const auto send = [&](u32 round, int piece, const Offsets<i64>(&offsets)[ROWS]) {
     const u32 turn = round * PIECES + piece;
     const auto staged = [&](int row) {
-      return stage(turn, row) + (UNALIGNED ? (u64)(x + offsets[row].x) % 16 : 0);
+      return stage(turn, row) + (UNALIGNED ? (u64)(x + offsets[row].x) % LINE : 0);
     };
     loaded[turn % STAGES].wait(turn / STAGES);
 #pragma unroll
@@ -230,6 +235,7 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       write_pairs(gather, inbox(round), head, words, out[0], are_alike ? out[1] : nullptr);
       if (!are_alike) {
         align_to(out[1]);
+        keep_packed(gather.vectors);
         write_pairs(gather, inbox(round), head, words, nullptr, out[1]);
       }
     }

@@ -18,19 +18,33 @@ struct LongRows {
   Span<i64> x_span, y_span;
 };
 
-// Unpacks index k from 16-bit indices that are stored two to a register.
-template <int COUNT>
-__device__ __forceinline__ u32 index_at(const Vector<u16, COUNT>& indices, int k) {
-  if constexpr (COUNT == 1) return indices.word[0];
-  else return k % 2 ? indices.reg[k / 2] >> 16 : indices.reg[k / 2] & 0xffff;
+// Reads the staged word that index k names. The indices are stored two to a register.
+template <class Word, int COUNT>
+__device__ __forceinline__ Word word_at(const char* staged, const Vector<u16, COUNT>& indices,
+                                        int k) {
+  return load_indexed<Word>(staged, indices.reg[k / 2], k % 2);
 }
 
+// Packs two 2-byte words, or four bytes, into a register. Through a `Vector`'s union, that takes up
+// to three times as many instructions.
+__device__ __forceinline__ u32 joined(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
+
+__device__ __forceinline__ u32 joined(u32 a, u32 b, u32 c, u32 d) {
+  return joined(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40));
+}
+
+// Gathers 16 bytes.
 template <class Word, int COUNT>
 __device__ __forceinline__ auto gather_vector(const char* staged,
                                               const Vector<u16, COUNT>& indices) {
+  const auto at = [&](int k) { return word_at<Word>(staged, indices, k); };
   Vector<Word, COUNT> vector;
 #pragma unroll
-  for (int k = 0; k < COUNT; ++k) vector.word[k] = ((const Word*)staged)[index_at(indices, k)];
+  for (int k = 0; k < (COUNT < 4 ? COUNT : 4); ++k) {
+    if constexpr (sizeof(Word) >= 4) vector.word[k] = at(k);
+    else if constexpr (sizeof(Word) == 2) vector.reg[k] = joined(at(2 * k), at(2 * k + 1));
+    else vector.reg[k] = joined(at(4 * k), at(4 * k + 1), at(4 * k + 2), at(4 * k + 3));
+  }
   return vector;
 }
 

@@ -235,6 +235,14 @@ __device__ __forceinline__ void fence_tma() {
 // later.
 __device__ __forceinline__ void keep_packed(unsigned& value) { asm volatile("" : "+r"(value)); }
 
+// Reads a word of an array in shared memory, by the 16-bit index in half 0 or 1 of `pair`. dp2a
+// unpacks, scales and adds the index in one instruction, where it would otherwise take three.
+template <class Word>
+__device__ __forceinline__ Word load_indexed(const char* staged, unsigned pair, int half) {
+  const unsigned scales = sizeof(Word) << 8 * half, start = __cvta_generic_to_shared(staged);
+  return *(const Word*)__cvta_shared_to_generic(__dp2a_lo(pair, scales, start));
+}
+
 // CuPy compiles with -ftz=true, under which a plain `+` flushes float32 denormals to zero.
 __device__ __forceinline__ unsigned add_float32(unsigned a, unsigned b) {
   asm("add.rn.f32 %0, %0, %1;" : "+r"(a) : "r"(b));

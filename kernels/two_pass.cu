@@ -161,12 +161,15 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     for (int b = 0; b < BATCH; ++b) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const auto vector = gather_vector<Word>(staged[row], sends[b]);
+        Word gathered[ITEMS_PER_LOAD];
+#pragma unroll
+        for (int k = 0; k < ITEMS_PER_LOAD; ++k)
+          gathered[k] = word_at<Word>(staged[row], sends[b], k);
 #pragma unroll
         for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
           const int word = (done + b) * THREADS * ITEMS_PER_LOAD + k * WARP;
           store_if(first + word < words, (char*)(out(row) + first + shifts[b][k] + word),
-                   vector.word[k]);
+                   gathered[k]);
         }
       }
     }

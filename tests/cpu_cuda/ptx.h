@@ -22,6 +22,11 @@ inline void compute_now(const char*&) {}
 inline void keep_packed(unsigned&) {}
 inline void fence_tma() {}
 
+template <class Word>
+Word load_indexed(const char* staged, unsigned pair, int half) {
+  return ((const Word*)staged)[pair >> 16 * half & 0xffff];
+}
+
 template <int BITS>
 unsigned match_any(unsigned digit) {
   const unsigned* digits = exchange_in_warp(digit);

@@ -59,7 +59,9 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
     room = (PIECE_VECTORS - blocks - 1) * VECTOR_BYTES // word // line * line
     piece = round_up(ceil_div(chunk, ceil_div(chunk, room)), line)
     tables = ClusterTables(length, word, blocks, chunk, piece, rows)
-    stage_bytes, free_bytes = piece * word + rows * LINE, gpu.shared_bytes - MBARRIERS_BYTES
+    is_unaligned = long_rows.are_unaligned(problem)  # A load then reaches past its piece's ends.
+    stage_bytes = piece * word + rows * (2 * LINE if is_unaligned else LINE)
+    free_bytes = gpu.shared_bytes - MBARRIERS_BYTES
     has_room = 2 * tables.inbox_bytes + STAGES_BESIDE_INBOXES * stage_bytes <= free_bytes
     inboxes = 2 if has_room else 1
     wanted = max(gpu.resident(BYTES_IN_FLIGHT, stage_bytes), 2 + rows)
@@ -82,7 +84,7 @@ def _plan_with(problem: Problem, gpu: Gpu, blocks: int) -> KernelConfig | None:
             STAGES=stages,
             INBOXES=inboxes,
             ROWS=rows,
-            UNALIGNED=long_rows.are_unaligned(problem),
+            UNALIGNED=is_unaligned,
         ),
         params=params.of(64, rows=long_rows.members(problem))
         + params.of(32, length=length, chunk=chunk, piece=piece, vectors=tables.vectors)
