@@ -67,7 +67,8 @@ def test_no_width_and_no_operator_decides_a_16_bit_sum(is_deterministic):
 
 
 @pytest.mark.parametrize("gpu", [H100, H200, T4])
-def test_copies(gpu):
+def test_copies(gpu, monkeypatch):
+    monkeypatch.setattr(rule, "TORCH_VERSION", (2, 11))
     x, dense = empty(8192, 8192), {"memory_format": torch.contiguous_format}
     assert is_taken("clone", x.t(), gpu=gpu, **dense)
     assert not is_taken("clone", x.t(), gpu=gpu)  # which keeps the layout, and so is a plain copy
