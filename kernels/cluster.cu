@@ -66,6 +66,35 @@ __device__ __forceinline__ Piece aligned_part(Piece piece, const char* x, Span<i
   return {from + begin, to + begin, end - begin};
 }
 
+// Reads the staged word that index k names. The indices are stored two to a register.
+template <class Word, int COUNT>
+__device__ __forceinline__ Word word_at(const char* staged, const Vector<u16, COUNT>& indices,
+                                        int k) {
+  return load_indexed<Word>(staged, indices.reg[k / 2], k % 2);
+}
+
+// Packs two 2-byte words, or four bytes, into a register. Through a `Vector`'s union, that takes up
+// to three times as many instructions.
+__device__ __forceinline__ u32 joined(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
+
+__device__ __forceinline__ u32 joined(u32 a, u32 b, u32 c, u32 d) {
+  return joined(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40));
+}
+
+// Gathers 16 bytes, in words of at least 2.
+template <class Word, int COUNT>
+__device__ __forceinline__ auto gather_vector(const char* staged,
+                                              const Vector<u16, COUNT>& indices) {
+  const auto at = [&](int k) { return word_at<Word>(staged, indices, k); };
+  Vector<Word, COUNT> vector;
+#pragma unroll
+  for (int k = 0; k < (COUNT < 4 ? COUNT : 4); ++k) {
+    if constexpr (sizeof(Word) >= 4) vector.word[k] = at(k);
+    else vector.reg[k] = joined(at(2 * k), at(2 * k + 1));
+  }
+  return vector;
+}
+
 // Gathers a vector of pairs from two staged rows of bytes.
 __device__ __forceinline__ uint4 gather_pairs(const char* first, const char* second,
                                               const Vector<u16, 8>& indices) {
@@ -84,7 +113,8 @@ template <int THREADS, int STEPS, bool UNALIGNED>
 __device__ __forceinline__ void write_pairs(
     const OutputGather<u16, THREADS, STEPS, UNALIGNED>& gather, const char* inbox, int head,
     int words, u8* first, u8* second) {
-  gather.each(inbox, head, words, [&](int at, Vector<u16, 8> pairs) {
+  gather.each(head, words, [&](int at, const Vector<u16, 8>& indices) {
+    const auto pairs = gather_vector<u16>(inbox, indices);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       Vector<u8, 8> bytes;
@@ -229,7 +259,9 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     keep_packed(gather.vectors);
     if (received_bytes) received[round % INBOXES].wait(round / INBOXES);
     if constexpr (ROWS == 1) {
-      gather.template write<false>(inbox(round), out[0], words);
+      gather.template write<false>(
+          inbox(round), out[0], words,
+          [](const char* from, const auto& indices) { return gather_vector<Word>(from, indices); });
     } else {
       const bool are_alike = gather.head(out[1], words) == head;
       write_pairs(gather, inbox(round), head, words, out[0], are_alike ? out[1] : nullptr);

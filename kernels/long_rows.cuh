@@ -18,36 +18,6 @@ struct LongRows {
   Span<i64> x_span, y_span;
 };
 
-// Reads the staged word that index k names. The indices are stored two to a register.
-template <class Word, int COUNT>
-__device__ __forceinline__ Word word_at(const char* staged, const Vector<u16, COUNT>& indices,
-                                        int k) {
-  return load_indexed<Word>(staged, indices.reg[k / 2], k % 2);
-}
-
-// Packs two 2-byte words, or four bytes, into a register. Through a `Vector`'s union, that takes up
-// to three times as many instructions.
-__device__ __forceinline__ u32 joined(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
-
-__device__ __forceinline__ u32 joined(u32 a, u32 b, u32 c, u32 d) {
-  return joined(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40));
-}
-
-// Gathers 16 bytes.
-template <class Word, int COUNT>
-__device__ __forceinline__ auto gather_vector(const char* staged,
-                                              const Vector<u16, COUNT>& indices) {
-  const auto at = [&](int k) { return word_at<Word>(staged, indices, k); };
-  Vector<Word, COUNT> vector;
-#pragma unroll
-  for (int k = 0; k < (COUNT < 4 ? COUNT : 4); ++k) {
-    if constexpr (sizeof(Word) >= 4) vector.word[k] = at(k);
-    else if constexpr (sizeof(Word) == 2) vector.reg[k] = joined(at(2 * k), at(2 * k + 1));
-    else vector.reg[k] = joined(at(4 * k), at(4 * k + 1), at(4 * k + 2), at(4 * k + 3));
-  }
-  return vector;
-}
-
 // Copies a few bytes word by word, where a wide load would reach outside the array.
 template <class Word>
 __device__ __forceinline__ void copy_words(char* to, const char* from, int begin, int end) {
@@ -88,20 +58,23 @@ struct OutputGather {
     if constexpr (UNALIGNED) single = __ldg(table + min(single_word(head, words), words));
   }
 
-  // Gathers this thread's vectors, and passes each to `visit` with its position in the chunk.
+  // Passes `visit` the position in the chunk of each of this thread's vectors, and its indices.
   template <class Visit>
-  __device__ __forceinline__ void each(const char* staged, int head, int words, Visit visit) const {
+  __device__ __forceinline__ void each(int head, int words, Visit visit) const {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const int word = head + (step * THREADS + (int)threadIdx.x) * VECTOR;
-      if (word + VECTOR <= words) visit(word, gather_vector<Word>(staged, vectors[step]));
+      if (word + VECTOR <= words) visit(word, vectors[step]);
     }
   }
 
-  // Gathers and stores the chunk. STREAMS marks the stores evict-first in L2.
-  template <bool STREAMS>
-  __device__ __forceinline__ void write(const char* staged, Word* out, int words) const {
-    each(staged, head(out, words), words, [&](int word, auto vector) {
+  // Stores the chunk, with `gather` making each vector from its indices. STREAMS marks the stores
+  // evict-first in L2.
+  template <bool STREAMS, class Gather>
+  __device__ __forceinline__ void write(const char* staged, Word* out, int words,
+                                        Gather gather) const {
+    each(head(out, words), words, [&](int word, const Indices& indices) {
+      const auto vector = gather(staged, indices);
       if constexpr (STREAMS) __stcs((uint4*)(out + word), vector.access[0]);
       else vector.store(out + word);
     });

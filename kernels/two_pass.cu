@@ -41,6 +41,19 @@ constexpr int MAX_IN_FLIGHT = 4;
 constexpr int MAX_IN_FLIGHT = 2;
 #endif
 
+// Unlike cluster.cu, this kernel is not limited by its instructions, and dp2a makes it slower.
+template <class Word, int COUNT>
+__device__ __forceinline__ auto gather_vector(const char* staged,
+                                              const Vector<u16, COUNT>& indices) {
+  Vector<Word, COUNT> vector;
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) {
+    const u32 pair = indices.reg[k / 2];
+    vector.word[k] = ((const Word*)staged)[k % 2 ? pair >> 16 : pair & 0xffff];
+  }
+  return vector;
+}
+
 // Starts loading the aligned vectors that cover a chunk. Every byte keeps its address modulo 16.
 // STREAMS marks the loads evict-first in L2, which requires them to go through registers.
 template <class Word, int THREADS, int STEPS, bool UNALIGNED, bool STREAMS>
@@ -117,7 +130,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     for (int row = 0; row < ROWS; ++row) {
       if (row > 0 && head(row) != head(row - 1))
         gather.fetch((const u16*)tables + start, head(row), words);
-      gather.template write<true>(staged[row], out(row) + start, words);
+      gather.template write<true>(
+          staged[row], out(row) + start, words,
+          [](const char* from, const auto& indices) { return gather_vector<Word>(from, indices); });
     }
     return;
   }
@@ -161,15 +176,12 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     for (int b = 0; b < BATCH; ++b) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        Word gathered[ITEMS_PER_LOAD];
-#pragma unroll
-        for (int k = 0; k < ITEMS_PER_LOAD; ++k)
-          gathered[k] = word_at<Word>(staged[row], sends[b], k);
+        const auto vector = gather_vector<Word>(staged[row], sends[b]);
 #pragma unroll
         for (int k = 0; k < ITEMS_PER_LOAD; ++k) {
           const int word = (done + b) * THREADS * ITEMS_PER_LOAD + k * WARP;
           store_if(first + word < words, (char*)(out(row) + first + shifts[b][k] + word),
-                   gathered[k]);
+                   vector.word[k]);
         }
       }
     }

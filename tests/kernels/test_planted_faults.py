@@ -216,7 +216,7 @@ BARRIERS = [
     ("two_pass", TWO_PASS, "params.chunks.value);\n    __syncthreads();"),
     ("two_pass", TWO_PASS, "wait_for_copies();\n    __syncthreads();"),
     ("two_pass", TWO_PASS, "if (done == 0) __syncthreads();"),
-    ("two_pass", TWO_PASS, "gathered[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
+    ("two_pass", TWO_PASS, "vector.word[k]);\n        }\n      }\n    }\n  }\n  __syncthreads();"),
 ]
 
 FAULTS = OFF_BY_ONE + [(*where, text, text.rpartition("\n")[0]) for *where, text in BARRIERS]
