@@ -239,10 +239,9 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
       received[round % INBOXES].send(addresses[i] / RECEIVER, inbox(round) + addresses[i] % SOURCE,
                                      vector);
     }
-    // The warps take turns at waiting until a stage is free and refilling it, while the rest go on.
-    const int loader = turn % (THREADS / WARP) * WARP;
-    named_barrier<THREADS>(1 + turn % STAGES, thread / WARP == loader / WARP);
-    if (thread == loader) load(turn + STAGES);
+    __syncthreads();
+    // The warps take turns at refilling the stage, so that none of them is always behind.
+    if (thread == turn % (THREADS / WARP) * WARP) load(turn + STAGES);
   };
 
   Element* out[ROWS] = {};  // this block's chunks of the rows that it writes next

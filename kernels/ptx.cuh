@@ -107,14 +107,6 @@ __device__ __forceinline__ unsigned peek(const unsigned* from) {
   return value;
 }
 
-// Named barrier `id`, which is 1 to 15. All threads of the block arrive at it, and only those warps
-// for which `waits` is true wait for the others.
-template <int THREADS>
-__device__ __forceinline__ void named_barrier(unsigned id, bool waits) {
-  if (waits) asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
-  else asm volatile("barrier.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
-}
-
 // Counters in global memory, with which one block waits for others.
 
 __device__ __forceinline__ unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }

@@ -49,9 +49,6 @@ inline unsigned arrive(unsigned* counter) { return (*counter)++; }
 unsigned take_ticket(unsigned* counter);
 void increment_count(unsigned* counter);
 void wait_for_count(const unsigned* counter, unsigned wanted);
-void arrive_at_named_barrier(unsigned id, bool waits);
-template <int THREADS>
-constexpr auto named_barrier = arrive_at_named_barrier;
 void cluster_arrive();
 void cluster_wait();
 

@@ -31,7 +31,6 @@ struct Fiber {
   std::function<bool()> is_ready;
   std::vector<Copy> copies;
   size_t barriers, cluster_barriers, exchanges;  // how many of each it has arrived at
-  size_t named_barriers[16];
   bool done;
 };
 
@@ -44,7 +43,7 @@ struct Block {
   Dimensions index;
   std::vector<Fiber> fibers;
   char *stacks, *shared;
-  size_t arrivals, named_arrivals[16], ended;
+  size_t arrivals, ended;
   size_t voted[2];  // the last barrier of each parity at which a thread voted yes
   Warp warps[32];
 };
@@ -81,14 +80,12 @@ inline void run_fiber() {
 inline void start(Block& each, unsigned at, size_t shared_bytes) {
   each.index = {at % gridDim.x, at / gridDim.x};
   each.arrivals = each.ended = each.voted[0] = each.voted[1] = 0;
-  memset(each.named_arrivals, 0, sizeof each.named_arrivals);
   for (Warp& warp : each.warps) warp.arrivals = 0;
   memset(each.shared, POISON, shared_bytes);
   char* stack = each.stacks;
   for (Fiber& fiber : each.fibers) {
     fiber.is_ready = nullptr;
     fiber.barriers = fiber.cluster_barriers = fiber.exchanges = fiber.done = 0;
-    memset(fiber.named_barriers, 0, sizeof fiber.named_barriers);
     fiber.context.uc_stack = {stack, 0, STACK_BYTES};
     fiber.context.uc_link = &scheduler;
     makecontext(&fiber.context, run_fiber, 0);
@@ -160,15 +157,6 @@ bool __syncthreads_or(bool vote) {
   if (vote) shim::block->voted[barrier % 2] = barrier;
   __syncthreads();
   return shim::block->voted[barrier % 2] == barrier;
-}
-
-void arrive_at_named_barrier(unsigned id, bool waits) {
-  shim::require(id >= 1 && id < 16, "there is no such named barrier");
-  const size_t threads = shim::block->fibers.size(), phase = shim::running->named_barriers[id]++;
-  const size_t* arrivals = shim::block->named_arrivals + id;
-  shim::require(shim::block->named_arrivals[id]++ >= phase * threads,
-                "a thread arrives twice in one phase of a named barrier");
-  if (waits) shim::wait_until([=] { return *arrivals >= (phase + 1) * threads; });
 }
 
 const unsigned* exchange_in_warp(unsigned value) {

@@ -159,7 +159,7 @@ OFF_BY_ONE = [
         ".row * (tile.row_words - 1), params",
     ),
     ("cluster", CLUSTER, "params.length - start)", "params.length - start + 1)"),
-    ("cluster", LONG_CHUNKS, "thread / WARP == loader / WARP", "false"),
+    ("cluster", LONG_CHUNKS, "__syncthreads();", ""),
     ("cluster", PAIRS, "words) == head;", "words) >= head;"),
     ("tiles", PACKED, "a.has(cell.other + row)", "a.has(cell.other)"),
     ("two_pass", TWO_PASS, "first + word < words", "first + word <= words"),
