@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import cuperm
+from cuperm._runtime.lasting import free_retired
 from tests.helpers import WILD, assert_same_bits, run_python, small_integers
 from tests.scatters import MAIN_FORMS, REDUCTIONS, TORCH_NAMES, Form
 
@@ -164,11 +165,15 @@ def test_what_an_indices_keeps_is_bounded_and_freed_with_it():
     x, plain = torch.randn(nodes, 16, device="cuda"), skewed((2, edges), nodes, 0.1)
     x.requires_grad_()
     gc.collect()
+    torch.cuda.synchronize()
+    free_retired()  # what earlier tests have used on other streams
     before = requested("current")
     target, origin = (cuperm.Indices(each, nodes) for each in plain)
     for reduce in REDUCTIONS:
-        torch.autograd.grad(cuperm.scatter(x, target, 0, source=origin, reduce=reduce).sum(), x)
-        torch.autograd.grad(cuperm.take(x, target, 0).sum(), x)
+        # Autograd's own thread may hold a gradient for a moment after the call has returned.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(cuperm.scatter(x, target, 0, source=origin, reduce=reduce).sum(), x)
+            torch.autograd.grad(cuperm.take(x, target, 0).sum(), x)
         assert 0 < requested("current") - before <= 2 * (24 * edges + 4 * (nodes + 1))
     del target, origin
     assert requested("current") <= before
