@@ -116,8 +116,13 @@ def scatter(terms: Terms, reduce: str, base: Any) -> Any:
         y = y + wide_base
     else:
         y = _extreme(terms, reduce, wide_base)
-    y = library.cast(y, terms.x.dtype)
-    return xp.where(terms.counts() > 0, y, xp.zeros_like(y) if base is None else base)
+    # Widening may change a NaN's bits, but no integer's, and torch 2.11 selects no wide unsigned.
+    if "int" in dtype_name(terms.x.dtype):
+        base = wide_base
+    else:
+        y = library.cast(y, terms.x.dtype)
+    y = xp.where(terms.counts() > 0, y, xp.zeros_like(y) if base is None else base)
+    return library.cast(y, terms.x.dtype)
 
 
 def _sum(terms: Terms, x: Any) -> Any:
