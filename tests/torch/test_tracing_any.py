@@ -48,6 +48,10 @@ def test_extents_that_depend_on_the_data(function, way):
     got, wanted = run(x, sizes), theirs(x[:3, :6])
     assert_close(got, wanted)
     assert_close(*(torch.autograd.grad(y, x, wanted.detach())[0] for y in (got, wanted)))
+    if (function, way) == ("scatter by Indices", "compile") and torch.__version__ < "2.13":
+        # Only a `torch._check` knows the size of a source, and there aot_eager drops those.
+        torch.compiler.reset()
+        (run := torch.compile(Cut(ours), fullgraph=True))(x := x.detach(), sizes)
     if function not in ("transpose", "copy", "add") and "take" not in function:
         with pytest.raises((RuntimeError, ValueError)):
             run(x, torch.tensor([3, 7]))
