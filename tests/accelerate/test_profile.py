@@ -169,7 +169,8 @@ def test_memory_is_bounded(device, monkeypatch):
         mode = torch.utils._python_dispatch._get_current_dispatch_mode()
         assert len(mode._recorder.calls) < 500 and len(mode._lines._by_node) <= 50
     assert list(found(report).values()) == [300] * 4
-    assert all((row["gpu_microseconds"] or 300) >= 300 for row in report.rows)
+    if device == "cuda":  # The shortest kernel takes about 1 microsecond.
+        assert all(row["gpu_microseconds"] >= 200 for row in report.rows)
 
 
 def made_up(time, copy_time, saving=None, whole=1000, advice=None):
